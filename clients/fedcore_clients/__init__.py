@@ -1,0 +1,1 @@
+"""The built-in client apps. Each is an ordinary plugin."""

@@ -1,0 +1,84 @@
+"""The client app plugin: a model, a loader for the client's own data, a loss and metrics."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from fedcore.api.errors import InputError
+from fedcore.api.options import Options
+from fedcore.api.tensors import Tensors
+from fedcore.api.totals import Histogram, Total, Totals
+
+
+@dataclass(frozen=True)
+class Data:
+    """One client's data, before fedcore splits it into training and test examples."""
+
+    examples: Dataset[Any]
+    """Pairs of (input, target), with a length. A `TensorDataset` is fastest."""
+    _: KW_ONLY
+    units: Sequence[str] | None = None
+    """Whose each example is. A person's examples stay on one side of the split and are one unit of privacy."""
+    notes: Sequence[str] = ()
+    """What the data's owner should know, such as rows left out. Notes never leave the client."""
+
+
+class ClientApp(Options):
+    """Fields are the job's `[app]` options. Only `model`, `load` and `loss` must be written."""
+
+    test_fraction: float = Field(
+        0.2, ge=0, lt=1, description="Share of rows held out for metrics. 0 trains on every row and reports none."
+    )
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """A new model. It must not depend on any client's data."""
+
+    @abstractmethod
+    def load(self, path: Path) -> Data | Dataset[Any]:
+        """Reads one client's data. Each example must depend on its own record alone, or DP does not hold."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """One loss for each example, with shape (batch,)."""
+
+    def metrics(self, private: bool) -> Mapping[str, Total | Histogram]:
+        """What to sum over the test examples, from (outputs, targets). `private` says that noise will be added."""
+        return {"loss": Total(self.loss, bound=5.0)}
+
+    def summarize(self, totals: Totals) -> dict[str, float]:
+        """On the server: turns the sums that `metrics` named into scores. By default, each single number's mean."""
+        return {name: float(total) / totals.rows for name, total in totals.sums.items() if total.numel() == 1}
+
+    def statistics(self, private: bool) -> Mapping[str, Total | Histogram]:
+        """What to sum over the training examples before the first round, from (inputs, targets)."""
+        return {}
+
+    def prepare(self, totals: Totals) -> Tensors:
+        """On the server: first values for trainable tensors or float buffers, from the sums of `statistics`."""
+        return {}
+
+    def train_defaults(self, private: bool) -> dict[str, Any]:
+        """Values for `[train]` keys that the job leaves out."""
+        return {}
+
+    def load_by(self, path: Path, column: str) -> Mapping[str, Data]:
+        """For `simulation.split_by`: reads one file as a client for each value of a column."""
+        raise InputError(
+            f"simulation.split_by: {type(self).__name__} cannot split its data by a column.\n"
+            "Use simulation.partition or simulation.files."
+        )
+
+    def complete(self, paths: Sequence[Path]) -> tuple[Self, Sequence[str]]:
+        """In a simulation without DP: fills in options that can be read off the data, and says which."""
+        return self, ()
+
+    def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
+        """For `fedcore predict`: columns of results, one named "prediction", and notes for the data's owner."""
+        raise InputError(f"{type(self).__name__} has no `predict`. Load the run's model.safetensors in Python instead.")

@@ -1,0 +1,102 @@
+"""The job: one description of a run, for simulation and deployment alike."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
+
+from fedcore.api import jobfile, plugins
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import blame
+from fedcore.api.options import Options, mistakes
+from fedcore.api.sections import Aggregation, Cohort, Evaluation, Privacy, Simulation, Train
+from fedcore.api.strategy import Strategy
+
+ADAM_LR = 0.003
+
+
+class Job(Options):
+    """Load one from a file, or build it in code: each table is a dict, and plugins may be given as objects."""
+
+    format: Literal[1] = Field(1, description="The version of the job format.")
+    name: str = Field("job", min_length=1, max_length=200, description="What people call the job.")
+    rounds: int = Field(30, ge=1, le=1_000_000, description="How many rounds to train for.")
+    seed: int = Field(
+        0, ge=0, lt=2**63, description="Fixes the first model, the test split, batches and cohorts; never the noise."
+    )
+    app: ClientApp
+    privacy: Privacy | None = None
+    train: Train = Field({}, validate_default=True)  # type: ignore[assignment]
+    strategy: Strategy = Field({}, validate_default=True)  # type: ignore[assignment]
+    cohort: Cohort = Cohort()
+    aggregation: Aggregation = Aggregation()
+    evaluation: Evaluation = Evaluation()
+    simulation: Simulation | None = None
+
+    @classmethod
+    def load(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Reads a job file. `overrides` maps dotted keys, such as "train.lr", to values that replace the file's."""
+        return jobfile.load(cls, Path(path), overrides or {})
+
+    @field_validator("app", "strategy", mode="before")
+    @classmethod
+    def _find_plugin(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, Options):
+            return given
+        if not isinstance(given, dict):
+            raise ValueError(f'must be a table. Write [{info.field_name}], and under it name = "...".')
+        options = dict(given)
+        base: Any = ClientApp if info.field_name == "app" else Strategy
+        name = options.pop("name", None if base is ClientApp else "fedavg")
+        if not isinstance(name, str):
+            example = "tabular" if base is ClientApp else "fedavg"
+            raise mistakes({"name": f'must name a plugin, as in name = "{example}".'})
+        try:
+            kind = plugins.find(base, name, (info.context or {}).get("folder", Path()))
+        except ValueError as error:
+            raise mistakes({"name": str(error)}) from error
+        return kind.model_validate(options, context=info.context)
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _take_defaults_from_the_app(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict) or "app" not in info.data:
+            return given
+        with blame(info.data["app"], "train_defaults"):
+            defaults = dict(info.data["app"].train_defaults(info.data.get("privacy") is not None))
+        if given.keys() & {"epochs", "steps"}:
+            defaults = {key: value for key, value in defaults.items() if key not in ("epochs", "steps")}
+        if given.get("optimizer") not in (None, defaults.get("optimizer", "sgd")):
+            # A rate that suits one optimiser is far off for the other.
+            defaults = {key: value for key, value in defaults.items() if key not in ("lr", "momentum")}
+        merged = defaults | given
+        return {"lr": ADAM_LR} | merged if merged.get("optimizer") == "adam" else merged
+
+    @model_validator(mode="after")
+    def _check_cohort(self) -> Self:
+        if self.cohort.size is not None and (problem := too_few(self, self.cohort.size)):
+            raise mistakes({"cohort.size": problem})
+        return self
+
+    @field_serializer("app", "strategy")
+    def _name_plugin(self, plugin: ClientApp | Strategy) -> dict[str, Any]:
+        return {"name": plugins.name_of(plugin)} | plugin.model_dump(mode="json", exclude_none=True, by_alias=True)
+
+
+def smallest_sum(job: Job) -> int:
+    """The fewest clients that any sum may cover. A secure one must hide a client behind at least one honest other."""
+    return max(job.cohort.min_size, job.cohort.colluders + 2 if job.aggregation.method == "secure" else 1)
+
+
+def too_few(job: Job, clients: int) -> str | None:
+    """Why this many clients can never complete a round of the job, if so."""
+    if clients >= smallest_sum(job):
+        return None
+    cures = [f"cohort.min_size = {clients}"] if clients < job.cohort.min_size else []
+    reason = f"cohort.min_size is {job.cohort.min_size}"
+    if job.aggregation.method == "secure" and clients < job.cohort.colluders + 2:
+        reason = f"a secure sum needs {smallest_sum(job)} to hide each from the server and {job.cohort.colluders} ally"
+        cures.append(f"cohort.colluders = {clients - 2}" if clients >= 2 else 'aggregation.method = "mean"')
+    count = "1 client is" if clients == 1 else f"{clients} clients are"
+    return f"{count} too few: {reason}. Use more clients, or accept less privacy with {' and '.join(cures)}."

@@ -1,0 +1,154 @@
+"""Reads and writes job files, and turns their mistakes into messages that name the line."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from fedcore.api.errors import InputError
+from fedcore.api.options import suggest
+
+MAX_BYTES = 4 * 2**20
+_RIVALS = {"train.epochs": "steps", "train.steps": "epochs"}
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def load(kind: type[Model], path: Path, overrides: Mapping[str, Any]) -> Model:
+    text = read_text(path)
+    table = parse(text, str(path))
+    # A new strategy comes first, because it discards the old one's options.
+    for key in sorted(overrides, key=lambda key: key != "strategy.name"):
+        _override(table, key, overrides[key])
+    try:
+        return kind.model_validate(table, context={"folder": path.parent})
+    except ValidationError as error:
+        raise InputError(explain(error, str(path), text, overrides)) from None
+
+
+def dumps(job: BaseModel) -> str:
+    """The job as a file, with every default written out."""
+    return tomli_w.dumps(job.model_dump(mode="json", exclude_none=True))
+
+
+def read_text(path: Path) -> str:
+    """The text of a settings file, in whichever encoding an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read this file ({error.strerror}).\nCheck the path.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(
+            f"{path}: a settings file has at most {MAX_BYTES >> 20} MiB.\nCheck that this is the TOML file."
+        )
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text.\nSave the file as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def parse(text: str, source: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{source}: values are nested too deeply.\nCheck that this is the TOML file.") from None
+    except ValueError as error:
+        place = re.search(r" \(at line (\d+), column \d+\)", str(error))
+        if place is None:
+            raise InputError(f"{source}: not valid TOML ({error}).\nClose the last quote or bracket.") from None
+        line = text.split("\n")[int(place[1]) - 1]
+        problem = str(error)[: place.start()]
+        raise InputError(f"{source}, line {place[1]}: not valid TOML ({problem}).\n{_syntax_cure(line)}") from None
+
+
+def parse_value(text: str) -> Any:
+    """A value typed on the command line: TOML if it is, and otherwise plain text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except ValueError:
+        return text
+
+
+def explain(error: ValidationError, source: str, text: str = "", overrides: Mapping[str, Any] | None = None) -> str:
+    """One line for each mistake."""
+    lines = []
+    for detail in error.errors():
+        parts = [str(part) for part in detail["loc"]]
+        key = ".".join(parts)
+        if any(f"{other}.".startswith(f"{key}.") or key.startswith(f"{other}.") for other in overrides or {}):
+            place = f"{source}, as overridden"
+        else:
+            line = _line_of(parts, text)
+            place = f"{source}, line {line}" if line else source
+        lines.append(f"{place}: {key}: {_problem(detail)}" if key else f"{place}: {_problem(detail)}")
+    return "\n".join(dict.fromkeys(lines))
+
+
+def _problem(detail: ErrorDetails) -> str:
+    if detail["type"] == "missing":
+        return "is required. Add it."
+    if detail["type"] in ("mistake", "value_error"):
+        return detail["msg"].removeprefix("Value error, ")
+    given = json.dumps(detail["input"], default=str, ensure_ascii=False)[:80]
+    if detail["type"] == "literal_error":
+        expected = str(detail.get("ctx", {}).get("expected"))
+        choices = re.findall(r"'([^']*)'", expected)
+        cure = suggest(str(detail["input"]), choices) if choices else f"It must be {expected.lower()}."
+        return f"{given} is not supported. {cure}"
+    if detail["type"] in ("model_type", "dict_type"):
+        return f"{given} will not do. It must be a table."
+    return f"{given} will not do. {detail['msg'].replace('Input should', 'It must')}."
+
+
+def _line_of(parts: list[str], text: str) -> int | None:
+    """The line that sets the key, or else the nearest table around it."""
+    best, depth = None, 0
+    table: list[str] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := re.match(r"\s*\[([^\[\]]+)\]\s*(#|$)", line):
+            key = table = _split_key(header[1])
+        elif assignment := re.match(r"\s*([^#=]+)=", line):
+            key = table + _split_key(assignment[1])
+        else:
+            continue
+        if len(key) > depth and key == parts[: len(key)]:
+            best, depth = number, len(key)
+    return best
+
+
+def _split_key(key: str) -> list[str]:
+    return [part.strip("\"'") for part in re.findall(r"\"[^\"]*\"|'[^']*'|[^.\s]+", key)]
+
+
+def _syntax_cure(line: str) -> str:
+    if re.search("[\u2018\u2019\u201c\u201d\u201e]", line):
+        return 'Replace the curly quotes with straight ones (").'
+    if "\u00a0" in line:
+        return "Replace the non-breaking space with an ordinary one."
+    if "\\" in line:
+        return "Write a Windows path with forward slashes, or in single quotes."
+    if re.search(r"=\s*-?\d+,\d+\s*(#|$)", line):
+        return "Write numbers with a decimal point, as in 0.5."
+    return 'Write each key once, as key = value, with text in "quotes" and true and false in lower case.'
+
+
+def _override(table: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = _split_key(key) or [key]
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise InputError(f'Cannot set {key}: "{parent}" is a value, not a table.\nCheck the key.')
+    if key == "strategy.name" and table.get("name", "fedavg") != value:
+        table.clear()
+    table.pop(_RIVALS.get(key, ""), None)
+    table[last] = value

@@ -1,0 +1,109 @@
+"""The fixed tables of a job file. Each option is defined once, here, with its description."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+
+from fedcore.api.options import Options, mistakes
+
+
+def _beside_the_job(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return (folder / path.expanduser()).resolve()
+
+
+JobPath = Annotated[Path, AfterValidator(_beside_the_job)]
+
+
+class Train(Options):
+    """What a client does in a round. The client app may choose other defaults than these."""
+
+    optimizer: Literal["sgd", "adam"] = Field("sgd", description="The client's optimiser; it starts afresh each round.")
+    lr: float = Field(0.1, gt=0, description="The client's learning rate. With Adam the default is 0.003.")
+    momentum: float = Field(0.0, ge=0, lt=1, description="Momentum, for SGD.")
+    weight_decay: float = Field(0.0, ge=0, description="L2 penalty on every trainable tensor.")
+    batch_size: int | None = Field(
+        None,
+        ge=1,
+        description="Examples in a step: 32 by default. Under DP it is the expected size, by default a quarter of "
+        "the client's noisy count and at most 256.",
+    )
+    epochs: int | None = Field(None, ge=1, description="Passes over the client's data in a round: 1 by default.")
+    steps: int | None = Field(None, ge=1, description="Steps in a round, in place of `epochs`.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.epochs and self.steps:
+            raise mistakes({"steps": "cannot be set together with train.epochs. Remove one of them."})
+        if self.momentum and self.optimizer != "sgd":
+            raise mistakes({"momentum": 'applies to SGD only. Remove it, or set train.optimizer = "sgd".'})
+        return self
+
+
+class Cohort(Options):
+    """Who takes part in a round."""
+
+    size: int | None = Field(None, ge=1, description="Clients invited to each round: every client by default.")
+    min_size: int = Field(3, ge=1, description="No sum is opened over fewer clients than this.")
+    colluders: int = Field(1, ge=0, description="How many clients secure aggregation assumes may side with the server.")
+    timeout: float = Field(600, gt=0, description="Seconds that the server waits at each stage of a round.")
+    retries: int = Field(10, ge=0, description="How often a round that falls short is tried again.")
+    asynchronous: Literal[False] = Field(False, description="Rounds are synchronous.")
+
+
+class Aggregation(Options):
+    """How updates are combined."""
+
+    method: Literal["secure", "mean"] = Field(
+        "secure", description="`secure` hides each update in the sum; `mean` shows it to the server."
+    )
+
+
+class Privacy(Options):
+    """Differential privacy. A job without this table has none."""
+
+    unit: Literal["record"] = Field("record", description="What is protected: one row, or all of one person's rows.")
+    noise: Literal["local"] = Field("local", description="Who adds the noise: each client adds all of its own.")
+    epsilon: float = Field(1.0, ge=0.01, le=1000, description="ε for the whole run, every release included.")
+    delta: float = Field(1e-5, ge=1e-12, le=0.01, description="δ for the whole run. Keep it well under 1 / rows.")
+    clip: float = Field(1.0, gt=0, description="The L2 norm to which each unit's gradient is clipped.")
+
+
+class Evaluation(Options):
+    """When the model is scored on the clients' test rows."""
+
+    every: int | None = Field(
+        None,
+        ge=1,
+        description="Rounds between evaluations; the last round always has one. By default 1, and under DP the last "
+        "round only, since evaluations share a budget.",
+    )
+
+
+class Simulation(Options):
+    """Where simulated clients get their data. It is ignored when the job is deployed."""
+
+    data: JobPath | None = Field(None, description="One file that holds every client's data.")
+    split_by: str | None = Field(None, description="The column of `data` that names each row's client.")
+    partition: Literal["iid", "dirichlet", "shards"] | None = Field(
+        None, description="How to deal `data` to made-up clients: `iid` unless `split_by` is set."
+    )
+    clients: int | None = Field(None, ge=1, description="How many clients `partition` makes: 5 by default.")
+    alpha: float = Field(0.5, gt=0, description="For `dirichlet`: the smaller, the more the clients' labels differ.")
+    files: dict[str, JobPath] | None = Field(None, min_length=1, description="A file for each client, by name.")
+    dropout: float = Field(0.0, ge=0, le=1, description="The share of clients that vanish somewhere in each round.")
+    seeded_noise: bool = Field(
+        False, description="Draws DP noise from the seed, so that a run repeats. Such a run is marked as not private."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for source, rivals in (
+            ("files", ("data", "split_by", "partition", "clients")),
+            ("split_by", ("partition", "clients")),
+        ):
+            for rival in rivals:
+                if getattr(self, source) is not None and getattr(self, rival) is not None:
+                    raise mistakes({rival: f"cannot be set together with simulation.{source}. Remove one of them."})
+        return self

@@ -1,0 +1,48 @@
+"""Sums over examples: the form in which statistics and metrics leave a client."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+from torch import Tensor
+
+from fedcore.api.tensors import Tensors
+
+PerExample = Callable[[Tensor, Tensor], Tensor]
+"""Maps a batch and its targets to one row for each example, which must depend on that example alone."""
+
+
+@dataclass(frozen=True)
+class Total:
+    """The sum of `size` numbers for each example. `of` returns shape (batch, size), or (batch,)."""
+
+    of: PerExample
+    _: KW_ONLY
+    size: int = 1
+    bound: float | None = None
+    """Required under DP, where each example's row is clipped to this L2 norm."""
+    share: float = 1.0
+    """Under DP, its part of the budget, relative to the sums beside it."""
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Counts in `size` bins. `of` returns each example's bin, with shape (batch,), or `picks` bins, (batch, picks)."""
+
+    of: PerExample
+    _: KW_ONLY
+    size: int
+    picks: int = 1
+    share: float = 1.0
+    """Under DP, its part of the budget, relative to the sums beside it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    """Sums over all the clients that answered. Under DP they are noisy, and may be negative."""
+
+    sums: Tensors
+    """A float64 vector for each `Total` or `Histogram`, under its name."""
+    rows: float
+    """How many examples were summed; at least 1. Under DP each unit of privacy counts as one example."""
+    noise: dict[str, float]
+    """The standard deviation of the noise in each entry of each sum; 0 without DP."""

@@ -1,0 +1,1 @@
+"""Differential privacy: the budget, its accounting, clipping and noise."""

@@ -1,0 +1,1 @@
+"""Secure aggregation: integers on a grid, masks, secret sharing and the protocol."""

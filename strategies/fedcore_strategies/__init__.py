@@ -1,0 +1,10 @@
+"""The built-in strategies. Each is an ordinary plugin."""
+
+from fedcore_strategies.fedadagrad import FedAdagrad
+from fedcore_strategies.fedadam import FedAdam
+from fedcore_strategies.fedavg import FedAvg
+from fedcore_strategies.fedavgm import FedAvgM
+from fedcore_strategies.fedprox import FedProx
+from fedcore_strategies.fedyogi import FedYogi
+
+__all__ = ["FedAdagrad", "FedAdam", "FedAvg", "FedAvgM", "FedProx", "FedYogi"]
