@@ -27,8 +27,8 @@ class Job(Options):
     )
     app: ClientApp
     privacy: Privacy | None = None
-    train: Train = Field({}, validate_default=True)  # type: ignore[assignment]
-    strategy: Strategy = Field({}, validate_default=True)  # type: ignore[assignment]
+    train: Train = Field({}, validate_default=True)
+    strategy: Strategy = Field({}, validate_default=True)
     cohort: Cohort = Cohort()
     aggregation: Aggregation = Aggregation()
     evaluation: Evaluation = Evaluation()

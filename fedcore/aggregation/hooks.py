@@ -1,0 +1,72 @@
+"""Calls a strategy's hooks and checks what they return, so that a mistake is reported against its hook."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.strategy import Aggregate, Local, Strategy
+from fedcore.api.tensors import Bundle, Tensors
+
+
+def init(strategy: Strategy, params: Tensors) -> Bundle:
+    with blame(strategy, "init"):
+        return _bundle(strategy, "init", strategy.init(params))
+
+
+def share(strategy: Strategy, state: Bundle) -> Bundle:
+    with blame(strategy, "share"):
+        return _bundle(strategy, "share", strategy.share(state))
+
+
+def first_memory(strategy: Strategy, params: Tensors) -> Bundle:
+    with blame(strategy, "first_memory"):
+        return _bundle(strategy, "first_memory", strategy.first_memory(params))
+
+
+def correct(strategy: Strategy, grads: Tensors, params: Tensors, local: Local) -> Tensors:
+    with blame(strategy, "correct"):
+        return like(strategy, "correct", strategy.correct(grads, params, local), params)
+
+
+def report(strategy: Strategy, delta: Tensors, local: Local) -> tuple[Bundle, Bundle]:
+    with blame(strategy, "report"):
+        upload, memory = _pair(strategy, "report", strategy.report(delta, local), "(upload, memory)")
+    return _bundle(strategy, "report", upload), _bundle(strategy, "report", memory)
+
+
+def update(strategy: Strategy, params: Tensors, state: Bundle, aggregate: Aggregate) -> tuple[Tensors, Bundle]:
+    with blame(strategy, "update"):
+        moved, state = _pair(strategy, "update", strategy.update(params, state, aggregate), "(params, state)")
+    return like(strategy, "update", moved, params), _bundle(strategy, "update", state)
+
+
+def like(plugin: object, hook: str, given: Any, expected: Mapping[str, Tensor]) -> Tensors:
+    """`given`, if it has the names and shapes of `expected`."""
+    if not _is_tensors(given):
+        raise PluginError(plugin, hook, f"returned {type(given).__name__}. Return a dict of tensors by name.")
+    if odd := given.keys() ^ expected.keys():
+        raise PluginError(plugin, hook, f'"{min(odd)}" is missing or unknown. Return the names that it was given.')
+    for name, tensor in expected.items():
+        if given[name].shape != tensor.shape:
+            shapes = f"{tuple(given[name].shape)} in place of {tuple(tensor.shape)}"
+            raise PluginError(plugin, hook, f'"{name}" has the shape {shapes}. Keep each shape.')
+    return {name: given[name] for name in expected}
+
+
+def _pair(strategy: Strategy, hook: str, given: Any, expected: str) -> tuple[Any, Any]:
+    if not (isinstance(given, tuple) and len(given) == 2):
+        raise PluginError(strategy, hook, f"returned {type(given).__name__}. Return the pair {expected}.")
+    return given
+
+
+def _bundle(strategy: Strategy, hook: str, given: Any) -> Bundle:
+    if not (isinstance(given, dict) and all(isinstance(k, str) and _is_tensors(v) for k, v in given.items())):
+        cure = 'Use a dict of dicts of tensors, such as {"count": {"steps": torch.tensor(0)}}.'
+        raise PluginError(strategy, hook, f"returned something that cannot be saved or sent. {cure}")
+    return given
+
+
+def _is_tensors(given: Any) -> bool:
+    return isinstance(given, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in given.items())

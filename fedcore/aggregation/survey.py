@@ -1,0 +1,86 @@
+"""Statistics and metrics: a client app's sums over examples, and the noise that each carries under DP."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from fedcore.aggregation.layout import Layout
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.tensors import Tensors
+from fedcore.api.totals import Histogram, Total, Totals
+from fedcore.privacy.budget import Budget, Cost
+
+ROWS = ""
+"""The name of the count of examples, which no app can choose."""
+
+ROWS_SHARE = 0.1
+_RESAMPLES = 100
+
+
+@dataclass(frozen=True)
+class Survey:
+    sums: Mapping[str, Total | Histogram]
+    sigmas: Mapping[str, float] | None = None
+    """The deviation of the noise that each client adds to each sum, `ROWS` included; None without DP."""
+
+    @property
+    def layout(self) -> Layout:
+        shapes: dict[str, tuple[int, ...]] = {name: (spec.size,) for name, spec in self.sums.items()}
+        exact = [name for name, spec in self.sums.items() if isinstance(spec, Histogram) and self.sigmas is None]
+        counts = {name: shapes.pop(name) for name in exact}
+        return Layout(wide=shapes | {ROWS: (1,)}, counts=counts)
+
+    def totals(self, values: Tensors, clients: int) -> Totals:
+        noise = {name: self.sigmas[name] * math.sqrt(clients) if self.sigmas else 0.0 for name in self.sums}
+        return Totals(sums={name: values[name] for name in self.sums}, rows=max(float(values[ROWS]), 1.0), noise=noise)
+
+    def with_noise(self, budget: Budget, cost: Cost, rows_sigma: float | None = None) -> "Survey":
+        """Divides `cost` among the sums by their shares. The count gets a share too, unless it is paid for already."""
+        shares = sum(spec.share for spec in self.sums.values()) / (1 if rows_sigma else 1 - ROWS_SHARE)
+        sigmas = {name: sensitivity(spec) * budget.sigma(cost, spec.share / shares) for name, spec in self.sums.items()}
+        return replace(self, sigmas=sigmas | {ROWS: rows_sigma or budget.sigma(cost, ROWS_SHARE)})
+
+
+def declare(app: ClientApp, hook: str, private: bool) -> Survey | None:
+    """The sums that `app.statistics` or `app.metrics` asks for, if any."""
+    with blame(app, hook):
+        sums = dict(getattr(app, hook)(private))
+    for name, spec in sums.items():
+        if not (name and isinstance(spec, Total | Histogram) and spec.size >= 1 and 0 < spec.share < math.inf):
+            raise PluginError(app, hook, f'"{name}" must be a named Total or Histogram with a positive size and share.')
+        if private and not 0 < sensitivity(spec) < math.inf:
+            raise PluginError(app, hook, f'"{name}" has no bound, so no noise can hide an example. Give it a `bound`.')
+    return Survey(sums) if sums else None
+
+
+def sensitivity(spec: Total | Histogram) -> float:
+    """The largest L2 norm that one example can add."""
+    return math.sqrt(spec.picks) if isinstance(spec, Histogram) else spec.bound or math.inf
+
+
+def summarize(app: ClientApp, totals: Totals) -> dict[str, float]:
+    with blame(app, "summarize"):
+        scores = {str(name): float(score) for name, score in app.summarize(totals).items()}
+    return {name: score for name, score in scores.items() if math.isfinite(score)}
+
+
+def spread(app: ClientApp, survey: Survey, values: Tensors, clients: int) -> dict[str, float]:
+    """Roughly how far DP noise has moved each score: its deviation when as much noise is added again."""
+    if survey.sigmas is None:
+        return {}
+    # This noise protects nothing, so it may be seeded.
+    generator = torch.Generator().manual_seed(0)
+    draws: dict[str, list[float]] = {}
+    for _ in range(_RESAMPLES):
+        noisier = {
+            name: value + survey.sigmas[name] * math.sqrt(clients) * torch.randn(value.shape, generator=generator)
+            for name, value in sorted(values.items())
+        }
+        for name, score in summarize(app, survey.totals(noisier, clients)).items():
+            draws.setdefault(name, []).append(score)
+    # Half the central 68% is the deviation of a Gaussian, and is not thrown by a ratio's rare extremes.
+    quantiles = torch.tensor([0.16, 0.84], dtype=torch.float64)
+    return {name: float(quantiles.new_tensor(each).quantile(quantiles).diff()) / 2 for name, each in draws.items()}

@@ -1,0 +1,116 @@
+"""The update pipeline: what a client uploads after training, and what the server makes of the sum."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fedcore.aggregation import hooks
+from fedcore.aggregation.layout import Layout
+from fedcore.aggregation.weights import Weights, widen
+from fedcore.api.errors import FedcoreError, PluginError
+from fedcore.api.job import Job
+from fedcore.api.strategy import Aggregate, Local, Strategy
+from fedcore.api.tensors import Bundle, Tensors
+from fedcore.secagg.grid import Sum, magnitude
+
+LOSS = "loss"
+
+SMALL_UPDATE = 512
+"""Up to this many numbers go on the wide grid, whose extra bytes cost less than a sum to set a narrow one."""
+
+
+class NotFinite(FedcoreError):
+    """Some tensor holds NaN or infinity."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A client's model after its steps."""
+
+    weights: Weights
+    start: Tensors
+    """The shared tensors as the server sent them."""
+    local: Local
+    loss: float | None
+
+
+class Updates:
+    """Building one runs every hook of the strategy on a zero update: that finds the shapes, and most mistakes."""
+
+    def __init__(self, job: Job, weights: Weights) -> None:
+        self._strategy = job.strategy
+        self._trainable = list(weights.trainable)
+        # Under DP a buffer may not depend on the data, so there is nothing to average. The loss would be a release.
+        self._buffers = [] if job.privacy else list(weights.buffers)
+        self._has_loss = job.privacy is None
+
+        params = widen(weights.trainable)
+        zeros = {name: torch.zeros_like(param) for name, param in params.items()}
+        state = hooks.init(job.strategy, params)
+        shared, memory = hooks.share(job.strategy, state), hooks.first_memory(job.strategy, params)
+        local = Local(start=params, shared=shared, memory=memory, lr=job.train.lr, steps=1)
+        hooks.correct(job.strategy, zeros, params, local)
+        upload, _ = hooks.report(job.strategy, zeros, local)
+        self.keeps_memory = type(job.strategy).report is not Strategy.report
+        self._template = {group: widen({n: t.to("meta") for n, t in part.items()}) for group, part in upload.items()}
+        mean = {group: widen(part) for group, part in upload.items()}
+        hooks.update(job.strategy, params, state, Aggregate(mean=mean, weight=1.0, clients=1, population=1, round=1))
+
+        shapes = {name: tuple(tensor.shape) for name, tensor in _flatten(upload).items()}
+        shapes |= {_buffer(name): tuple(weights.buffers[name].shape) for name in self._buffers}
+        loss: dict[str, tuple[int, ...]] = {LOSS: ()} if self._has_loss else {}
+        small = sum(map(math.prod, shapes.values())) <= SMALL_UPDATE
+        self.layout = Layout(wide=shapes | loss) if small else Layout(wide=loss, scaled=shapes)
+
+    def report(self, trained: Trained) -> tuple[Tensors, Bundle]:
+        """On a client: the values for the sum, and the strategy's next memory."""
+        delta = {name: now - trained.local.start[name] for name, now in widen(trained.weights.trainable).items()}
+        require_finite(delta)
+        upload, memory = hooks.report(self._strategy, delta, trained.local)
+        values = widen(hooks.like(self._strategy, "report", _flatten(upload), _flatten(self._template)))
+        for name, now in widen({name: trained.weights.buffers[name] for name in self._buffers}).items():
+            # An attention mask holds −∞, and −∞ − −∞ is NaN.
+            values[_buffer(name)] = torch.where(now == trained.start[name], 0.0, now - trained.start[name])
+        if self._has_loss:
+            values[LOSS] = torch.tensor(trained.loss, dtype=torch.float64)
+        require_finite(values)
+        return values, memory
+
+    def apply(
+        self, model: Tensors, state: Bundle, total: Sum, *, clients: int, population: int, round: int
+    ) -> tuple[Tensors, Bundle]:
+        """On the server: the next model, with every dtype kept, and the strategy's next state."""
+        mean = {
+            group: {name: (total.values[_slot(group, name)] / total.weight).to(t.dtype) for name, t in part.items()}
+            for group, part in self._template.items()
+        }
+        aggregate = Aggregate(mean=mean, weight=total.weight, clients=clients, population=population, round=round)
+        moved, state = hooks.update(self._strategy, widen({n: model[n] for n in self._trainable}), state, aggregate)
+        moved = {name: tensor.detach().to(model[name].dtype) for name, tensor in moved.items()}
+        try:
+            require_finite(moved)
+        except NotFinite as error:
+            cure = "Lower the learning rate, or look for a division by zero."
+            raise PluginError(self._strategy, "update", f"{error}. {cure}") from None
+        for name in self._buffers:
+            moved[name] = (model[name] + total.values[_buffer(name)] / total.weight).to(model[name].dtype)
+        return model | moved, state
+
+
+def require_finite(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if not math.isfinite(magnitude(tensor)):
+            raise NotFinite(f'"{name}" holds NaN or infinity')
+
+
+def _flatten(upload: Bundle) -> Tensors:
+    return {_slot(group, name): tensor for group, part in upload.items() for name, tensor in part.items()}
+
+
+def _slot(group: str, name: str) -> str:
+    return f"{group!r}/{name}"
+
+
+def _buffer(name: str) -> str:
+    return f"buffer/{name}"

@@ -1,0 +1,79 @@
+"""Sorts a model's tensors by how a run treats them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.randomness import derive_seed
+from fedcore.api.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's own tensors, not copies. A tied tensor is listed once, under its first name."""
+
+    trainable: Tensors
+    buffers: Tensors
+    """Floating-point buffers: averaged, but never shown to a strategy."""
+    local: Tensors
+    """Integer and bool buffers: each client keeps its own."""
+    frozen: Tensors
+    """Never sent; each client builds them, and checks them by hash."""
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        weights = cls({}, {}, {}, {})
+        seen = set()
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if not isinstance(tensor, Tensor) or id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            if isinstance(tensor, nn.Parameter):
+                group = weights.trainable if tensor.requires_grad else weights.frozen
+            else:
+                group = weights.buffers if tensor.is_floating_point() else weights.local
+            group[name] = tensor
+        return weights
+
+    @property
+    def shared(self) -> Tensors:
+        """The tensors that the server holds and sends."""
+        return self.trainable | self.buffers
+
+    def load(self, values: Tensors) -> None:
+        targets = self.shared | self.local
+        with torch.no_grad():
+            for name, value in values.items():
+                targets[name].copy_(value)
+
+
+def build_model(app: ClientApp, seed: int) -> nn.Module:
+    """The job's first model, leaving the caller's random state as it was."""
+    with torch.random.fork_rng(devices=[]), blame(app, "model"):
+        torch.default_generator.manual_seed(derive_seed(seed, "model"))
+        model: object = app.model()
+    if not isinstance(model, nn.Module):
+        raise PluginError(app, "model", f"returned {type(model).__name__}. Return a torch.nn.Module.")
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param) or param.is_complex():
+            raise PluginError(app, "model", f'"{name}" is lazy or complex. Give each layer real weights of a set size.')
+    if not Weights.of(model).trainable:
+        raise PluginError(app, "model", "the model has nothing to train. Leave at least one parameter unfrozen.")
+    return model
+
+
+def widen(tensors: Tensors) -> Tensors:
+    """Detached, and in at least float32, where differences and optimiser state keep their digits."""
+    return {name: t.detach().to(torch.promote_types(t.dtype, torch.float32)) for name, t in tensors.items()}
+
+
+def snapshot(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def outline(tensors: Tensors) -> dict[str, tuple[torch.dtype, torch.Size]]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}

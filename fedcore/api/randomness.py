@@ -1,0 +1,26 @@
+"""The two kinds of randomness: secret bytes that are passed in, and seeds that follow from the job."""
+
+import hashlib
+import json
+from collections.abc import Callable
+
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
+
+Entropy = Callable[[int], bytes]
+"""Returns that many secret random bytes, as `os.urandom` does."""
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on these parts alone. It is public, so never use it for noise or masks."""
+    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8]) >> 1
+
+
+def keystream(key: bytes) -> CipherContext:
+    """AES-256 in counter mode; encrypting zeros gives the stream. A key must serve one stream only."""
+    return Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
+
+
+def expand(key: bytes) -> Entropy:
+    """As many random bytes as are asked for, from a 32-byte key."""
+    stream = keystream(key)
+    return lambda count: stream.update(bytes(count))

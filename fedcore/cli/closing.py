@@ -1,0 +1,71 @@
+"""The table and the few sentences that close a run."""
+
+from typing import Any
+
+from rich import box
+from rich.filesize import decimal
+from rich.table import Table
+
+from fedcore.cli.console import out, plain
+
+
+def print_closing(summary: dict[str, Any]) -> None:
+    skipped = f", {summary['skipped_rounds']} of them skipped" if summary["skipped_rounds"] else ""
+    out.print(plain(f"\n{summary['name']}: {summary['clients']} clients, {summary['rounds']} rounds{skipped}", "bold"))
+    rows = _rows(summary)
+    if names := list(dict.fromkeys(name for scores in rows.values() for name in scores)):
+        table = Table("On the test rows", box=box.SIMPLE_HEAD)
+        for name in names:
+            table.add_column(plain(name), justify="right")
+        for label, scores in rows.items():
+            table.add_row(label, *(scores.get(name, "") for name in names))
+        out.print(table)
+    for sentence in _sentences(summary):
+        out.print(plain(sentence))
+
+
+def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
+    baselines, private = summary.get("baselines", {}), summary["privacy"] is not None
+    noise = {name: f" ± {_number(spread)}" for name, spread in summary["metrics_noise"].items()}
+    released = {name: _number(score) + noise.get(name, "") for name, score in summary["metrics"].items()}
+    labels = {
+        "federated": "Federated, with DP" if private else "Federated",
+        "federated_without_dp": "Federated, without DP",
+        "pooled": "All data pooled",
+        "alone": "Each client alone (mean)",
+    }
+    rows = {
+        label: {name: _number(score) for name, score in baselines[key].items()}
+        for key, label in labels.items()
+        if key in baselines
+    }
+    if private:
+        return rows | {"As released, with noise": released}
+    return rows or {"Federated": released}
+
+
+def _sentences(summary: dict[str, Any]) -> list[str]:
+    secure = summary["aggregation"] == "secure"
+    sentences = [
+        f"Secure aggregation: {'on; the server saw only sums' if secure else 'off; the server saw each update'}."
+    ]
+    if privacy := summary["privacy"]:
+        spent = f"ε = {privacy['epsilon']:.3g}, δ = {privacy['delta']:g} for each {privacy['unit']}"
+        if "not_private" in summary:
+            sentences.append(
+                f"Differential privacy: NONE, as {summary['not_private']}. Secret noise would give {spent}."
+            )
+        else:
+            sentences.append(f"Differential privacy: {spent}, every release included.")
+        if "baselines" in summary:
+            sentences.append('Only the row "As released" is inside that guarantee; the others read the data directly.')
+        elif summary["metrics"] and summary.get("simulated"):
+            sentences.append("The scores carry noise too. Add --baselines to see the exact ones.")
+    else:
+        sentences.append("Differential privacy: off. Add a [privacy] table to the job to turn it on.")
+    traffic = summary["traffic"]
+    return [*sentences, f"Traffic: {decimal(traffic['bytes_up'])} up, {decimal(traffic['bytes_down'])} down."]
+
+
+def _number(value: float) -> str:
+    return f"{value:.3f}" if 0.001 <= abs(value) < 1000 else f"{value:.4g}"

@@ -1,0 +1,30 @@
+"""The terminal. Results go to standard output, and everything else to standard error."""
+
+import logging
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+out = Console(highlight=False, markup=False, emoji=False)
+err = Console(stderr=True, highlight=False, markup=False, emoji=False)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that may quote a user's file, with its control characters made visible."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text), style)
+
+
+def say(text: str, style: str = "") -> None:
+    err.print(plain(text, style), soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "dim")
+
+
+def log_to_console() -> None:
+    log = logging.getLogger("fedcore")
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)

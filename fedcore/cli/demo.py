@@ -1,0 +1,66 @@
+"""`fedcore demo`: real patients from scikit-learn, dealt to hospitals that are made up."""
+
+import csv
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.datasets import load_breast_cancer
+
+from fedcore.api.job import Job
+from fedcore.cli.console import say
+from fedcore.cli.simulate import run_simulation
+
+# Each hospital's part of the benign and of the malignant cases.
+CASE_MIX = {
+    "screening clinic": (0.36, 0.04),
+    "town hospital": (0.28, 0.12),
+    "city hospital": (0.20, 0.20),
+    "teaching hospital": (0.12, 0.28),
+    "cancer centre": (0.04, 0.36),
+}
+EPSILON = 3.0
+
+
+def run_demo() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        table = Path(folder) / "patients.csv"
+        columns = _write_patients(table)
+        job = Job.model_validate(
+            {
+                "name": "Breast cancer demo",
+                "app": {"name": "tabular", "label": "malignant", "columns": columns},
+                "privacy": {"epsilon": EPSILON},
+                "simulation": {"data": table, "split_by": "hospital"},
+            }
+        )
+        say(f"\nTraining with secure aggregation and differential privacy (ε = {EPSILON:g}).")
+        run_simulation(job, None, baselines=True, resume=False)
+
+
+def _write_patients(path: Path) -> dict[str, Any]:
+    """Writes the table, says who got which patients, and returns the job's dictionary of columns."""
+    data = load_breast_cancer()
+    names, malignant = [str(name) for name in data.feature_names], 1 - data.target
+    hospitals = np.empty(len(malignant), dtype=object)
+    random = np.random.default_rng(0)
+    for label in (0, 1):
+        shares = [mix[label] for mix in CASE_MIX.values()]
+        hospitals[malignant == label] = random.choice(list(CASE_MIX), size=(malignant == label).sum(), p=shares)
+    with path.open("w", newline="") as file:
+        rows = ([hospital, label, *row] for hospital, label, row in zip(hospitals, malignant, data.data, strict=True))
+        csv.writer(file).writerows([["hospital", "malignant", *names], *rows])
+
+    say(f"{len(malignant)} real patients (Wisconsin breast cancer data, Wolberg et al.), dealt to SIMULATED hospitals:")
+    for name in CASE_MIX:
+        cases = malignant[hospitals == name]
+        say(f"  {name:<18} {len(cases):>4} patients, {cases.mean():>4.0%} malignant")
+    # These ranges are published with the data. A real study takes its own from clinical knowledge.
+    return {name: {"min": 0, "max": _round_up(column.max())} for name, column in zip(names, data.data.T, strict=True)}
+
+
+def _round_up(value: float) -> float:
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return math.ceil(value / unit) * unit

@@ -1,0 +1,77 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedcore.cli.console import log_to_console, say
+
+app = typer.Typer(
+    help="Federated learning with secure aggregation and differential privacy.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+JobArgument = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job option, as in train.lr=0.05.")
+]
+ResumeOption = Annotated[bool, typer.Option("--resume", help="Carry on from the run folder's checkpoint.")]
+
+
+@app.command()
+def demo() -> None:
+    """Train privately across simulated hospitals. Needs no files and no network."""
+    from fedcore.cli.demo import run_demo
+
+    run_demo()
+
+
+@app.command()
+def simulate(
+    job: JobArgument,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the model, metrics and checkpoint.")],
+    overrides: SetOption = None,
+    baselines: Annotated[
+        bool, typer.Option("--baselines", help="Also train each client alone and all pooled.")
+    ] = False,
+    resume: ResumeOption = False,
+) -> None:
+    """Run a job on this machine, with simulated clients."""
+    from fedcore.cli.simulate import load_job, run_simulation
+
+    run_simulation(load_job(job, overrides), out, baselines, resume)
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
+    table: Annotated[Path, typer.Argument(metavar="TABLE", help="The rows to score.")],
+) -> None:
+    """Score a table with a run's model, as CSV on standard output."""
+    from fedcore.cli.predict import print_predictions
+
+    print_predictions(run, table)
+
+
+def main() -> None:
+    log_to_console()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="fedcore")
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        from fedcore.api.errors import FedcoreError, InputError
+
+        if not isinstance(error, FedcoreError) or os.environ.get("FEDCORE_TRACEBACK"):
+            raise
+        say(str(error), "red")
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,55 @@
+"""A progress bar on a terminal, and a few plain lines anywhere else."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import rich.progress as bars
+
+from fedcore.cli.console import err, say
+from fedcore.storage.journal import Progress
+
+
+class _Bars(Progress):
+    def __init__(self, display: bars.Progress) -> None:
+        self._display = display
+        self._tasks: dict[str, bars.TaskID] = {}
+
+    def rounds(self, done: int, total: int, line: dict[str, Any] | None) -> None:
+        self._show("Round", done, total, _headline(line) if line else "")
+
+    def baselines(self, done: int, total: int) -> None:
+        self._show("Baseline", done, total, "")
+
+    def _show(self, label: str, done: int, total: int, note: str) -> None:
+        if not err.is_terminal:
+            if done and (done == total or done % max(total // 10, 1) == 0):
+                say(f"{label} {done}/{total}  {note}".rstrip())
+            return
+        self._display.start()
+        if label not in self._tasks:
+            self._tasks[label] = self._display.add_task(label, total=total, completed=done, note="")
+        self._display.update(self._tasks[label], completed=done, note=note)
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    display = bars.Progress(
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(bar_width=24),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True, compact=True),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+        console=err,
+        redirect_stdout=False,
+    )
+    try:
+        yield _Bars(display)
+    finally:
+        if display.live.is_started:
+            display.stop()
+
+
+def _headline(line: dict[str, Any]) -> str:
+    figures = dict(list(line["metrics"].items())[:1]) | {"train loss": line["train_loss"], "ε": line["epsilon"]}
+    return "  ".join(f"{name} {value:.3g}" for name, value in figures.items() if value is not None)

@@ -1,0 +1,181 @@
+"""What the server and a client say to each other. The server asks, and the client answers once.
+
+    Invite → Ready, Seal → Keys, Peers → Shares, Inbox → Upload, Survivors → Confirmation, Unmask → Reveal
+
+A plain mean answers Seal with Upload and ends there. Any request may be answered with Decline.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+from torch import Tensor
+
+from fedcore.api.tensors import Bundle, Tensors
+from fedcore.engine import codec
+from fedcore.secagg import keys
+from fedcore.secagg.grid import MAX_EXPONENT, MIN_EXPONENT
+from fedcore.secagg.manifest import RoundKeys
+
+Task = Literal["statistics", "update", "evaluation"]
+"""What a client computes. Each task ends in the sum of the same name."""
+
+TASKS: tuple[Task, ...] = get_args(Task)
+
+SumName = Literal[Task, "scale"]
+
+Reason = Literal["no_rows", "not_finite", "error", "other_model", "refused", "lost_place"]
+"""Why a client sits out. Only these codes leave it, never an error's text."""
+
+REASONS: dict[str, str] = {
+    "no_rows": "no rows",
+    "not_finite": "numbers became NaN or infinite",
+    "error": "an error in the client app or the strategy",
+    "other_model": "a model unlike the server's",
+    "refused": "refused the request as unsafe",
+    "lost_place": "lost track of the round",
+    "silent": "no answer in time",
+    "malformed": "a malformed answer",
+}
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+@dataclass(frozen=True)
+class Tag:
+    """Says what a message is about, so that a late or repeated one counts for nothing."""
+
+    run: bytes
+    round: Count
+    attempt: Count
+    """Counts every cohort that the round has called, from 1."""
+    sum: SumName
+
+
+@dataclass(frozen=True)
+class Invite:
+    tag: Tag
+    model: Tensors
+    shared: Bundle
+    frozen: bytes
+    """The hash of the tensors that are never sent."""
+    counted: dict[str, Count]
+    """The last round in which each invited client's update was counted, where clients keep a memory."""
+
+
+@dataclass(frozen=True)
+class Seal:
+    tag: Tag
+    members: tuple[str, ...]
+    exponents: tuple[Annotated[int, Field(ge=MIN_EXPONENT, le=MAX_EXPONENT)], ...]
+
+
+@dataclass(frozen=True)
+class Peers:
+    tag: Tag
+    keys: dict[str, RoundKeys]
+
+
+@dataclass(frozen=True)
+class Inbox:
+    tag: Tag
+    shares: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Survivors:
+    tag: Tag
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unmask:
+    tag: Tag
+    confirmations: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Ready:
+    tag: Tag
+
+
+@dataclass(frozen=True)
+class Keys:
+    tag: Tag
+    keys: RoundKeys
+
+
+@dataclass(frozen=True)
+class Shares:
+    tag: Tag
+    shares: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Upload:
+    tag: Tag
+    words: Tensor
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    tag: Tag
+    signature: bytes
+
+
+@dataclass(frozen=True)
+class Reveal:
+    tag: Tag
+    shares: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Decline:
+    tag: Tag
+    reason: Reason
+
+
+Request = Invite | Seal | Peers | Inbox | Survivors | Unmask
+Reply = Ready | Keys | Shares | Upload | Confirmation | Reveal | Decline
+
+_REQUESTS: dict[str, type[Request]] = {kind.__name__: kind for kind in get_args(Request)}
+_REPLIES: dict[str, type[Reply]] = {kind.__name__: kind for kind in get_args(Reply)}
+
+
+def hash_inputs(invite: Invite) -> bytes:
+    """Covers what the work depends on, which a retry must not change."""
+    return keys.digest("inputs", codec.fingerprint({"model": invite.model}), codec.fingerprint(invite.shared))
+
+
+def hash_sent(invite: Invite, inputs: bytes) -> bytes:
+    """Covers the whole invitation but its tag, for the manifest."""
+    return keys.digest("sent", inputs, invite.frozen, sorted(invite.counted.items()))
+
+
+def describe_absences(missing: dict[str, str]) -> str:
+    """A clause such as " without lyon (no rows)", to end a sentence with."""
+    clauses = []
+    for reason in sorted(set(missing.values())):
+        names = sorted(name for name in missing if missing[name] == reason)
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        clauses.append(f"{', '.join(names[:5])}{more} ({REASONS[reason]})")
+    return f" without {'; '.join(clauses)}" if clauses else ""
+
+
+def encode(message: Request | Reply) -> codec.Encoded:
+    return codec.encode((type(message).__name__, message))
+
+
+def decode_request(encoded: codec.Encoded) -> Request:
+    return _decode(encoded, _REQUESTS)
+
+
+def decode_reply(encoded: codec.Encoded) -> Reply:
+    return _decode(encoded, _REPLIES)
+
+
+def _decode(encoded: codec.Encoded, kinds: dict[str, type[codec.T]]) -> codec.T:
+    match codec.unpack(encoded):
+        case [str(kind), fields] if kind in kinds:
+            return codec.validate(fields, kinds[kind])
+    raise codec.Malformed("it is no message of a known kind")

@@ -1,0 +1,216 @@
+"""The server: rounds, retries and the model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fedcore.aggregation import hooks, survey
+from fedcore.aggregation.layout import MAGNITUDES, exponents_for
+from fedcore.aggregation.updates import LOSS
+from fedcore.aggregation.weights import snapshot, widen
+from fedcore.api.errors import FedcoreError, PluginError, RunError, blame
+from fedcore.engine import cohorts
+from fedcore.engine import messages as m
+from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer
+from fedcore.engine.exchange import Exchange, Script
+from fedcore.engine.plan import Plan
+from fedcore.engine.state import MaskedSum, Record, ServerState
+from fedcore.engine.sums import FellShort, Sums
+from fedcore.secagg.grid import Sum
+from fedcore.secagg.keys import Roster
+from fedcore.secagg.unmask import UnmaskingFailed
+
+
+def first_state(plan: Plan) -> ServerState:
+    """Call it before `plan.model` is used for anything else."""
+    return ServerState(model=snapshot(plan.weights.shared), strategy={}, record=Record(round=0))
+
+
+class Server(Exchange):
+    """Carries on from any state that it has asked to have saved."""
+
+    def __init__(self, plan: Plan, run: bytes, roster: Roster, state: ServerState) -> None:
+        super().__init__(self._run(), plan.job.cohort.timeout)
+        self.state = state
+        self._plan, self._job, self._id = plan, plan.job, run
+        self._clients = sorted(roster)
+        self._sums = Sums(roster)
+
+    @property
+    def _round(self) -> int:
+        return self.state.record.round
+
+    def _run(self) -> Script[None]:
+        try:
+            while self._round <= self._job.rounds:
+                yield from self._play_round()
+            if not self.state.updates:
+                raise RunError("Every round was skipped, so nothing was learnt.\nSee above which clients fell out.")
+        except FedcoreError as error:
+            yield RunEnded(str(error))
+        else:
+            yield RunEnded()
+
+    def _play_round(self) -> Script[None]:
+        for task, group in self._schedule()[self.state.done :]:
+            yield from self._try_until_opened(task, group)
+            self._change(done=self.state.done + 1, masked=None)
+        if self._round == 0:
+            self._prepare()
+        elif self.state.surveyed_clients:
+            self._score()
+        record, state = replace(self.state.record, epsilon=self._plan.epsilon(self._round)), self.state
+        following = Record(self._round + 1)
+        self.state = ServerState(state.model, state.strategy, following, counted=state.counted, updates=state.updates)
+        yield RoundEnded(record, self.state)
+
+    def _schedule(self) -> list[tuple[m.Task, Sequence[str] | None]]:
+        """The round's tasks, each with its clients, or with None for a sample."""
+        everyone = self._round in (0, self._job.rounds)
+        return [
+            (task, group)
+            for task in self._plan.tasks(self._round)
+            for group in (cohorts.groups(self._job, self._clients) if everyone and task != "update" else [None])
+        ]
+
+    def _try_until_opened(self, task: m.Task, group: Sequence[str] | None) -> Script[None]:
+        for retries_left in reversed(range(self._job.cohort.retries + 1)):
+            self._sums.missing.clear()
+            try:
+                total, survivors = yield from self._attempt(task, group)
+            except FellShort as short:
+                problem = f"{self._place(task)} fell short: {short}{self._absences()}"
+                if retries_left:
+                    self._note(retries=self.state.record.retries + (task == "update"))
+                    yield Notice(f"{problem}. Trying again.")
+                    continue
+                if task == "update":
+                    raise RunError(f"{problem}.\n{self._advice()}") from None
+                yield Notice(f"{problem}. Going on without it.")
+            except UnmaskingFailed as failure:
+                yield Notice(f"{self._place(task)} is skipped: {failure}.")
+            else:
+                yield from self._take(task, total, survivors)
+            return
+
+    def _attempt(self, task: m.Task, group: Sequence[str] | None) -> Script[tuple[Sum, tuple[str, ...]]]:
+        if masked := self.state.masked:
+            total, _ = yield from self._open(masked)
+            if masked.manifest.sum != "scale":
+                return total, masked.survivors
+            self._keep_scale(total)
+
+        self._change(attempt=self.state.attempt + 1)
+        yield SaveServer(self.state)
+        invited = group or cohorts.sample(self._job, self._clients, self._round, self.state.attempt)
+        invite = self._invite(task, invited)
+        sent = m.hash_sent(invite, m.hash_inputs(invite)) if self._plan.secure else b""
+        ready = yield from self._sums.ask(dict.fromkeys(invited, invite), m.Ready, self._plan.smallest, lambda *_: True)
+        members, exponents = tuple(ready), tuple[int, ...]()
+
+        if self._plan.layout(task).scaled:
+            if self.state.bounds is None:
+                total, _, members = yield from self._sum(m.Seal(self._tag("scale"), members, ()), sent)
+                self._keep_scale(total)
+                yield SaveServer(self.state)
+            exponents = exponents_for(self.state.bounds or (), len(members))
+        total, survivors, _ = yield from self._sum(m.Seal(invite.tag, members, exponents), sent)
+        return total, survivors
+
+    def _sum(self, seal: m.Seal, sent: bytes) -> Script[tuple[Sum, tuple[str, ...], tuple[str, ...]]]:
+        """The sum, the clients in it, and the clients still present."""
+        manifest = self._plan.manifest(seal, sent)
+        if not self._plan.secure:
+            total, survivors = yield from self._sums.plain(seal, manifest)
+            return total, survivors, survivors
+        masked = yield from self._sums.mask(seal, manifest)
+        self._change(masked=masked)
+        yield SaveServer(self.state)
+        total, present = yield from self._open(masked)
+        return total, masked.survivors, present
+
+    def _open(self, masked: MaskedSum) -> Script[tuple[Sum, tuple[str, ...]]]:
+        opened = yield from self._sums.open(masked)
+        self._change(masked=None)
+        return opened
+
+    def _invite(self, task: m.Task, invited: Sequence[str]) -> m.Invite:
+        shared = hooks.share(self._job.strategy, self.state.strategy) if task == "update" else {}
+        counted = {name: self.state.counted[name] for name in invited if name in self.state.counted}
+        return m.Invite(self._tag(task), self.state.model, shared, self._plan.frozen, counted)
+
+    def _keep_scale(self, total: Sum) -> None:
+        self._change(bounds=tuple(total.values[MAGNITUDES].tolist()))
+
+    def _take(self, task: m.Task, total: Sum, survivors: tuple[str, ...]) -> Script[None]:
+        left_out = {name: reason for name, reason in sorted(self._sums.missing.items()) if name not in survivors}
+        if left_out:
+            yield Notice(f"{self._place(task)} went on{self._absences(left_out)}.")
+        if total.saturated:
+            self._note(saturated=self.state.record.saturated + total.saturated)
+            yield Notice(f"{self._place(task)}: {total.saturated} clients lowered their weight to fit the grid.")
+        if not total.weight > 0:
+            yield Notice(f"{self._place(task)} is skipped: the weights add up to nothing.")
+        elif task == "update":
+            self._update(total, survivors)
+            self._note(left_out=left_out)
+        else:
+            surveyed = {name: value + self.state.surveyed.get(name, 0.0) for name, value in total.values.items()}
+            self._change(surveyed=surveyed, surveyed_clients=self.state.surveyed_clients + len(survivors))
+
+    def _update(self, total: Sum, survivors: tuple[str, ...]) -> None:
+        state = self.state
+        model, strategy = self._plan.updates.apply(
+            state.model, state.strategy, total, clients=len(survivors), population=len(self._clients), round=self._round
+        )
+        counted = state.counted | dict.fromkeys(survivors, self._round) if self._plan.keeps_memory else {}
+        self._change(model=model, strategy=strategy, counted=counted, updates=state.updates + 1)
+        loss = float(total.values[LOSS]) / total.weight if LOSS in total.values else None
+        self._note(status="updated", clients=len(survivors), train_loss=loss)
+
+    def _prepare(self) -> None:
+        """Sets up the first model from the statistics, and the strategy from the first model."""
+        app, model = self._job.app, self.state.model
+        if statistics := self._plan.surveys.get("statistics"):
+            if not self.state.surveyed_clients:
+                raise RunError(f"The statistics that the model needs could not be summed.\n{self._advice()}")
+            with blame(app, "prepare"):
+                given = app.prepare(statistics.totals(self.state.surveyed, self.state.surveyed_clients))
+                hooks.like(app, "prepare", given, {name: model[name] for name in given if name in model})
+            if not all(torch.isfinite(tensor).all() for tensor in given.values()):
+                raise PluginError(app, "prepare", "returned NaN or infinity. Allow for sums that are zero or noisy.")
+            model = model | {name: tensor.detach().to(model[name].dtype) for name, tensor in given.items()}
+        params = widen({name: model[name] for name in self._plan.weights.trainable})
+        self._change(model=model, strategy=hooks.init(self._job.strategy, params))
+
+    def _score(self) -> None:
+        metrics, values, clients = self._plan.surveys["evaluation"], self.state.surveyed, self.state.surveyed_clients
+        rows = max(round(float(values[survey.ROWS])), 0)
+        self._note(test_clients=clients, test_rows=rows)
+        if rows or self._plan.budget:
+            scores = survey.summarize(self._job.app, metrics.totals(values, clients))
+            noise = survey.spread(self._job.app, metrics, values, clients)
+            self._note(metrics=scores, metrics_noise={name: noise[name] for name in scores if name in noise})
+
+    def _tag(self, name: m.SumName) -> m.Tag:
+        return m.Tag(self._id, self._round, self.state.attempt, name)
+
+    def _change(self, **fields: Any) -> None:
+        self.state = replace(self.state, **fields)
+
+    def _note(self, **fields: Any) -> None:
+        self._change(record=replace(self.state.record, **fields))
+
+    def _place(self, task: m.Task) -> str:
+        places = {"statistics": "The sum of statistics", "evaluation": f"The evaluation of round {self._round}"}
+        return places.get(task, f"Round {self._round}")
+
+    def _absences(self, missing: dict[str, str] | None = None) -> str:
+        return m.describe_absences(missing or self._sums.missing)
+
+    def _advice(self) -> str:
+        if "not_finite" in self._sums.missing.values():
+            return "Training has diverged: lower train.lr."
+        return "Bring more clients back, or lower cohort.min_size, and resume."

@@ -1,0 +1,100 @@
+"""What the server and a client must remember across a restart."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+from fedcore.api.tensors import Bundle, Tensors
+from fedcore.engine.messages import Reason, SumName, Task
+from fedcore.secagg.manifest import Manifest, RoundKeys
+
+
+@dataclass(frozen=True)
+class Record:
+    """What happened in a round: a line of metrics.jsonl."""
+
+    round: int
+    status: Literal["updated", "skipped"] = "skipped"
+    retries: int = 0
+    clients: int = 0
+    left_out: dict[str, str] = field(default_factory=dict)
+    saturated: int = 0
+    train_loss: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    metrics_noise: dict[str, float] = field(default_factory=dict)
+    test_clients: int = 0
+    test_rows: int = 0
+    epsilon: float | None = None
+
+
+@dataclass(frozen=True)
+class MaskedSum:
+    """A sum that its survivors have confirmed. Clients help to open it or none, so it must outlive a restart."""
+
+    manifest: Manifest
+    words: Tensor
+    peers: dict[str, RoundKeys]
+    maskers: tuple[str, ...]
+    survivors: tuple[str, ...]
+    confirmations: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class ServerState:
+    model: Tensors
+    strategy: Bundle
+    record: Record
+    """The round under way."""
+    done: int = 0
+    """How many of the round's sums have ended, not counting the scale."""
+    attempt: int = 0
+    bounds: tuple[float, ...] | None = None
+    """What the round's scale sum gave. It is opened once, so a retry keeps it."""
+    masked: MaskedSum | None = None
+    surveyed: Tensors = field(default_factory=dict)
+    """The statistics or metrics summed so far, from `surveyed_clients` clients."""
+    surveyed_clients: int = 0
+    counted: dict[str, int] = field(default_factory=dict)
+    updates: int = 0
+    """How many rounds have changed the model."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a client carries from one counted round to its next."""
+
+    strategy: Bundle
+    buffers: Tensors
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of a client's work on a task."""
+
+    values: Tensors = field(default_factory=dict)
+    weight: float = 1.0
+    memory: Memory | None = None
+    count: float | None = None
+    """The noisy count of training units, under DP."""
+    failure: Reason | None = None
+
+
+@dataclass(frozen=True)
+class ClientState:
+    round: int = -1
+    task: Task = "statistics"
+    """With `round`, the latest task that the client has done. It never goes back to an earlier one."""
+    inputs: bytes = b""
+    """The hash of the model and shared state that the task was done on."""
+    outcome: Outcome | None = None
+    """Kept under DP, where a retry must resend it: fresh noise would be a second release."""
+    sealed: tuple[int, int] = (0, 0)
+    """The latest attempt and sum that the client has joined in this round."""
+    opened: tuple[SumName, ...] = ()
+    """The sums of this round that it has helped to unmask."""
+    count: float | None = None
+    memory: Memory | None = None
+    next_memory: Memory | None = None
+    """Takes the place of `memory` if the update of `next_memory_round` was counted."""
+    next_memory_round: int = 0

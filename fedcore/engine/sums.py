@@ -1,0 +1,125 @@
+"""The server's side of one sum, secure or plain."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from fedcore.engine import messages as m
+from fedcore.engine.exchange import Ask, Script
+from fedcore.engine.state import MaskedSum
+from fedcore.secagg import keys
+from fedcore.secagg.grid import Sum
+from fedcore.secagg.manifest import Manifest, survivors_statement, transcript
+from fedcore.secagg.member import SEALED_BYTES
+from fedcore.secagg.ring import Vector
+from fedcore.secagg.shamir import SHARE_BYTES
+from fedcore.secagg.unmask import unmask
+
+R = TypeVar("R", bound=m.Reply)
+
+
+class FellShort(Exception):
+    """Too few clients are left, and nothing has been opened, so the sum may be tried again."""
+
+
+class Sums:
+    """Scripts for the stages of a sum. `missing` gathers why each client fell out, for the caller to report."""
+
+    def __init__(self, roster: keys.Roster) -> None:
+        self._roster = roster
+        self.missing: dict[str, str] = {}
+
+    def ask(
+        self, requests: Mapping[str, m.Request], reply: type[R], needed: int, valid: Callable[[str, R], bool]
+    ) -> Script[dict[str, R]]:
+        """The valid replies, by name, so that the order of arrival shows nowhere."""
+        replies = {}
+
+        def accept(name: str, given: R) -> bool:
+            if good := valid(name, given):
+                replies[name] = given
+            return good
+
+        return {name: replies[name] for name in (yield from self._ask(Ask(requests, reply, accept), needed))}
+
+    def plain(self, seal: m.Seal, manifest: Manifest) -> Script[tuple[Sum, tuple[str, ...]]]:
+        total, survivors = yield from self._uploads(dict.fromkeys(seal.members, seal), manifest)
+        return manifest.grid.decode(total.words()), survivors
+
+    def mask(self, seal: m.Seal, manifest: Manifest) -> Script[MaskedSum]:
+        """Everything up to the survivors' confirmation."""
+        tag, needed = seal.tag, manifest.threshold
+
+        def keys_are_good(name: str, reply: m.Keys) -> bool:
+            offered = reply.keys
+            usable = (
+                offered.channel != offered.mask and keys.is_usable(offered.channel) and keys.is_usable(offered.mask)
+            )
+            return usable and len(offered.commitment) == 32 and offered.is_signed(manifest, name, self._roster)
+
+        advertised = yield from self.ask(dict.fromkeys(seal.members, seal), m.Keys, needed, keys_are_good)
+        peers = {name: reply.keys for name, reply in advertised.items()}
+
+        maskers = yield from self.ask(
+            dict.fromkeys(peers, m.Peers(tag, peers)),
+            m.Shares,
+            needed,
+            lambda name, reply: _has_shares(reply.shares, peers.keys() - {name}, SEALED_BYTES),
+        )
+        inboxes = {
+            name: m.Inbox(tag, {sender: sent.shares[name] for sender, sent in maskers.items() if sender != name})
+            for name in maskers
+        }
+        total, survivors = yield from self._uploads(inboxes, manifest)
+
+        statement = survivors_statement(transcript(manifest, peers), maskers, survivors)
+        confirmed = yield from self.ask(
+            dict.fromkeys(survivors, m.Survivors(tag, survivors)),
+            m.Confirmation,
+            needed,
+            lambda name, reply: keys.verify(self._roster[name], reply.signature, statement),
+        )
+        signatures = {name: reply.signature for name, reply in confirmed.items()}
+        words = torch.from_numpy(total.words().view(np.int32))
+        return MaskedSum(manifest, words, peers, tuple(maskers), survivors, signatures)
+
+    def open(self, masked: MaskedSum) -> Script[tuple[Sum, tuple[str, ...]]]:
+        """The sum, and the clients still present. Raises `UnmaskingFailed`, after which there is no second try."""
+        manifest = masked.manifest
+        name: Any = manifest.sum
+        request = m.Unmask(m.Tag(manifest.run, manifest.round, manifest.attempt, name), masked.confirmations)
+        revealed = yield from self.ask(
+            dict.fromkeys(masked.confirmations, request),
+            m.Reveal,
+            0,
+            lambda _, reply: _has_shares(reply.shares, set(masked.maskers), SHARE_BYTES),
+        )
+        total = Vector(masked.words.numpy().view(np.uint32).copy(), manifest.grid.narrow)
+        shares = {holder: reply.shares for holder, reply in revealed.items()}
+        unmask(total, manifest, masked.peers, masked.maskers, masked.survivors, shares)
+        return manifest.grid.decode(total.words()), tuple(revealed)
+
+    def _uploads(self, requests: Mapping[str, m.Request], manifest: Manifest) -> Script[tuple[Vector, tuple[str, ...]]]:
+        """Adds each upload as it comes and keeps none, so memory does not grow with the cohort."""
+        total = manifest.grid.zeros()
+
+        def add(_: str, upload: m.Upload) -> bool:
+            if whole := upload.words.dtype == torch.int32 and upload.words.shape == (manifest.grid.length,):
+                total.add(upload.words.numpy().view(np.uint32))
+            return whole
+
+        return total, (yield from self._ask(Ask(requests, m.Upload, add), manifest.threshold))
+
+    def _ask(self, ask: Ask, needed: int) -> Script[tuple[str, ...]]:
+        yield ask
+        self.missing |= ask.missing
+        answered = tuple(sorted(ask.requests.keys() - ask.missing.keys()))
+        if len(answered) < needed:
+            raise FellShort(f"{len(answered)} of {len(ask.requests)} clients answered, and {needed} are needed")
+        return answered
+
+
+def _has_shares(shares: Mapping[str, bytes], names: set[str], size: int) -> bool:
+    return shares.keys() == names and all(len(share) == size for share in shares.values())

@@ -1,0 +1,66 @@
+"""How a run's (ε, δ) is divided among everything that a client releases."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from fedcore.api.errors import InputError
+from fedcore.api.sections import Privacy
+from fedcore.privacy.accounting import best_order, noise_for, to_epsilon
+
+COUNT_SHARE = 0.03
+STATISTICS_SHARE = 0.07
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Rényi DP spent at the budget's order, on the training rows and on the test rows."""
+
+    train: float = 0.0
+    test: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.train + other.train, self.test + other.test)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The cost of each release.
+
+    The order and every cost follow from the job alone. A client may then pick its sampling rate from its noisy count:
+    adaptive composition (Mironov 2017, Proposition 1) holds at a fixed order, but not for one chosen afterwards.
+    """
+
+    order: float
+    delta: float
+    count: Cost
+    statistics: Cost
+    update: Cost
+    evaluation: Cost
+
+    @classmethod
+    def divide(cls, privacy: Privacy, rounds: int, evaluations: int, has_statistics: bool) -> Self:
+        order = best_order(privacy.epsilon, privacy.delta)
+        # The margin keeps rounding in a long sum of costs from landing above ε.
+        whole = (privacy.epsilon - to_epsilon(0, order, privacy.delta)) * (1 - 1e-9)
+        if whole <= 0:
+            raise InputError(
+                f"privacy.epsilon: {privacy.epsilon} cannot be reached with δ = {privacy.delta}.\nRaise one of them."
+            )
+        statistics = STATISTICS_SHARE if has_statistics else 0.0
+        return cls(
+            order,
+            privacy.delta,
+            count=Cost(train=whole * COUNT_SHARE),
+            statistics=Cost(train=whole * statistics),
+            update=Cost(train=whole * (1 - COUNT_SHARE - statistics) / rounds),
+            evaluation=Cost(test=whole / max(evaluations, 1)),
+        )
+
+    def epsilon(self, spent: Cost) -> float:
+        """A unit is a training row or a test row, never both, so the two sides compose in parallel."""
+        rdp = max(spent.train, spent.test)
+        return max(to_epsilon(rdp, self.order, self.delta), 0.0) if rdp else 0.0
+
+    def sigma(self, cost: Cost, share: float = 1.0, rate: float = 1.0, steps: int = 1) -> float:
+        """The noise, per unit of sensitivity, that `share` of `cost` buys."""
+        return noise_for(share * (cost.train + cost.test), rate, steps, self.order)

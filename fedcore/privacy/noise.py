@@ -1,0 +1,53 @@
+"""Gaussian noise and Poisson sampling from a cryptographic stream."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedcore.api.randomness import Entropy, expand
+
+_GRID_BITS = 10
+
+
+class Noise:
+    """AES-CTR under a fresh key from `entropy`."""
+
+    def __init__(self, entropy: Entropy) -> None:
+        self._stream = expand(entropy(32))
+
+    def add(self, values: Tensor, sigma: float) -> Tensor:
+        """`values` plus Gaussian noise, in float64, rounded to a public grid of about σ / 1000.
+
+        The low bits of a floating-point sum can betray its terms (Mironov, 2012). Rounding is post-processing, and it
+        leaves none of them: some 2⁴⁰ outputs of the sampler fall into each cell near the centre.
+        """
+        step = math.ldexp(1.0, math.floor(math.log2(sigma)) - _GRID_BITS)
+        noisy = values.double() + sigma * self._normal(values.numel()).reshape(values.shape)
+        # Adding zero turns −0.0, which would tell one half of a cell from the other, into 0.0.
+        return noisy.div_(step).round_().mul_(step).add_(0.0)
+
+    def sample(self, population: int, rate: float) -> Tensor:
+        """The indices of a sample that holds each of `population` independently, with probability `rate`."""
+        if rate >= 1:
+            return torch.arange(population)
+        # The gaps between members are geometric, so the time goes with the sample and not with the population.
+        found, last = [np.empty(0)], -1.0
+        while last < population:
+            gaps = np.floor(np.log(self._uniform(int(population * rate) + 16)) / math.log1p(-rate)) + 1
+            found.append(last + np.cumsum(gaps))
+            last = found[-1][-1]
+        indices = np.concatenate(found)
+        return torch.from_numpy(indices[indices < population].astype(np.int64))
+
+    def _uniform(self, count: int) -> NDArray[np.float64]:
+        """In (0, 1], with all 64 bits used near 0, where they decide the tails."""
+        return (np.frombuffer(self._stream(8 * count), dtype="<u8").astype(np.float64) + 0.5) * 2.0**-64
+
+    def _normal(self, count: int) -> Tensor:
+        """Box and Muller (1958)."""
+        first, second = torch.from_numpy(self._uniform(count + count % 2)).reshape(2, (count + 1) // 2)
+        radius, angle = first.log().mul_(-2).sqrt_(), second * (2 * math.pi)
+        return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]

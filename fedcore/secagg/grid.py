@@ -1,0 +1,145 @@
+"""Fixed point: named tensors as integers whose sum over a cohort cannot wrap."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedcore.api.tensors import Tensors
+from fedcore.secagg.ring import LIMBS, Vector, Words, carry
+
+WIDE_EXPONENT = -80
+MIN_EXPONENT, MAX_EXPONENT = -160, 160
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor's place on the grid."""
+
+    name: str
+    shape: tuple[int, ...]
+    exponent: int | None
+    """Entries are 32-bit multiples of 2**exponent. With None they are wide: 192-bit multiples of 2⁻⁸⁰."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """What a cohort's vectors add up to."""
+
+    values: Tensors
+    """Σ weight × value, in float64."""
+    weight: float
+    saturated: int
+    """How many members lowered their weight to fit the grid."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The encoding that a cohort shares. Two wide entries follow the slots: the weight and a saturation flag."""
+
+    slots: tuple[Slot, ...]
+    members: int
+
+    @property
+    def narrow(self) -> int:
+        return sum(slot.size for slot in self.slots if slot.exponent is not None)
+
+    @property
+    def length(self) -> int:
+        """The words in a vector."""
+        return self.narrow + LIMBS * (2 + sum(slot.size for slot in self.slots if slot.exponent is None))
+
+    def zeros(self) -> Vector:
+        return Vector(np.zeros(self.length, dtype=np.uint32), self.narrow)
+
+    def encode(self, values: Mapping[str, torch.Tensor], weight: float) -> Vector:
+        """Rounds weight × values to the grid.
+
+        A member may fill only its own part of the range. One that would not fit lowers its weight and says so, which
+        leaves its values, and so the meaning of the mean, intact.
+        """
+        fitting = weight
+        for slot in self.slots:
+            if peak := magnitude(values[slot.name]):
+                fitting = min(fitting, self._limit(slot) / peak)
+        words = np.empty(self.length, dtype=np.uint32)
+        wide = []
+        for slot, start in self._places():
+            flat = values[slot.name].detach().reshape(-1)
+            if slot.exponent is None:
+                wide.append(flat.double().numpy() * fitting)
+                continue
+            for offset in range(0, slot.size, _CHUNK):
+                part = flat[offset : offset + _CHUNK].double().numpy() * math.ldexp(fitting, -slot.exponent)
+                words.view(np.int32)[start + offset :][: len(part)] = np.rint(part)
+        words[self.narrow :] = _to_limbs(np.concatenate([*wide, [fitting, fitting < weight]])).ravel()
+        return Vector(words, self.narrow)
+
+    def decode(self, words: Words) -> Sum:
+        wide = _from_limbs(words[self.narrow :].reshape(-1, LIMBS))
+        values = {}
+        for slot, start in self._places():
+            if slot.exponent is None:
+                flat = wide[start : start + slot.size].copy()
+            else:
+                flat = words.view(np.int32)[start : start + slot.size].astype(np.float64)
+                flat *= math.ldexp(1.0, slot.exponent)
+            values[slot.name] = torch.from_numpy(flat).reshape(slot.shape)
+        return Sum(values, weight=float(wide[-2]), saturated=round(wide[-1]))
+
+    def _limit(self, slot: Slot) -> float:
+        if slot.exponent is None:
+            return math.ldexp(1 / self.members, 32 * LIMBS - 2 + WIDE_EXPONENT)
+        return math.ldexp(_steps(self.members), slot.exponent)
+
+    def _places(self) -> Iterator[tuple[Slot, int]]:
+        """Each slot, with its first index among the narrow or the wide entries."""
+        used = {True: 0, False: 0}
+        for slot in self.slots:
+            yield slot, used[slot.exponent is None]
+            used[slot.exponent is None] += slot.size
+
+
+def magnitude(tensor: torch.Tensor) -> float:
+    """The largest absolute entry; NaN if there is one."""
+    if not tensor.numel():
+        return 0.0
+    low, high = torch.aminmax(tensor.detach())
+    return float(torch.maximum(-low, high))
+
+
+def exponent_for(bound: float, members: int) -> int:
+    """The finest grid on which each of `members` can place twice `bound`."""
+    # The bound was itself rounded to the wide grid.
+    needed = 2 * (max(bound, 0.0) + math.ldexp(members, WIDE_EXPONENT)) / _steps(members)
+    return min(max(math.ceil(math.log2(needed)), MIN_EXPONENT), MAX_EXPONENT)
+
+
+def _steps(members: int) -> int:
+    return (2**31 - 1) // members
+
+
+_LIMB_VALUES = np.ldexp(1.0, 32 * np.arange(LIMBS))
+
+
+def _to_limbs(values: NDArray[np.float64]) -> Words:
+    # Exact: every operation here divides by a power of two or drops bits.
+    whole = np.rint(np.ldexp(values, -WIDE_EXPONENT))[:, None]
+    above = np.trunc(whole / _LIMB_VALUES)
+    above[:, :-1] -= above[:, 1:] * 2.0**32
+    return carry(above.astype(np.int64))
+
+
+def _from_limbs(limbs: Words) -> NDArray[np.float64]:
+    sign = np.where(limbs[:, -1] >> 31, -1, 1)
+    absolute = carry(limbs.astype(np.int64) * sign[:, None])
+    values: NDArray[np.float64] = sign * np.ldexp((absolute * _LIMB_VALUES).sum(axis=1), WIDE_EXPONENT)
+    return values

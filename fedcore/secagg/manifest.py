@@ -1,0 +1,88 @@
+"""What the members of a secure sum agree on, and the statements that they sign."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from fedcore.secagg import keys
+from fedcore.secagg.grid import Grid
+
+
+def threshold(members: int, colluders: int, smallest: int) -> int:
+    """How many members must see a sum through.
+
+    More than two thirds is Bonawitz et al.'s bound for a server that cheats with help. More than half of
+    members + colluders means that any two such groups share an honest member, who signs one survivor list only.
+    """
+    return max(2 * members // 3 + 1, (members + colluders) // 2 + 1, smallest)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Each member builds this for itself, so signatures verify only among those who were told the same."""
+
+    run: bytes
+    """A hash of the job and of the run's id."""
+    round: int
+    attempt: int
+    sum: str
+    members: tuple[str, ...]
+    """Sorted, without repeats."""
+    threshold: int
+    grid: Grid
+    sent: bytes
+    """A hash of all that the server sent to start the work: the model and the strategy's shared state."""
+
+    @cached_property
+    def digest(self) -> bytes:
+        slots = [(slot.name, slot.shape, slot.exponent) for slot in self.grid.slots]
+        return keys.digest(
+            "manifest", self.run, self.round, self.attempt, self.sum, self.members, self.threshold, slots, self.sent
+        )
+
+    @cached_property
+    def points(self) -> dict[str, int]:
+        """Where each member's shares are evaluated."""
+        return {name: point for point, name in enumerate(self.members, 1)}
+
+
+@dataclass(frozen=True)
+class RoundKeys:
+    """A member's public keys for one sum."""
+
+    channel: bytes
+    """Encrypts the shares sent to this member."""
+    mask: bytes
+    """Yields its pairwise masks."""
+    commitment: bytes
+    """A hash of the seed of its self mask, by which the server knows a right reconstruction."""
+    signature: bytes
+
+    def is_signed(self, manifest: Manifest, name: str, roster: keys.Roster) -> bool:
+        statement = keys_statement(manifest, name, self.channel, self.mask, self.commitment)
+        return name in manifest.points and name in roster and keys.verify(roster[name], self.signature, statement)
+
+
+def keys_statement(manifest: Manifest, name: str, channel: bytes, mask: bytes, commitment: bytes) -> bytes:
+    return keys.digest("round keys", manifest.digest, name, channel, mask, commitment)
+
+
+def transcript(manifest: Manifest, peers: Mapping[str, RoundKeys]) -> bytes:
+    """Binds channels, masks and confirmations to the manifest and to one list of keys."""
+    listed = [(name, peer.channel, peer.mask, peer.commitment) for name, peer in sorted(peers.items())]
+    return keys.digest("transcript", manifest.digest, listed)
+
+
+def survivors_statement(transcript: bytes, maskers: Iterable[str], survivors: Iterable[str]) -> bytes:
+    return keys.digest("survivors", transcript, sorted(maskers), sorted(survivors))
+
+
+def commit(seed: bytes) -> bytes:
+    return keys.digest("self mask", seed)
+
+
+def pair_mask(name: str, own: X25519PrivateKey, peer: str, theirs: RoundKeys, transcript: bytes) -> tuple[bytes, int]:
+    """The seed that two members share, and the sign with which `name` applies it. The two signs cancel."""
+    return keys.agree(own, theirs.mask, b"mask" + transcript), 1 if name < peer else -1

@@ -1,0 +1,133 @@
+"""A client's side of one secure sum: Bonawitz et al. (2017), Figure 4, with its checks against an active adversary."""
+
+from collections.abc import Collection, Mapping
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from fedcore.api.randomness import Entropy
+from fedcore.secagg import keys, shamir
+from fedcore.secagg.manifest import (
+    Manifest,
+    RoundKeys,
+    commit,
+    keys_statement,
+    pair_mask,
+    survivors_statement,
+    transcript,
+)
+from fedcore.secagg.ring import Vector
+
+SEALED_BYTES = 2 * shamir.SHARE_BYTES + 16
+
+
+class Violation(Exception):
+    """The server asked for something that an honest one never would."""
+
+
+class Member:
+    """Its steps are `advertise`, `share`, `mask`, `confirm` and `reveal`: each once, in order, none after a failure."""
+
+    def __init__(
+        self, name: str, identity: keys.Identity, roster: keys.Roster, manifest: Manifest, entropy: Entropy
+    ) -> None:
+        self._name, self._identity, self._roster = name, identity, roster
+        self._manifest, self._entropy = manifest, entropy
+        self._channel_key = X25519PrivateKey.from_private_bytes(entropy(32))
+        self._mask_secret = entropy(32)
+        self._mask_key = X25519PrivateKey.from_private_bytes(self._mask_secret)
+        self._self_seed = entropy(32)
+        self._next = "advertise"
+
+    def advertise(self) -> RoundKeys:
+        self._begin("advertise")
+        channel, mask = (key.public_key().public_bytes_raw() for key in (self._channel_key, self._mask_key))
+        commitment = commit(self._self_seed)
+        signature = self._identity.sign(keys_statement(self._manifest, self._name, channel, mask, commitment))
+        self._own = RoundKeys(channel, mask, commitment, signature)
+        self._next = "share"
+        return self._own
+
+    def share(self, peers: Mapping[str, RoundKeys]) -> dict[str, bytes]:
+        """Shares of this member's two secrets, encrypted for each peer."""
+        self._begin("share")
+        self._require_quorum(peers, self._manifest.points, "advertised keys")
+        if peers[self._name] != self._own:
+            raise Violation("this client's own keys were swapped")
+        for name, peer in peers.items():
+            if not peer.is_signed(self._manifest, name, self._roster):
+                raise Violation(f"{name}'s keys are not signed for the model, members and grid that this client got")
+        if len({key for peer in peers.values() for key in (peer.channel, peer.mask)}) != 2 * len(peers):
+            raise Violation("two round keys are the same")
+        self._peers = dict(peers)
+        self._transcript = transcript(self._manifest, peers)
+        self._channels = {name: self._channel(name) for name in peers if name != self._name}
+
+        points = [self._manifest.points[name] for name in peers]
+        of_mask, of_self = (
+            shamir.split(secret, self._manifest.threshold, points, self._entropy)
+            for secret in (self._mask_secret, self._self_seed)
+        )
+        plain = {name: first + second for name, first, second in zip(peers, of_mask, of_self, strict=True)}
+        self._held = {self._name: plain[self._name]}
+        self._next = "mask"
+        return {name: aead.encrypt(self._nonce(self._name), plain[name], None) for name, aead in self._channels.items()}
+
+    def mask(self, inbox: Mapping[str, bytes], vector: Vector) -> None:
+        """Hides `vector`, in place, behind a self mask and a mask for each peer who sent shares."""
+        self._begin("mask")
+        if self._name in inbox:
+            raise Violation("shares claim to come from this client itself")
+        self._require_quorum({*inbox, self._name}, self._peers, "sent shares")
+        for name, sealed in inbox.items():
+            try:
+                self._held[name] = self._channels[name].decrypt(self._nonce(name), sealed, None)
+                vector.add_mask(*pair_mask(self._name, self._mask_key, name, self._peers[name], self._transcript))
+            except (InvalidTag, ValueError):
+                raise Violation(f"the shares from {name} are not genuine") from None
+        vector.add_mask(self._self_seed, 1)
+        self._next = "confirm"
+
+    def confirm(self, survivors: Collection[str]) -> bytes:
+        """Signs the list of those whose uploads are in the sum."""
+        self._begin("confirm")
+        self._survivors = set(survivors)
+        self._require_quorum(self._survivors, self._held, "uploaded")
+        self._statement = survivors_statement(self._transcript, self._held, self._survivors)
+        self._next = "reveal"
+        return self._identity.sign(self._statement)
+
+    def reveal(self, confirmations: Mapping[str, bytes]) -> dict[str, bytes]:
+        """One share for each peer: of its self mask if it survived, and otherwise of its pairwise masks.
+
+        The server has no say in which; it follows from the one list that this member signed.
+        """
+        self._begin("reveal")
+        self._require_quorum(confirmations, self._survivors, "confirmed the survivors")
+        for name, signature in confirmations.items():
+            if not keys.verify(self._roster[name], signature, self._statement):
+                raise Violation(f"{name} did not confirm the survivors that this client was shown")
+        size = shamir.SHARE_BYTES
+        return {name: both[size:] if name in self._survivors else both[:size] for name, both in self._held.items()}
+
+    def _begin(self, step: str) -> None:
+        expected, self._next = self._next, ""
+        if step != expected:
+            raise Violation(f"the step {step} came out of turn")
+
+    def _require_quorum(self, names: Collection[str], among: Collection[str], did: str) -> None:
+        if self._name not in names or any(name not in among for name in names):
+            raise Violation(f"the list of those who {did} leaves out this client or adds an outsider")
+        if len(names) < self._manifest.threshold:
+            raise Violation(f"only {len(names)} {did}, and the threshold is {self._manifest.threshold}")
+
+    def _channel(self, peer: str) -> AESGCM:
+        try:
+            return AESGCM(keys.agree(self._channel_key, self._peers[peer].channel, b"channel" + self._transcript))
+        except ValueError:
+            raise Violation(f"{peer}'s channel key is unusable") from None
+
+    def _nonce(self, sender: str) -> bytes:
+        # A channel key carries one message each way. Naming the sender also stops a message from being reflected.
+        return self._manifest.points[sender].to_bytes(12)

@@ -1,0 +1,56 @@
+"""Vectors of integers that add with wrap-around, and the masks that hide them.
+
+A vector has narrow entries, modulo 2³², followed by wide ones, modulo 2¹⁹². It travels as 32-bit words, six to a wide
+entry, lowest first.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcore.api.randomness import keystream
+
+Words = NDArray[np.uint32]
+
+LIMBS = 6
+_CHUNK = 1 << 15
+_ZEROS = memoryview(bytes(4 * _CHUNK))
+
+
+class Vector:
+    """A running sum."""
+
+    def __init__(self, words: Words, narrow: int) -> None:
+        """Takes over `words`, whose first `narrow` are narrow entries, and changes them in place."""
+        self._words = words
+        self._narrow = words[:narrow]
+        # Carries wait in the spare bits until the words are asked for.
+        self._wide = words[narrow:].astype(np.int64)
+
+    def add(self, words: Words) -> None:
+        self._narrow += words[: len(self._narrow)]
+        self._wide += words[len(self._narrow) :]
+
+    def add_mask(self, seed: bytes, sign: int) -> None:
+        """Adds (+1) or subtracts (−1) the uniform vector that a 256-bit seed stands for."""
+        stream = keystream(seed)
+        apply = np.add if sign > 0 else np.subtract
+        # The cipher wants room for one block more than it writes.
+        buffer = np.empty(min(_CHUNK, len(self._words)) + 4, dtype="<u4")
+        for region in (self._narrow, self._wide):
+            for start in range(0, len(region), _CHUNK):
+                part = region[start : start + _CHUNK]
+                stream.update_into(_ZEROS[: 4 * len(part)], buffer.data.cast("B"))
+                apply(part, buffer[: len(part)], out=part)
+
+    def words(self) -> Words:
+        """The sum so far. Limbs are carried, so they show the total and nothing about its terms."""
+        self._words[len(self._narrow) :] = carry(self._wide.reshape(-1, LIMBS)).ravel()
+        return self._words
+
+
+def carry(limbs: NDArray[np.int64]) -> Words:
+    """Rows of signed, oversized limbs as 32-bit limbs of the same numbers modulo 2¹⁹²."""
+    carried = limbs.copy()
+    for low in range(LIMBS - 1):
+        carried[:, low + 1] += carried[:, low] >> 32
+    return carried.astype(np.uint32)

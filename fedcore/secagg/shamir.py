@@ -1,0 +1,42 @@
+"""Shamir's secret sharing (1979) of 32-byte secrets, over the smallest prime field that holds them."""
+
+from collections.abc import Sequence
+
+from fedcore.api.randomness import Entropy
+
+PRIME = 2**256 + 297
+SHARE_BYTES = 33
+_DRAW_BYTES = 48  # 128 spare bits make the bias of reducing modulo the prime negligible.
+
+
+def split(secret: bytes, threshold: int, points: Sequence[int], entropy: Entropy) -> list[bytes]:
+    """A share for each of the distinct, positive `points`. Any `threshold` give the secret, and fewer say nothing."""
+    draws = entropy(_DRAW_BYTES * (threshold - 1))
+    coefficients = [int.from_bytes(draws[at : at + _DRAW_BYTES]) % PRIME for at in range(0, len(draws), _DRAW_BYTES)]
+    coefficients.append(int.from_bytes(secret))
+    shares = []
+    for point in points:
+        value = 0
+        for coefficient in coefficients:
+            value = value * point + coefficient
+        shares.append((value % PRIME).to_bytes(SHARE_BYTES))
+    return shares
+
+
+def lagrange_weights(points: Sequence[int]) -> list[int]:
+    """The weights that `combine` needs; they serve every secret whose shares come from these points."""
+    weights = []
+    for point in points:
+        numerator = denominator = 1
+        for other in points:
+            if other != point:
+                numerator *= other
+                denominator *= other - point
+        weights.append(numerator * pow(denominator, -1, PRIME) % PRIME)
+    return weights
+
+
+def combine(shares: Sequence[bytes], weights: Sequence[int]) -> bytes:
+    """The secret. Wrong shares give a wrong secret, so check it against a commitment."""
+    value = sum(int.from_bytes(share) * weight for share, weight in zip(shares, weights, strict=True)) % PRIME
+    return (value % 2**256).to_bytes(32)

@@ -1,0 +1,106 @@
+"""What to compare a run with. These read every client's rows directly, so no privacy guarantee covers them."""
+
+import logging
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from fedcore.aggregation import survey
+from fedcore.api.errors import InputError, RunError
+from fedcore.api.job import Job
+from fedcore.api.tensors import Tensors
+from fedcore.engine.plan import Plan
+from fedcore.engine.server import first_state
+from fedcore.simulation.federation import Federation
+from fedcore.simulation.population import Population
+from fedcore.storage.runs import Traffic
+from fedcore.training import tally
+from fedcore.training.examples import Examples, Split
+
+log = logging.getLogger("fedcore")
+
+Scores = dict[str, float]
+
+
+def check(job: Job, population: Population) -> None:
+    if not any(len(data.test) for data in population.values()):
+        raise InputError("--baselines: there are no test rows to compare models on.\nRaise app.test_fraction.")
+    if survey.declare(job.app, "metrics", private=False) is None:
+        raise InputError("--baselines: the client app has no metrics to compare models by.\nDefine its `metrics`.")
+
+
+def compare(job: Job, population: Population, model: Tensors, advance: Callable[[int, int], None]) -> dict[str, Any]:
+    """Scores on all the clients' test rows. `advance` is told how many of how many models are done."""
+    test = _pool([data.test for data in population.values()])
+    plain = _without_privacy(job)
+    plain_alone = plain | {"strategy": {}, "cohort": {"min_size": 1}}
+    pooled = {"pooled": Split(_pool([data.train for data in population.values()]), test)}
+    runs = {("pooled", ""): (plain_alone, pooled)}
+    if job.privacy:
+        runs["federated_without_dp", ""] = (plain, dict(population))
+    runs |= {("alone", name): (plain_alone, {name: data}) for name, data in population.items() if len(data.train)}
+
+    results: dict[str, Any] = {"federated": _score(Plan(Job(**plain)), model, test), "alone_by_client": {}}
+    for done, ((kind, client), (options, clients)) in enumerate(runs.items()):
+        advance(done, len(runs))
+        try:
+            scores = _train_and_score(Job(**options), clients, test)
+        except RunError as error:
+            log.warning('The baseline "%s" failed: %s', f"{kind} {client}".strip(), error)
+            continue
+        (results["alone_by_client"] if client else results)[client or kind] = scores
+    advance(len(runs), len(runs))
+    if alone := list(results["alone_by_client"].values()):
+        shared = [name for name in alone[0] if all(name in scores for scores in alone)]
+        results["alone"] = {name: statistics.fmean(scores[name] for scores in alone) for name in shared}
+    return results
+
+
+def _without_privacy(job: Job) -> dict[str, Any]:
+    """The same job with plain sums, no dropouts, and no metrics on the way."""
+    options = {name: getattr(job, name) for name in ("rounds", "seed", "app", "train", "strategy", "cohort")}
+    if job.privacy:
+        # Settings chosen for noisy, clipped gradients would sell the baselines short.
+        options["train"] = {}
+    return options | {"aggregation": {"method": "mean"}, "evaluation": {"every": job.rounds}}
+
+
+def _train_and_score(job: Job, population: Population, test: Examples) -> Scores:
+    plan = Plan(job)
+    state = first_state(plan)
+    with _quiet():
+        for ended, _ in Federation(plan, population, state, {}, Traffic()).rounds():
+            state = ended.state
+    return _score(plan, state.model, test)
+
+
+def _score(plan: Plan, model: Tensors, test: Examples) -> Scores:
+    plan.weights.load(model)
+    app, metrics = plan.job.app, plan.surveys["evaluation"]
+    return survey.summarize(app, metrics.totals(tally.exact(app, "metrics", metrics, test, plan.model.eval()), 1))
+
+
+def _pool(parts: list[Examples]) -> Examples:
+    rows = torch.arange(sum(map(len, parts)))
+    if all(type(part.source) is TensorDataset for part in parts):
+        batches = [part.batch(torch.arange(len(part))) for part in parts]
+        return Examples(TensorDataset(*(torch.cat(column) for column in zip(*batches, strict=True))), rows)
+    return Examples(ConcatDataset([Subset(part.source, part.rows.tolist()) for part in parts]), rows)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A baseline's rounds are not the run's, so their notices would mislead."""
+
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(drop)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)

@@ -1,0 +1,105 @@
+"""Reads the simulated clients' data, and finds what is wrong with it before training starts."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from fedcore.aggregation import hooks
+from fedcore.aggregation.updates import NotFinite
+from fedcore.aggregation.weights import widen
+from fedcore.api.errors import InputError, blame
+from fedcore.api.job import Job, too_few
+from fedcore.api.randomness import expand
+from fedcore.api.sections import Simulation
+from fedcore.engine.effects import Work
+from fedcore.engine.plan import Plan
+from fedcore.engine.state import ServerState
+from fedcore.simulation.partition import deal
+from fedcore.training import examples
+from fedcore.training.examples import Examples, Split
+from fedcore.training.worker import Worker
+
+log = logging.getLogger("fedcore")
+
+Population = Mapping[str, Split]
+
+_REHEARSAL_ROWS = 8
+
+
+def complete(job: Job) -> Job:
+    """The job with what its app can read off the data filled in. Under DP that would be a release without noise."""
+    options = _options(job)
+    if job.privacy:
+        return job
+    with blame(job.app, "complete"):
+        app, notes = job.app.complete([options.data] if options.data else list((options.files or {}).values()))
+    _show(notes)
+    return job.model_copy(update={"app": app})
+
+
+def load(job: Job) -> Population:
+    with blame(job.app, "load"):
+        clients = _read(job, _options(job))
+        population = {
+            name: examples.split(rows, job.app.test_fraction, job.seed, name) for name, rows in sorted(clients.items())
+        }
+    empty = [name for name, data in population.items() if not len(data.train)]
+    if problem := too_few(job, len(population) - len(empty)):
+        idle = f" ({len(empty)} more have no training rows: {', '.join(empty[:5])})" if empty else ""
+        raise InputError(f"simulation: {problem}{idle}")
+    if job.cohort.size and job.cohort.size > len(population):
+        raise InputError(f"cohort.size: {job.cohort.size} is more than the {len(population)} clients.\nLower it.")
+    return population
+
+
+def fingerprint(population: Population) -> bytes:
+    """Changes if any client's examples do."""
+    state = hashlib.sha256()
+    for name, data in population.items():
+        for side in (data.train, data.test):
+            state.update(repr((name, len(side), side.unit_count)).encode())
+            for content in examples.contents(side):
+                state.update(content)
+    return state.digest()
+
+
+def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
+    """Tries each task on a few rows and throws the result away, so that a plugin's mistake shows as bad input."""
+    name, data = max(population.items(), key=lambda item: len(item[1].train))
+    few = data.train.select(torch.arange(min(len(data.train), _REHEARSAL_ROWS)))
+    shared = hooks.share(plan.job.strategy, hooks.init(plan.job.strategy, widen(plan.weights.trainable)))
+
+    def complain(error: Exception) -> None:
+        if not isinstance(error, NotFinite):
+            raise error
+
+    for task in (*plan.tasks(0), *plan.tasks(plan.job.rounds)):
+        work = Work(task, 1, state.model, shared, memory=None, count=1.0 if plan.budget else None)
+        Worker(plan, name, Split(few, few)).perform(work, expand(bytes(32)), complain)
+
+
+def _options(job: Job) -> Simulation:
+    if job.simulation is None or not (job.simulation.data or job.simulation.files):
+        raise InputError('simulation.data: a simulation needs data.\nAdd [simulation], and under it data = "FILE".')
+    return job.simulation
+
+
+def _read(job: Job, options: Simulation) -> Mapping[str, Examples]:
+    if options.data is None:
+        loaded = {name: examples.load(job.app, path) for name, path in (options.files or {}).items()}
+    elif options.split_by:
+        groups = job.app.load_by(options.data, options.split_by)
+        loaded = {name: examples.unpack(job.app, data) for name, data in groups.items()}
+    else:
+        whole, notes = examples.load(job.app, options.data)
+        _show(notes)
+        return deal(whole, options, job.seed)
+    _show([note for _, notes in loaded.values() for note in notes])
+    return {name: rows for name, (rows, _) in loaded.items()}
+
+
+def _show(notes: Sequence[str]) -> None:
+    for note in dict.fromkeys(notes):
+        log.warning("%s", note)

@@ -1,0 +1,43 @@
+"""The checkpoint file: a versioned header with a checksum, then a value in the engine's encoding."""
+
+import hashlib
+import struct
+from pathlib import Path
+
+from fedcore.api.errors import InputError
+from fedcore.engine import codec
+from fedcore.storage.files import replace_file
+
+FORMAT = 1
+_MAGIC = b"fedcore checkpoint\n"
+_HEADER = struct.Struct(f"<{len(_MAGIC)}sIQ32s")  # magic, format, length of the head, SHA-256 of all that follows
+
+
+def write(path: Path, value: object, mode: int = 0o666) -> None:
+    encoded = codec.encode(value)
+    replace_file(path, _HEADER.pack(_MAGIC, FORMAT, len(encoded.head), _checksum(encoded)), *encoded, mode=mode)
+
+
+def read(path: Path, kind: type[codec.T], cure: str) -> codec.T:
+    """`cure` says what to do about a damaged file."""
+    try:
+        with path.open("rb") as file:
+            magic, version, length, checksum = _HEADER.unpack(file.read(_HEADER.size))
+            if magic == _MAGIC and version > FORMAT:
+                raise InputError(
+                    f"{path}: this checkpoint has format {version}, from a later release.\nUpgrade fedcore."
+                )
+            encoded = codec.Encoded(file.read(min(length, path.stat().st_size)), file.read())
+        if (magic, version, checksum) != (_MAGIC, FORMAT, _checksum(encoded)):
+            raise codec.Malformed
+        return codec.decode(encoded, kind)
+    except (struct.error, codec.Malformed):
+        raise InputError(f"{path}: this checkpoint is cut off or damaged.\n{cure}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot read this checkpoint ({error.strerror}).\n{cure}") from None
+
+
+def _checksum(encoded: codec.Encoded) -> bytes:
+    state = hashlib.sha256(encoded.head)
+    state.update(encoded.tensors)
+    return state.digest()

@@ -1,0 +1,119 @@
+"""Keeps the record of a run as its rounds end, and leaves the folder whole however the run stops."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from torch import nn
+
+from fedcore.api.errors import RunError
+from fedcore.engine.effects import RoundEnded
+from fedcore.engine.plan import Plan
+from fedcore.engine.state import ServerState
+from fedcore.storage.runs import FORMAT, RunFolder, Traffic
+
+Status = Literal["running", "completed", "interrupted", "failed"]
+
+
+class Progress:
+    """Is told how far a run has come. This one shows nothing."""
+
+    def rounds(self, done: int, total: int, line: dict[str, Any] | None) -> None:
+        pass
+
+    def baselines(self, done: int, total: int) -> None:
+        pass
+
+
+class Journal:
+    """Use it as a context manager around the rounds. With no folder it keeps the record in memory only."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder | None,
+        state: ServerState,
+        clients: int,
+        traffic: Traffic,
+        progress: Progress,
+        extras: dict[str, Any],
+    ) -> None:
+        self._plan, self._folder, self._state, self._progress = plan, folder, state, progress
+        self._clients, self._traffic, self._extras = clients, traffic, dict(extras)
+        self._status: Status = "running"
+        self.history = folder.begin(plan.job, self._rounds_done) if folder else []
+
+    def __enter__(self) -> Self:
+        self._write_summary()
+        self._progress.rounds(self._rounds_done, self._plan.job.rounds, None)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._status = "completed" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
+        if isinstance(error, RunError):
+            self._extras["error"] = str(error)
+        self.history = [line for line in self.history if line["round"] <= self._rounds_done]
+        # If the disk is what stopped the run, the first error says so already.
+        with suppress(*([RunError] if error else [])):
+            if self._folder and self._state.updates:
+                self._folder.write_model(self.model())
+            self._write_summary()
+
+    def record(self, ended: RoundEnded, checkpoint: object) -> None:
+        line = {"format": FORMAT} | asdict(ended.record)
+        # The line goes first: a resume drops one that is ahead of the checkpoint, but could not make up a lost one.
+        if ended.record.round:
+            self.history.append(line)
+            if self._folder:
+                self._folder.append(line)
+        if self._folder:
+            self._folder.write_checkpoint(checkpoint)
+        self._state = ended.state
+        self._progress.rounds(self._rounds_done, self._plan.job.rounds, line)
+
+    def add(self, key: str, value: Any) -> None:
+        self._extras[key] = value
+        self._write_summary()
+
+    def model(self) -> nn.Module:
+        self._plan.weights.load(self._state.model | self._plan.first_local)
+        return self._plan.model.eval()
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        job = self._plan.job
+        # Scores describe the saved model only if no later round has changed it.
+        latest = (line for line in reversed(self.history) if line["metrics"] or line["status"] == "updated")
+        scored: dict[str, Any] = next(latest, {})
+        privacy = None
+        if job.privacy:
+            # A round that was cut short may have released something.
+            epsilon = self._plan.epsilon(min(self._state.record.round, job.rounds))
+            privacy = {
+                "unit": job.privacy.unit,
+                "noise": job.privacy.noise,
+                "epsilon": epsilon,
+                "delta": job.privacy.delta,
+            }
+        return {
+            "format": FORMAT,
+            "name": job.name,
+            "status": self._status,
+            "rounds": self._rounds_done,
+            "skipped_rounds": self._rounds_done - self._state.updates,
+            "clients": self._clients,
+            "aggregation": job.aggregation.method,
+            "metrics": scored.get("metrics", {}),
+            "metrics_noise": scored.get("metrics_noise", {}),
+            "privacy": privacy,
+            "traffic": asdict(self._traffic),
+        } | self._extras
+
+    @property
+    def _rounds_done(self) -> int:
+        return max(self._state.record.round - 1, 0)
+
+    def _write_summary(self) -> None:
+        if self._folder:
+            self._folder.write_summary(self.summary)

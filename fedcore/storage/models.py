@@ -1,0 +1,39 @@
+"""model.safetensors: a model's whole state, under the names that `load_state_dict` expects."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from fedcore.api.errors import InputError
+from fedcore.storage.files import replace_file
+
+FORMAT = 1
+_VERSION_KEY = "fedcore_format"
+
+
+def write(path: Path, model: nn.Module) -> None:
+    # Copies, so that a tied tensor is stored under each of its names.
+    tensors = {
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in model.state_dict().items()
+        if isinstance(tensor, torch.Tensor)
+    }
+    replace_file(path, safetensors.torch.save(tensors, {_VERSION_KEY: str(FORMAT)}))
+
+
+def read_into(path: Path, model: nn.Module) -> None:
+    if not path.is_file():
+        raise InputError(f"{path}: there is no model here yet.\nFinish the run with --resume.")
+    try:
+        with safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get(_VERSION_KEY, str(FORMAT))
+        if version != str(FORMAT):
+            raise InputError(f"{path}: this model has format {version}, from a later release.\nUpgrade fedcore.")
+        model.load_state_dict(safetensors.torch.load_file(path))
+    except (SafetensorError, OSError):
+        raise InputError(f"{path}: this model is cut off or damaged.\nWrite it again with --resume.") from None
+    except RuntimeError:
+        raise InputError(f"{path}: this model does not fit the job beside it.\nRestore the run's job.toml.") from None

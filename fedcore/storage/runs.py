@@ -1,0 +1,172 @@
+"""The run folder: the resolved job, the checkpoint, a line of metrics a round, the model and the summary."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import nn
+
+from fedcore.aggregation.weights import build_model, outline
+from fedcore.api import jobfile
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import InputError
+from fedcore.api.job import Job
+from fedcore.api.tensors import Tensors
+from fedcore.engine.codec import Malformed, T, validate
+from fedcore.engine.state import Record
+from fedcore.storage import checkpoint, models
+from fedcore.storage.files import PARTIAL, append_line, replace_file
+
+FORMAT = 1
+JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
+    "job.toml",
+    "checkpoint",
+    "metrics.jsonl",
+    "model.safetensors",
+    "summary.json",
+)
+_LOCK = ".lock"
+
+
+@dataclass
+class Traffic:
+    """Bytes of messages, summed over the clients."""
+
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def check_free(self, resume: bool) -> None:
+        """Refuses a folder that a run may not write to. It changes nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path}: this is a file, not a folder.\nChoose another --out.")
+        if (self.path / _LOCK).exists():
+            with self._locked():
+                pass
+        self._check_contents(resume)
+
+    @contextmanager
+    def claim(self, resume: bool) -> Iterator[None]:
+        """Holds the folder against other processes. The lock goes with the process, however that ends."""
+        with self._locked():
+            self._check_contents(resume)
+            yield
+
+    def read_checkpoint(self, kind: type[T]) -> T | None:
+        if not (self.path / CHECKPOINT).exists():
+            return None
+        cure = "Restore it from a backup, or start the run afresh in another folder. Nothing has been changed."
+        return checkpoint.read(self.path / CHECKPOINT, kind, cure)
+
+    def require_fit(self, saved: Tensors, built: Tensors) -> None:
+        if outline(saved) != outline(built):
+            cure = "Restore the client app's code, or choose another --out."
+            raise InputError(f"{self.path}: the model's layers have changed since this run began.\n{cure}")
+
+    def write_checkpoint(self, value: object) -> None:
+        checkpoint.write(self.path / CHECKPOINT, value)
+
+    def begin(self, job: Job, rounds_done: int) -> list[dict[str, Any]]:
+        """Writes the job, and returns the lines of the rounds done, dropping any that the checkpoint missed."""
+        history = [line for line in self.history() if line["round"] <= rounds_done]
+        replace_file(self.path / JOB, jobfile.dumps(job).encode())
+        replace_file(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in history).encode())
+        return history
+
+    def history(self) -> list[dict[str, Any]]:
+        path, lines = self.path / METRICS, []
+        # What follows the last line end is empty, or a line that a crash cut off.
+        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+            try:
+                fields = json.loads(line)
+                validate({key: value for key, value in fields.items() if key != "format"}, Record)
+                lines.append(fields)
+            except (ValueError, AttributeError, Malformed):
+                raise InputError(f"{path}, line {number}: this line is damaged.\nRestore or delete it.") from None
+        return lines
+
+    def append(self, line: dict[str, Any]) -> None:
+        append_line(self.path / METRICS, json.dumps(line))
+
+    def write_model(self, model: nn.Module) -> None:
+        models.write(self.path / MODEL, model)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        replace_file(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
+
+    def read_model(self) -> tuple[ClientApp, nn.Module]:
+        """The trained model and its app. It needs neither the data nor the strategy."""
+        if not (self.path / JOB).is_file():
+            raise InputError(
+                f"{self.path}: this is not a run folder, as it has no {JOB}.\nGive the run's --out folder."
+            )
+        job = Job.load(self.path / JOB, {"strategy.name": "fedavg"})
+        model = build_model(job.app, job.seed)
+        models.read_into(self.path / MODEL, model)
+        return job.app, model.eval()
+
+    def _check_contents(self, resume: bool) -> None:
+        try:
+            held = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
+        except OSError as error:
+            raise InputError(
+                f"{self.path}: cannot read this folder ({error.strerror}).\nChoose another --out."
+            ) from None
+        if CHECKPOINT in held and not resume:
+            raise InputError(f"{self.path}: this folder already holds a run.\nAdd --resume, or choose another --out.")
+        # A run writes its checkpoint first, so a folder that has files but none is someone else's or has lost it.
+        if CHECKPOINT not in held and held - {_LOCK, CHECKPOINT + PARTIAL}:
+            problem = "has no checkpoint to resume from" if resume else "is not empty"
+            raise InputError(f"{self.path}: this folder {problem}.\nChoose a new or empty folder for --out.")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            cure = "Wait for it to end, or choose another --out."
+            raise InputError(f"{self.path}: this folder is in use by another run.\n{cure}") from None
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot write here ({error.strerror}).\nChoose another --out.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def require_same_job(path: Path, saved: str, job: Job, rounds_done: int) -> None:
+    """Refuses to resume under options that would make it another run. `saved` is from `job_options`."""
+    before, now = json.loads(saved), json.loads(job_options(job))
+    if job.privacy is None and job.rounds >= rounds_done:
+        before["rounds"] = now["rounds"]
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) != now.get(key):
+            was, wanted = (json.dumps(side[key]) if key in side else "not set" for side in (before, now))
+            reason = " The noise was chosen for that many." if key == "rounds" and job.privacy else ""
+            raise InputError(
+                f"{path}: {key} was {was} when this run began, and is now {wanted}.{reason}\n"
+                f"Resume with {path / JOB} as the job, or choose another --out."
+            )
+
+
+def job_options(job: Job) -> str:
+    """The options that a resumed run must share with its beginning, as JSON with dotted keys."""
+    free: Any = {"name": True, "cohort": {"timeout", "retries"}, "simulation": {"data", "files", "dropout"}}
+
+    def flatten(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in table.items():
+            yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+    options = dict(flatten(job.model_dump(mode="json", exclude_none=True, exclude=free), ""))
+    # A plugin's file may have moved with its folder.
+    return json.dumps(options | {key: Path(options[key]).name for key in ("app.name", "strategy.name")})

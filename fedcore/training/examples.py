@@ -1,0 +1,122 @@
+"""A client's examples: batches of them, and their split into training and test rows."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset, default_collate
+
+from fedcore.api.app import ClientApp, Data
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.randomness import derive_seed
+
+_HASH_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some of a data set's examples."""
+
+    source: Dataset[Any]
+    rows: Tensor
+    units: Sequence[str] | None = None
+    """Whose each row of `source` is. With None, each row is its own unit of privacy."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, positions: Tensor) -> "Examples":
+        return Examples(self.source, self.rows[positions], self.units)
+
+    def batch(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.rows[positions]
+        if type(self.source) is TensorDataset:
+            inputs, targets = (tensor[rows] for tensor in self.source.tensors)
+        else:
+            inputs, targets = default_collate([self.source[row] for row in rows.tolist()])
+        return inputs, targets
+
+    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return (self.batch(positions) for positions in torch.arange(len(self)).split(size) if len(positions))
+
+    @cached_property
+    def by_unit(self) -> list[list[int]]:
+        """The positions of each unit's examples."""
+        groups: dict[str | int, list[int]] = {}
+        for position, row in enumerate(self.rows.tolist()):
+            groups.setdefault(row if self.units is None else self.units[row], []).append(position)
+        return list(groups.values())
+
+    @property
+    def unit_count(self) -> int:
+        return len(self) if self.units is None else len(self.by_unit)
+
+    def unit_batches(self, units: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """The chosen units' inputs and targets, `size` units at a time, and each row's unit if they have several."""
+        for chunk in units.split(size) if len(units) else ():
+            if self.units is None:
+                yield *self.batch(chunk), None
+            else:
+                groups = [self.by_unit[unit] for unit in chunk.tolist()]
+                owners = torch.tensor([owner for owner, group in enumerate(groups) for _ in group])
+                yield *self.batch(torch.tensor([position for group in groups for position in group])), owners
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Examples
+    test: Examples
+
+
+def load(app: ClientApp, path: Path) -> tuple[Examples, Sequence[str]]:
+    """A client's examples, and the app's notes on them."""
+    with blame(app, "load"):
+        return unpack(app, app.load(path))
+
+
+def unpack(app: ClientApp, loaded: Data | Dataset[Any]) -> tuple[Examples, Sequence[str]]:
+    data = loaded if isinstance(loaded, Data) else Data(loaded)
+    if not (isinstance(data.examples, Sized) and hasattr(data.examples, "__getitem__")):
+        raise PluginError(app, "load", f"gave {type(data.examples).__name__}. Return a Dataset that has a length.")
+    count = len(data.examples)
+    if data.units is not None and len(data.units) != count:
+        raise PluginError(app, "load", f"gave {len(data.units)} units for {count} examples. Give one for each.")
+    if count and not (isinstance(first := data.examples[0], tuple | list) and len(first) == 2):
+        raise PluginError(app, "load", "gave examples that are not pairs. Make each one (input, target).")
+    return Examples(data.examples, torch.arange(count), data.units), data.notes
+
+
+def split(examples: Examples, test_fraction: float, seed: int, client: str) -> Split:
+    """Decides each unit's side from a hash of that unit alone, so that adding one moves no other.
+
+    Copies of one row are told apart by their number: one more copy adds one hash and changes none.
+    """
+    is_test = torch.zeros(len(examples), dtype=torch.bool)
+    if test_fraction and len(examples):
+        salt = derive_seed(seed, "split", client).to_bytes(8)
+        draws = (int.from_bytes(hashlib.blake2b(key, digest_size=8, salt=salt).digest()) for key in _keys(examples))
+        is_test = torch.tensor([draw < test_fraction * 2**64 for draw in draws])
+    return Split(train=examples.select(~is_test), test=examples.select(is_test))
+
+
+def contents(examples: Examples) -> Iterator[bytes]:
+    """A hash of each example's input and target."""
+    for batch in examples.batches(_HASH_BATCH):
+        flat = [part.detach().reshape(len(part), -1).contiguous().view(torch.uint8) for part in batch]
+        yield from (hashlib.blake2b(row, digest_size=16).digest() for row in torch.cat(flat, dim=1).numpy())
+
+
+def _keys(examples: Examples) -> Iterator[bytes]:
+    if examples.units is not None:
+        yield from (str(examples.units[row]).encode() for row in examples.rows.tolist())
+        return
+    copies: Counter[bytes] = Counter()
+    for content in contents(examples):
+        copies[content] += 1
+        yield content + copies[content].to_bytes(8)

@@ -1,0 +1,81 @@
+"""Local training: the loop that every strategy shares, and its plain gradients."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.aggregation import hooks
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.job import Job
+from fedcore.api.sections import Train
+from fedcore.api.strategy import Local
+from fedcore.api.tensors import Tensors
+from fedcore.training.examples import Examples
+
+BATCH_SIZE = 32
+
+
+def descend(job: Job, params: Tensors, gradients: Iterable[Tensors], local: Local) -> None:
+    """Takes a step for each gradient, which must be drawn lazily, at the weights of that moment."""
+    optimizer = _optimizer(job.train, list(params.values()))
+    current = {name: param.detach() for name, param in params.items()}
+    for grads in gradients:
+        for name, grad in hooks.correct(job.strategy, grads, current, local).items():
+            params[name].grad = grad.to(params[name].dtype)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def count_steps(train: Train, rows: float, batch_size: float) -> int:
+    # The margin keeps a quotient such as 4.000000000000001 from becoming five steps.
+    return train.steps or (train.epochs or 1) * math.ceil(rows / batch_size - 1e-9)
+
+
+def losses(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    with blame(app, "model"):
+        outputs = model(inputs)
+    with blame(app, "loss"):
+        values: object = app.loss(outputs, targets)
+    if not (isinstance(values, Tensor) and values.shape == (len(targets),)):
+        given = f"the shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+        raise PluginError(app, "loss", f'returned {given}. Return one loss for each example, as reduction="none" does.')
+    return values
+
+
+class PlainGradients:
+    """The mean gradient of each batch in turn. Batches are shuffled by torch's generator."""
+
+    def __init__(self, job: Job, model: nn.Module, params: Tensors, examples: Examples) -> None:
+        self._app, self._model, self._params, self._examples = job.app, model, params, examples
+        self._batch_size = job.train.batch_size or BATCH_SIZE
+        self.steps = count_steps(job.train, len(examples), self._batch_size)
+        self._loss, self._seen = 0.0, 0
+
+    @property
+    def mean_loss(self) -> float:
+        return self._loss / self._seen
+
+    def __iter__(self) -> Iterator[Tensors]:
+        for positions in islice(self._batches(), self.steps):
+            loss = losses(self._app, self._model, *self._examples.batch(positions)).mean()
+            self._loss += loss.item() * len(positions)
+            self._seen += len(positions)
+            with blame(self._app, "loss"):
+                grads = torch.autograd.grad(loss, list(self._params.values()), materialize_grads=True)
+            yield {name: grad.to_dense() for name, grad in zip(self._params, grads, strict=True)}
+
+    def _batches(self) -> Iterator[Tensor]:
+        # Even batches: a last one of a single example would get a whole step to itself, and break BatchNorm.
+        count = math.ceil(len(self._examples) / self._batch_size)
+        while True:
+            yield from torch.randperm(len(self._examples)).tensor_split(count)
+
+
+def _optimizer(train: Train, params: list[Tensor]) -> torch.optim.Optimizer:
+    if train.optimizer == "adam":
+        return torch.optim.Adam(params, lr=train.lr, weight_decay=train.weight_decay)
+    return torch.optim.SGD(params, lr=train.lr, momentum=train.momentum, weight_decay=train.weight_decay)

@@ -1,0 +1,70 @@
+"""Computes a client's part of a survey: its sums over examples, exact or clipped and noisy."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fedcore.aggregation.survey import ROWS, Survey, sensitivity
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.tensors import Tensors
+from fedcore.api.totals import Histogram, Total
+from fedcore.privacy.clipping import clip_rows, mean_by_unit
+from fedcore.privacy.noise import Noise
+from fedcore.training.examples import Examples
+
+_BATCH = 512
+
+Forward = Callable[[Tensor], Tensor]
+
+
+@torch.no_grad()
+def exact(app: ClientApp, hook: str, survey: Survey, examples: Examples, forward: Forward) -> Tensors:
+    sums = _zeros(survey)
+    for inputs, targets in examples.batches(_BATCH):
+        with blame(app, hook):
+            outputs = forward(inputs)
+            for name, spec in survey.sums.items():
+                rows = _rows(app, hook, name, spec, outputs, targets)
+                sums[name] += rows.ravel().bincount(minlength=spec.size) if isinstance(spec, Histogram) else rows.sum(0)
+    return sums | {ROWS: torch.tensor([float(len(examples))], dtype=torch.float64)}
+
+
+@torch.no_grad()
+def noisy(
+    app: ClientApp, hook: str, survey: Survey, examples: Examples, forward: Forward, noise: Noise, count: float | None
+) -> Tensors:
+    """Each unit adds the mean of its clipped rows. `count` is their noisy number, if it has been drawn already."""
+    assert survey.sigmas is not None
+    sums = _zeros(survey)
+    for inputs, targets, owners in examples.unit_batches(torch.arange(examples.unit_count), _BATCH):
+        with blame(app, hook):
+            outputs = forward(inputs)
+            for name, spec in survey.sums.items():
+                rows = _rows(app, hook, name, spec, outputs, targets)
+                if isinstance(spec, Histogram):
+                    rows = torch.zeros(len(rows), spec.size).scatter_add_(1, rows, torch.ones(rows.shape))
+                [rows] = clip_rows([rows], sensitivity(spec))
+                sums[name] += (rows if owners is None else mean_by_unit(rows, owners)).sum(0)
+    if count is None:
+        sums[ROWS] = torch.tensor([float(examples.unit_count)], dtype=torch.float64)
+    released = {name: noise.add(total, survey.sigmas[name]) for name, total in sums.items()}
+    return released if count is None else released | {ROWS: torch.tensor([count], dtype=torch.float64)}
+
+
+def _zeros(survey: Survey) -> Tensors:
+    return {name: torch.zeros(spec.size, dtype=torch.float64) for name, spec in survey.sums.items()}
+
+
+def _rows(app: ClientApp, hook: str, name: str, spec: Total | Histogram, outputs: Tensor, targets: Tensor) -> Tensor:
+    rows = spec.of(outputs, targets)
+    width = spec.picks if isinstance(spec, Histogram) else spec.size
+    if rows.shape != (len(targets), width) and (width, rows.shape) != (1, (len(targets),)):
+        problem = (
+            f'"{name}" gave the shape {tuple(rows.shape)}. Give ({len(targets)}, {width}): a row for each example.'
+        )
+        raise PluginError(app, hook, problem)
+    rows = rows.reshape(len(targets), width)
+    # An error for a bin out of range would depend on one example, and so betray it.
+    return rows.long().clamp(0, spec.size - 1) if isinstance(spec, Histogram) else rows.double()
