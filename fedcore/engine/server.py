@@ -81,7 +81,7 @@ class Server(Exchange):
             try:
                 total, survivors = yield from self._attempt(task, group)
             except FellShort as short:
-                problem = f"{self._place(task)} fell short: {short}{self._absences()}"
+                problem = f"{self._place(task)} fell short{self._absences()}: {short}"
                 if retries_left:
                     self._note(retries=self.state.record.retries + (task == "update"))
                     yield Notice(f"{problem}. Trying again.")
