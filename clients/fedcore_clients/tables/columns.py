@@ -1,0 +1,200 @@
+"""Reads a table's text as the numbers, categories and names that a job declares."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcore_clients.tables.limits import MAX_NUMBER
+from fedcore_clients.tables.numerals import Habit, TwoWays, decimal_mark, parse
+from fedcore_clients.tables.options import Column, Value
+from fedcore_clients.tables.spelling import count_of, is_usual_mark, key, listing, natural_order, quote, spell, tidy
+from fedcore_clients.tables.table import Table
+from fedcore_clients.tables.vocabulary import Vocabulary
+
+Floats = NDArray[np.float64]
+
+_BAD_VALUES_SHOWN = 3
+# Nearly every number is of this form, which needs no tidying and reads in one way only.
+_PLAIN = re.compile(r"-?(?:[0-9]+|[0-9]+\.(?:[0-9]{1,2}|[0-9]{4,})|0\.[0-9]{3})").fullmatch
+
+
+@dataclass
+class _Numbers:
+    """A column's numbers by text code, before those that read two ways are settled."""
+
+    values: Floats
+    habit: Habit = Habit.NONE
+    two_ways: dict[int, TwoWays] = field(default_factory=dict)
+    marks: list[int] = field(default_factory=list)
+    bad: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ColumnReader:
+    """Every problem and note goes to the table's findings, and the cell at fault reads as missing."""
+
+    table: Table
+    missing: Sequence[Value] = ()
+    decimal: str | None = None
+
+    def read(self, columns: Mapping[str, Column]) -> dict[str, Floats]:
+        """For each row a number, or the index of its category; NaN if it is missing."""
+        present = {name: column for name, column in columns.items() if name in self.table.columns}
+        numbers = {name: self._parse(name, column) for name, column in present.items() if column.values is None}
+        habit = Habit.NONE
+        for parsed in numbers.values():
+            habit |= parsed.habit
+        read = {}
+        for name, column in columns.items():
+            if name in numbers:
+                read[name] = self._settle(name, column, numbers.pop(name), habit)
+            else:
+                read[name] = self.choices(name, [[value] for value in column.values or ()], column.missing)
+        return read
+
+    def present(self, name: str, column: Column) -> NDArray[np.bool_]:
+        """Which rows have something in this column, be it valid or not."""
+        if name not in self.table.columns:
+            return np.ones(len(self.table), np.bool_)
+        cells = self.table.columns[name]
+        if column.values is None:
+            absent = self._parse(name, column).marks
+        else:
+            values, marks = Vocabulary(column.values), self._marks(column.missing)
+            absent = [code for code, text in cells.used() if values.find(text) is None and _is_mark(text, marks)]
+        return ~np.isin(cells.codes, absent)
+
+    def choices(
+        self, name: str, spellings: Sequence[Sequence[Value]], missing: Sequence[Value] | None = None, cure: str = ""
+    ) -> Floats:
+        """Which of `spellings` holds each row's text. A declared value wins over a mark for missing."""
+        if name not in self.table.columns:
+            return np.full(len(self.table), np.nan)
+        cells, marks = self.table.columns[name], self._marks(missing)
+        words = [word for choice in spellings for word in choice]
+        owners = [index for index, choice in enumerate(spellings) for _ in choice]
+        vocabulary = Vocabulary(words)
+        values = np.full(len(cells.texts), np.nan)
+        marked, bad = [], []
+        for code, text in cells.used():
+            if (index := vocabulary.find(text)) is not None:
+                values[code] = owners[index]
+            elif _is_mark(text, marks):
+                marked.append(code)
+            else:
+                bad.append(code)
+        cure = cure or 'Correct the cell, add it to the column\'s values, or to app.missing if it means "unknown".'
+        if self.table.guessed_encoding and not all(cells.texts[code].isascii() for code in bad):
+            cure += " If its letters look wrong, set app.reading.encoding."
+        self._refuse(name, bad, f"is not one of {listing(map(spell, words))}.", cure)
+        self._note_marks(name, marked)
+        return values[cells.codes]
+
+    def names(self, name: str, missing: Sequence[Value] | None = None) -> tuple[list[str], NDArray[np.intp]]:
+        """A column's distinct values in natural order, and each row's index among them; -1 if it is missing."""
+        keys = self.identifiers(name, missing)
+        cells = self.table.columns.get(name)
+        spellings: dict[str, str] = {}
+        for _, text in cells.used() if cells else ():
+            folded, written = key(text), tidy(text)
+            # The choice among spellings must not depend on the order of the rows.
+            shown = folded if parse(folded) else written
+            spellings[folded] = min(spellings.get(folded, shown), shown)
+        ordered = natural_order(set(keys) - {""})
+        indices = {folded: index for index, folded in enumerate(ordered)} | {"": -1}
+        return [spellings[folded] for folded in ordered], np.array([indices[folded] for folded in keys], np.intp)
+
+    def identifiers(self, name: str, missing: Sequence[Value] | None = None) -> list[str]:
+        """Each row's text in a form that does not depend on how the file was saved; "" if it is missing."""
+        if name not in self.table.columns:
+            return [""] * len(self.table)
+        cells, marks = self.table.columns[name], self._marks(missing)
+        keys = np.full(len(cells.texts), "", object)
+        for code, text in cells.used():
+            if not _is_mark(text, marks):
+                keys[code] = key(text)
+        return list(keys[cells.codes])
+
+    def _marks(self, more: Sequence[Value] | None) -> set[str]:
+        return {key(spell(mark)) for mark in (*self.missing, *(more or ()))}
+
+    def _parse(self, name: str, column: Column) -> _Numbers:
+        cells, marks = self.table.columns[name], self._marks(column.missing)
+        numbers = _Numbers(np.full(len(cells.texts), np.nan))
+        values, points = numbers.values, False
+        for code, text in cells.used():
+            if _PLAIN(text):
+                values[code] = float(text)
+                points = points or "." in text
+            elif _is_mark(text, marks):
+                numbers.marks.append(code)
+            elif (parsed := parse(text)) is None:
+                numbers.bad.append(code)
+            elif isinstance(parsed, TwoWays):
+                numbers.two_ways[code] = parsed
+            else:
+                values[code] = parsed[0]
+                numbers.habit |= parsed[1]
+        if points:
+            numbers.habit |= Habit.DECIMAL_POINT
+        marked = np.isin(values, [float(mark) for mark in marks if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", mark)])
+        numbers.marks += np.flatnonzero(marked).tolist()
+        values[marked] = np.nan
+        return numbers
+
+    def _settle(self, name: str, column: Column, numbers: _Numbers, habit: Habit) -> Floats:
+        cells, values = self.table.columns[name], numbers.values
+        semicolons = self.table.separator == ";"
+        decimals = {mark: self.decimal or decimal_mark(mark, numbers.habit, habit, semicolons) for mark in ".,"}
+        unsettled = []
+        for code, number in numbers.two_ways.items():
+            if decimals[number.mark] is None:
+                unsettled.append(code)
+            else:
+                values[code] = number.as_decimal if decimals[number.mark] == number.mark else number.as_grouped
+        cure = 'Correct the cell, or add it to app.missing if it means "unknown".'
+        self._refuse(name, numbers.bad, "is not a number.", cure)
+        cure = 'Set app.reading.decimal to "," or ".", whichever is the decimal mark.'
+        self._refuse(name, unsettled, "may have three decimals, or may be in the thousands.", cure, most=1)
+        self._note_marks(name, numbers.marks)
+        low, high = -math.inf if column.min is None else column.min, math.inf if column.max is None else column.max
+        for outside, change in (
+            (values < low, f"below {low:g}, and raised to it"),
+            (values > high, f"above {high:g}, and lowered to it"),
+        ):
+            if outside.any():
+                rows = np.flatnonzero(outside[cells.codes])
+                first = f"{quote(tidy(cells.texts[cells.codes[rows[0]]]))} on line {self.table.lines[rows[0]]}"
+                self.table.findings.note(f"{count_of(len(rows), 'value')} {change} (first: {first}).", name)
+        values = values.clip(low, high)
+        huge = np.abs(values) > MAX_NUMBER
+        self._refuse(name, np.flatnonzero(huge).tolist(), f"is beyond ±{MAX_NUMBER:g}.", "Use a larger unit.")
+        values[huge] = np.nan
+        return values[cells.codes]
+
+    def _refuse(self, name: str, codes: list[int], what: str, cure: str, most: int = _BAD_VALUES_SHOWN) -> None:
+        if not codes:
+            return
+        cells = self.table.columns[name]
+        rows = np.flatnonzero(np.isin(cells.codes, codes))
+        firsts = np.sort(rows[np.unique(cells.codes[rows], return_index=True)[1]])[:most]
+        for row in firsts:
+            rest = len(rows) - len(firsts) if row == firsts[-1] else 0
+            more = f" This column has {count_of(rest, 'more such cell')}." if rest else ""
+            text = quote(tidy(cells.texts[cells.codes[row]]))
+            self.table.findings.problem(f"{text} {what}{more}", cure, int(self.table.lines[row]), name)
+
+    def _note_marks(self, name: str, codes: list[int]) -> None:
+        cells = self.table.columns[name]
+        if written := [code for code in codes if tidy(cells.texts[code])]:
+            marks = listing(sorted({tidy(cells.texts[code]) for code in written}), 5)
+            count = count_of(int(cells.counts()[written].sum()), "cell")
+            self.table.findings.note(f"read {marks} as missing, in {count}.", name)
+
+
+def _is_mark(text: str, marks: set[str]) -> bool:
+    return is_usual_mark(text) or (bool(marks) and key(text) in marks)

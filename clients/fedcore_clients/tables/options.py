@@ -1,0 +1,94 @@
+"""What a job says about a table: what each column holds, and how to settle a file that is ambiguous."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from fedcore.api import Options
+from fedcore_clients.tables.limits import MAX_CATEGORIES, MAX_NUMBER
+from fedcore_clients.tables.spelling import quote, spell, tidy
+
+
+def _text_or_number(given: Any) -> Any:
+    # Left to pydantic, a wrong type gives one message for each member of the union.
+    if not isinstance(given, str | int | float) or given != given:
+        raise ValueError("must be text or a number. Put it in quotes.")
+    return given
+
+
+Value = Annotated[bool | int | float | str, BeforeValidator(_text_or_number)]
+
+
+class Column(Options):
+    """A number, with its range if one is agreed, or a category with its values."""
+
+    min: float | None = Field(None, description="A number's least value. Smaller ones are raised to it.")
+    max: float | None = Field(None, description="A number's greatest value. Larger ones are lowered to it.")
+    values: tuple[Value, ...] | None = Field(None, description="A category's values. Any other is an error.")
+    missing: tuple[Value, ...] | None = Field(None, description="More marks for a missing value in this column.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _require_a_table(cls, given: Any) -> Any:
+        if not isinstance(given, dict | Column):
+            raise ValueError('write a number as { min = 0, max = 100 } and a category as { values = ["a", "b"] }.')
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        bounds = [bound for bound in (self.min, self.max) if bound is not None]
+        if any(abs(bound) > MAX_NUMBER for bound in bounds):
+            raise ValueError(f"min and max must lie within ±{MAX_NUMBER:g}. Use a larger unit.")
+        if len(bounds) == 2 and bounds[0] >= bounds[1]:
+            raise ValueError(f"min ({bounds[0]:g}) must be less than max ({bounds[1]:g}). Correct one of them.")
+        if self.values is None:
+            return self
+        if bounds:
+            raise ValueError("is a number (min, max) or a category (values), never both. Remove one or the other.")
+        if not 1 <= len(self.values) <= MAX_CATEGORIES:
+            raise ValueError(f"a category has 1 to {MAX_CATEGORIES:,} values. List them, and group any rare ones.")
+        seen: set[str] = set()
+        for text in (tidy(spell(value)) for value in (*self.values, *(self.missing or ()))):
+            if text in seen:
+                raise ValueError(f"{quote(text)} is listed twice. Remove one.")
+            seen.add(text)
+        return self
+
+    @property
+    def range(self) -> tuple[float, float] | None:
+        return None if self.min is None or self.max is None else (self.min, self.max)
+
+
+class Reading(Options):
+    """Settles what cannot be told from a file. Each option is worked out from the file unless it is set."""
+
+    separator: str | None = Field(None, description="The character between cells.")
+    encoding: str | None = Field(
+        None, description='The encoding of text that is neither UTF-8 nor UTF-16, such as "cp1251".'
+    )
+    decimal: Literal[".", ","] | None = Field(
+        None, description="The decimal mark in numbers such as 1,234 and 1.234, which can be read two ways."
+    )
+    sheet: str | None = Field(None, description="The name of the workbook's sheet that holds the table.")
+    header: int | None = Field(None, ge=1, description="The line that names the columns, counting from 1.")
+    footer: int | None = Field(None, ge=0, le=1000, description="How many rows at the end are not data.")
+    short_rows: bool | None = Field(
+        None, description="Reads the cells that a short row lacks as empty ones at its end, instead of refusing it."
+    )
+
+    @field_validator("separator")
+    @classmethod
+    def _check_separator(cls, given: str | None) -> str | None:
+        separator = "\t" if given in ("\\t", "tab") else given
+        if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+            raise ValueError('must be one character, such as ";" or "\\t".')
+        return separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, given: str | None) -> str | None:
+        try:
+            "a".encode(given or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f'"{given}" is not an encoding. Use a name such as "cp1252" or "shift_jis".') from None
+        return given

@@ -1,0 +1,185 @@
+"""Turns the rows of a text file or a sheet into a table, telling data from what people put around it."""
+
+from array import array
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+import numpy as np
+
+from fedcore.api import InputError
+from fedcore_clients.tables.header import SEARCHED_ROWS, Header, Row, locate
+from fedcore_clients.tables.limits import check_shape
+from fedcore_clients.tables.numerals import parse
+from fedcore_clients.tables.options import Reading
+from fedcore_clients.tables.spelling import count_of, key, quote
+from fedcore_clients.tables.table import CellsBuilder, Findings, Request, Table
+
+_BATCH_CELLS = 2**14
+_FOOTNOTES = 10
+_BAD_ROWS_SHOWN = 5
+_TOTALS = {"total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt", "totaal", "totale"}
+
+
+def build_table(
+    rows: Iterable[Row], header: Header | None, request: Request, reading: Reading, source: str, separator: str | None
+) -> Table:
+    """`separator` is None for a sheet, whose cells cannot slip into another column."""
+    if header is None:
+        if reading.header:
+            raise InputError(f"{source}, line {reading.header}: there is no header here.\nCorrect app.reading.header.")
+        raise InputError(f"{source}: the table is empty.\nExport it again, with a row that names the columns.")
+    check_shape(request.path, 0, len(header.cells))
+    findings = Findings(source)
+    positions = locate(header.cells, request.names, findings, header.line)
+    builders = {name: CellsBuilder() for name in positions}
+    lines = array("q")
+    body = _Body(header, reading, findings, separator)
+    data = body.data(rows) if positions else iter(())
+    while batch := list(islice(data, max(_BATCH_CELLS // len(header.cells), 64))):
+        lines.extend([line for line, _ in batch])
+        check_shape(request.path, len(lines), len(positions))
+        for name, position in positions.items():
+            builders[name].extend([cells[position] for _, cells in batch])
+    body.report()
+    columns = {name: builder.build() for name, builder in builders.items()}
+    return Table(columns, np.array(lines, np.int64), findings, separator)
+
+
+@dataclass
+class _Body:
+    header: Header
+    reading: Reading
+    findings: Findings
+    separator: str | None
+    skipped: Counter[str] = field(default_factory=Counter)
+    first_skipped: dict[str, int] = field(default_factory=dict)
+    bad_rows: int = 0
+
+    def data(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """The rows that hold data, each with a cell for every named column."""
+        rows = self._without_footer(self._below_header(rows))
+        return self._padded(rows) if self.separator is None else self._aligned(rows, self.separator)
+
+    def report(self) -> None:
+        for kind, count in self.skipped.items():
+            where = "on" if count == 1 else "the first on"
+            self.findings.note(f"skipped {count_of(count, kind)}, {where} line {self.first_skipped[kind]}.")
+        if self.bad_rows > _BAD_ROWS_SHOWN:
+            rest = count_of(self.bad_rows - _BAD_ROWS_SHOWN, "more row")
+            self.findings.problem(f"the cells of {rest} do not line up with the header.", "Correct them likewise.")
+
+    def _skip(self, kind: str, line: int) -> None:
+        self.skipped[kind] += 1
+        self.first_skipped.setdefault(kind, line)
+
+    def _below_header(self, rows: Iterable[Row]) -> Iterator[Row]:
+        start, names = self.header.line, self.header.cells
+        last = names[-1]
+        for row in rows:
+            line, cells = row
+            if not (cells and (cells[0].strip() or "".join(cells).strip())):
+                if line > start:
+                    self._skip("empty row", line)
+            elif line < start:
+                self._skip("title row", line)
+            # A file that was appended to another brings its byte-order mark along.
+            elif cells[-1] == last and cells[1:] == names[1:] and key(cells[0]).strip('"') == key(names[0]):
+                if line > start:
+                    self._skip("repeated header", line)
+            else:
+                yield row
+
+    def _without_footer(self, rows: Iterator[Row]) -> Iterator[Row]:
+        tail = deque(islice(rows, max(self.reading.footer or 0, SEARCHED_ROWS)))
+        for row in rows:
+            tail.append(row)
+            yield tail.popleft()
+        ending = list(tail)
+        footer = self._footnotes(ending) if self.reading.footer is None else self.reading.footer
+        kept = max(len(ending) - footer, 0)
+        for line, _ in ending[kept:]:
+            self._skip("footer row", line)
+        if self.reading.footer is None and kept > 1:
+            self._refuse_totals(ending[:kept], footer)
+        yield from ending[:kept]
+
+    def _footnotes(self, ending: list[Row]) -> int:
+        """Counts closing rows of lone text, which a gap or a lack of separators sets apart from the table."""
+        footnotes = 0
+        if len(self.header.cells) == 1:
+            return footnotes
+        for back in range(1, min(len(ending), _FOOTNOTES + 1)):
+            line, cells = ending[-back]
+            filled = [cell for cell in cells if cell.strip()]
+            unsplit = len(cells) == 1 and self.separator is not None
+            if len(filled) > 1 or parse(filled[0]) or (unsplit and " " not in filled[0].strip()):
+                break
+            if line > ending[-back - 1][0] + 1 or (unsplit and footnotes == back - 1):
+                footnotes = back
+        return footnotes
+
+    def _refuse_totals(self, ending: list[Row], footnotes: int) -> None:
+        line, cells = ending[-1]
+        position, word = next((position, cell) for position, cell in enumerate(cells) if cell.strip())
+        if key(word).rstrip(":") not in _TOTALS or any(word in above[position:][:1] for _, above in ending[:-1]):
+            return
+        self.findings.problem(
+            f"this row begins with {quote(word)}, so it may be a summary of the others.",
+            f"If it is, delete it or set app.reading.footer = {footnotes + 1}. If it is data, set it to {footnotes}.",
+            line,
+        )
+
+    def _padded(self, rows: Iterator[Row]) -> Iterator[Row]:
+        width = len(self.header.cells)
+        return ((line, cells + [""] * (width - len(cells))) for line, cells in rows)
+
+    def _aligned(self, rows: Iterator[Row], separator: str) -> Iterator[Row]:
+        names = self.header.cells
+        named = max(position for position, name in enumerate(names, 1) if name.strip())
+        sample = list(islice(rows, SEARCHED_ROWS))
+        # Some programs end each row but the header with a separator, or the header alone.
+        widths = Counter(len(cells) for _, cells in sample if len(cells) >= named)
+        width = max(widths, key=lambda each: (widths[each], each == len(names)), default=len(names))
+        for row in chain(sample, rows):
+            line, cells = row
+            comment = cells[0].startswith("#") and len(cells) < named
+            if len(cells) in (width, len(names)) and not (len(cells) > len(names) and "".join(cells[named:]).strip()):
+                if "\n" in (text := "".join(cells)) or "\r" in text:
+                    self._check_quotes(row, separator)
+                yield row
+            elif comment:
+                self._skip("comment", line)
+            elif len(cells) < width and self.reading.short_rows:
+                self._check_quotes(row, separator)
+                yield line, cells + [""] * (width - len(cells))
+            elif self._check_quotes(row, separator):
+                self._refuse(
+                    f"this row has {count_of(len(cells), 'cell')}, but the header has {len(names):,}.",
+                    f"Put quotes around any cell that holds {quote(separator)}."
+                    if len(cells) > len(names)
+                    else "Complete the row. If only empty cells at its end are left off, set app.reading.short_rows "
+                    "= true; if it is a closing note, set app.reading.footer.",
+                    line,
+                )
+
+    def _check_quotes(self, row: Row, separator: str) -> bool:
+        """A stray quote swallows rows whole, and can leave the right number of cells behind."""
+        line, cells = row
+        between = len(self.header.cells) - 1
+        for cell in cells:
+            breaks = len(cell.splitlines()) - 1
+            if breaks > 0 and between > 0 and cell.count(separator) >= between * breaks:
+                self._refuse(
+                    f"a quote opens here and takes in the next {count_of(breaks, 'line')}.",
+                    "Close or remove the quote. If this is truly one cell, remove its line breaks.",
+                    line,
+                )
+                return False
+        return True
+
+    def _refuse(self, what: str, cure: str, line: int) -> None:
+        self.bad_rows += 1
+        if self.bad_rows <= _BAD_ROWS_SHOWN:
+            self.findings.problem(what, cure, line)

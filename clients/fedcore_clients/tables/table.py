@@ -1,0 +1,112 @@
+"""A table as text, whatever file it came from, and what was found while reading it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcore.api import InputError
+
+_PROBLEMS_SHOWN = 20
+_BLOCK = 2**15
+
+
+@dataclass
+class Findings:
+    """All of a file's problems, so that its owner can correct them in one go, and notes on what was done to it."""
+
+    source: str
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def place(self, line: int | None = None, column: str | None = None) -> str:
+        return self.source + (f", line {line}" if line else "") + ("" if column is None else f', column "{column}"')
+
+    def problem(self, what: str, cure: str, line: int | None = None, column: str | None = None) -> None:
+        self.problems.append(f"{self.place(line, column)}: {what}\n{cure}")
+
+    def note(self, what: str, column: str | None = None) -> None:
+        self.notes.append(f"{self.place(None, column)}: {what}")
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            rest = len(self.problems) - _PROBLEMS_SHOWN
+            more = [f"{self.source}: and {rest:,} more like these."] if rest > 0 else []
+            raise InputError("\n".join(self.problems[:_PROBLEMS_SHOWN] + more))
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One column, in which row i holds `texts[codes[i]]`. A text is parsed once, however many rows hold it."""
+
+    texts: NDArray[Any]
+    codes: NDArray[np.int32]
+
+    def counts(self) -> NDArray[np.intp]:
+        """How many rows hold each text."""
+        return np.bincount(self.codes, minlength=len(self.texts))
+
+    def used(self) -> Iterator[tuple[int, str]]:
+        """Each text that some row holds, with its code."""
+        codes = np.flatnonzero(self.counts())
+        for start in range(0, len(codes), _BLOCK):
+            block = codes[start : start + _BLOCK]
+            yield from zip(block.tolist(), self.texts[block].tolist(), strict=True)
+
+
+class CellsBuilder:
+    def __init__(self) -> None:
+        self._texts: list[NDArray[Any]] = []
+        self._codes = [np.empty(0, np.int32)]
+        self._next = count()
+        self._known: defaultdict[str, int] = defaultdict(self._next.__next__)
+
+    def extend(self, texts: Sequence[str]) -> None:
+        self._codes.append(np.fromiter(map(self._known.__getitem__, texts), np.int32, len(texts)))
+        # Measurements seldom repeat, and as Python strings they would take ten times the file's size.
+        if len(self._known) > _BLOCK:
+            self._pack()
+
+    def build(self) -> Cells:
+        self._pack()
+        cells = Cells(np.concatenate(self._texts), np.concatenate(self._codes))
+        self._texts, self._codes = [cells.texts], [cells.codes]
+        return cells
+
+    def _pack(self) -> None:
+        self._texts.append(np.array(list(self._known), dtype=np.dtypes.StringDType()))
+        self._known.clear()
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a reader looks for. The names also show which sheet, separator and header line are the right ones."""
+
+    path: Path
+    names: Sequence[str]
+    """The columns to read; every one if this is empty."""
+    words: Sequence[str] = ()
+    """Other text that the file is likely to hold, which shows its encoding."""
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: dict[str, Cells]
+    """Under the names that were asked for. A column that the file lacks is absent, and is among the problems."""
+    lines: NDArray[np.int64]
+    """Where each row begins in the file, counting from 1."""
+    findings: Findings
+    separator: str | None = None
+    guessed_encoding: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def select(self, rows: NDArray[np.bool_]) -> Self:
+        columns = {name: Cells(cells.texts, cells.codes[rows]) for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=self.lines[rows])

@@ -1,0 +1,214 @@
+"""The app's options, and its hooks, which join a table, the shared encoding and an objective."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from fedcore.api import ClientApp, Data, InputError, Tensors, Totals
+from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table, spell
+from fedcore_clients.tables.spelling import count_of, key, listing, tidy
+from fedcore_clients.tabular.binary import Binary
+from fedcore_clients.tabular.encoding import Encoding
+from fedcore_clients.tabular.multiclass import Multiclass
+from fedcore_clients.tabular.objective import Objective, Sums, entry
+from fedcore_clients.tabular.regression import Regression
+
+_OBJECTIVES: dict[str, type[Objective]] = {"binary": Binary, "multiclass": Multiclass, "regression": Regression}
+_MAX_WEIGHTS = 100_000_000
+_PREDICT_BATCH = 4096
+_UNDECLARED = Column()
+
+
+class Tabular(ClientApp):
+    """Predicts one column of a table from others, with a linear model or an MLP."""
+
+    label: str = Field(min_length=1, description="The column to predict.")
+    objective: Literal["binary", "multiclass", "regression"] = Field("binary", description="The kind of label.")
+    hidden: tuple[Annotated[int, Field(ge=1)], ...] = Field(
+        (), description="The widths of an MLP's hidden layers. With none, the model is linear."
+    )
+    patient: str | None = Field(
+        None,
+        min_length=1,
+        description="A column that says whose each row is. A patient's rows stay on one side of the test split, and "
+        "are one unit of privacy.",
+    )
+    missing: tuple[Value, ...] = Field((), description="More marks for a missing value, in every column.")
+    columns: dict[str, Column] = Field(
+        description="The agreed columns; no other is used. The label may be among them, to give its classes or range."
+    )
+    reading: Reading = Field(Reading(), description="Settles what cannot be told from a file.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len({tidy(name) for name in self.columns} - {""}) < len(self.columns):
+            raise ValueError("app.columns has an empty name, or two that differ only in spaces. Remove one.")
+        if not self._features():
+            raise ValueError("app.columns has nothing to predict from. Add a line like age = { min = 0, max = 110 }.")
+        if self.patient and key(self.patient) in map(key, (self.label, *self.columns)):
+            raise ValueError(f'"{self.patient}" identifies patients, so it cannot also be the label or in app.columns.')
+        self._objective().check()
+        return self
+
+    def model(self) -> nn.Module:
+        encoding, objective = self._encoding(), self._objective()
+        shapes = list(pairwise([encoding.width, *self.hidden, objective.width()]))
+        if sum(inputs * outputs for inputs, outputs in shapes) > _MAX_WEIGHTS:
+            raise InputError(f"app.hidden: a model has at most {_MAX_WEIGHTS:,} weights.\nUse narrower layers.")
+        hidden = [layer for shape in shapes[:-1] for layer in (nn.Linear(*shape), nn.ReLU())]
+        output = nn.Linear(*shapes[-1])
+        if not hidden:
+            # There is no symmetry to break, and a random start is noise that training would have to undo.
+            nn.init.zeros_(output.weight)
+            nn.init.zeros_(output.bias)
+        layers = {"encoder": encoding.encoder(), "hidden": nn.Sequential(*hidden), "output": output}
+        return nn.Sequential(OrderedDict(layers, head=objective.head()))
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._objective().loss(outputs, targets)
+
+    def metrics(self, private: bool) -> Sums:
+        return self._objective().metrics(private)
+
+    def summarize(self, totals: Totals) -> dict[str, float]:
+        return self._objective().summarize(totals)
+
+    def statistics(self, private: bool) -> Sums:
+        unbounded = [name for name, column in self._features().items() if not (column.values or column.range)]
+        if private and unbounded:
+            raise InputError(
+                "app.columns: with [privacy] every number needs a range, so that noise can hide any one row.\n"
+                "Give these under [app.columns], from what is plausible and not from the data:\n"
+                + "\n".join(entry(name, "min = LOWEST, max = HIGHEST") for name in unbounded)
+            )
+        return self._encoding().statistics(private) | self._objective().statistics(private)
+
+    def prepare(self, totals: Totals) -> Tensors:
+        parts = {"encoder": self._encoding().prepare(totals), "head": self._objective().prepare(totals)}
+        return {f"{part}.{name}": buffer for part, buffers in parts.items() for name, buffer in buffers.items()}
+
+    def train_defaults(self, private: bool) -> dict[str, Any]:
+        return self._objective().train_defaults(private, len(self._features()), bool(self.hidden))
+
+    def load(self, path: Path) -> Data:
+        return self._examples(self._labelled(self._open(path, self._training_names())))
+
+    def load_by(self, path: Path, column: str) -> Mapping[str, Data]:
+        declared = self._declared_name(column)
+        reader = self._open(path, [*self._training_names(), declared])
+        names, owners = reader.names(declared)
+        if declared in reader.table.columns:
+            reader = _keep(reader, owners >= 0, f'with no "{column}"')
+            owners = owners[owners >= 0]
+        objective = self._objective()
+        owners = owners[reader.present(objective.label, objective.column)]
+        whole = self._examples(self._labelled(reader))
+        ends = np.bincount(owners, minlength=len(names)).cumsum()
+        groups = np.split(owners.argsort(kind="stable"), ends)[:-1]
+        return {
+            name: Data(
+                TensorDataset(*whole.examples[torch.from_numpy(rows)]),
+                units=None if whole.units is None else [whole.units[row] for row in rows.tolist()],
+                notes=whole.notes if name == names[0] else (),
+            )
+            for name, rows in zip(names, groups, strict=True)
+        }
+
+    def complete(self, paths: Sequence[Path]) -> tuple[Self, Sequence[str]]:
+        objective = self._objective()
+        if not objective.lacks_classes():
+            return self, ()
+        found: dict[str, str] = {}
+        for path in paths:
+            reader = self._open(path, self._training_names())
+            reader.table.findings.raise_problems()
+            found |= {key(name): name for name in reader.names(objective.label, objective.column.missing)[0]}
+        classes = objective.classes_from([_typed(name) for name in natural_order(found.values())])
+        if classes is None:
+            return self, ()
+        columns = self.columns | {objective.label: Column(values=tuple(classes), missing=objective.column.missing)}
+        positive = ", the last as the positive one" if self.objective == "binary" else ""
+        note = (
+            f'Read the classes of "{self.label}" from the data: {listing(map(spell, classes))}{positive}. '
+            "List them in [app.columns] to choose their order, to use [privacy] or to deploy."
+        )
+        return self.model_copy(update={"columns": columns}), [note]
+
+    def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
+        reader = self._open(path, list(self._features()))
+        inputs = self._inputs(reader)
+        reader.table.findings.raise_problems()
+        with torch.no_grad():
+            outputs = torch.cat([model(batch) for batch in inputs.split(_PREDICT_BATCH)])
+        return self._objective().predictions(outputs), reader.table.findings.notes
+
+    def _declared_name(self, name: str) -> str:
+        """A name as `columns` spells it, so that a label written in another case is never taken for a feature."""
+        return name if name in self.columns else next((each for each in self.columns if key(each) == key(name)), name)
+
+    def _objective(self) -> Objective:
+        label = self._declared_name(self.label)
+        return _OBJECTIVES[self.objective](label, self.columns.get(label, _UNDECLARED))
+
+    def _features(self) -> dict[str, Column]:
+        label = self._declared_name(self.label)
+        return {name: column for name, column in self.columns.items() if name != label}
+
+    def _encoding(self) -> Encoding:
+        return Encoding(list(self._features().values()))
+
+    def _training_names(self) -> list[str]:
+        return [self._declared_name(self.label), *self._features(), *filter(None, [self.patient])]
+
+    def _open(self, path: Path, names: Sequence[str]) -> ColumnReader:
+        words = [spell(value) for column in self.columns.values() for value in column.values or ()]
+        table = read_table(path, names, self.reading, [*words, *map(spell, self.missing)])
+        return ColumnReader(table, self.missing, self.reading.decimal)
+
+    def _labelled(self, reader: ColumnReader) -> ColumnReader:
+        objective = self._objective()
+        return _keep(reader, reader.present(objective.label, objective.column), f'with no "{self.label}"')
+
+    def _inputs(self, reader: ColumnReader) -> Tensor:
+        columns = reader.read(self._features())
+        inputs = np.stack(list(columns.values()), axis=1, dtype=np.float32)
+        # The test split hashes these bytes, so -0.0 and NaN must each have one pattern.
+        inputs += 0.0
+        inputs[np.isnan(inputs)] = np.nan
+        return torch.from_numpy(inputs)
+
+    def _examples(self, reader: ColumnReader) -> Data:
+        table = reader.table
+        targets, inputs = self._objective().targets(reader), self._inputs(reader)
+        units = reader.identifiers(self.patient) if self.patient else None
+        if units and self.patient in table.columns and "" in units:
+            table.findings.problem(
+                f"the patient is not named, in {count_of(units.count(''), 'row')} from here on.",
+                "Fill in every one, or a patient's rows cannot be protected together.",
+                int(table.lines[units.index("")]),
+                self.patient,
+            )
+        table.findings.raise_problems()
+        return Data(TensorDataset(inputs, targets), units=units, notes=table.findings.notes)
+
+
+def _keep(reader: ColumnReader, rows: np.ndarray, reason: str) -> ColumnReader:
+    if rows.all():
+        return reader
+    lines = reader.table.lines[~rows]
+    where = "on" if len(lines) == 1 else "the first on"
+    reader.table.findings.note(f"left out {count_of(len(lines), 'row')} {reason}, {where} line {lines[0]}.")
+    return replace(reader, table=reader.table.select(rows))
+
+
+def _typed(name: str) -> Value:
+    return int(name) if name.removeprefix("-").isdecimal() and len(name) < 18 else name

@@ -1,0 +1,104 @@
+"""The one encoding that all clients share. It is the model's first layer, so a saved model needs nothing else."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.api import Histogram, Tensors, Total, Totals
+from fedcore_clients.tables import Column
+from fedcore_clients.tabular.moments import Estimate, Moments, missing_share, shrink
+
+NUMBER, MISSING = -1, -2
+"""The `level` of a feature that is no category's value."""
+
+LIMIT = 10.0
+"""In deviations. One row further out than this could throw SGD off."""
+
+PRIVATE_NORM = 2.0
+"""The typical length of a row's features under DP. Times a typical error of a half, it meets a clip of 1."""
+
+
+class Encoder(nn.Module):
+    """From one input for each column (a number, a category's index, or NaN) to centred features."""
+
+    source: Tensor
+    level: Tensor
+    centre: Tensor
+    gain: Tensor
+
+    def __init__(self, buffers: Tensors) -> None:
+        super().__init__()
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        cells = inputs[..., self.source]
+        absent, flags = cells.isnan(), self.level == MISSING
+        raw = torch.where(self.level == NUMBER, cells, torch.where(flags, absent, cells == self.level))
+        # Once centred, zero is the mean, so this imputes it.
+        return ((raw - self.centre) * self.gain).masked_fill(absent & ~flags, 0.0).clamp(-LIMIT, LIMIT)
+
+
+class Encoding:
+    """Features come in three blocks: numbers, each category's one-hot values, and a missing flag for each column."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._numbers = [index for index, column in enumerate(columns) if column.values is None]
+        self._categories = [index for index, column in enumerate(columns) if column.values is not None]
+        self._sizes = [len(column.values) for column in columns if column.values is not None]
+        numbers = [columns[index] for index in self._numbers]
+        self._moments = Moments("numbers", numbers, lambda inputs, _: inputs[:, self._numbers])
+        self.width = len(self._numbers) + sum(self._sizes) + len(columns)
+
+    def encoder(self) -> Encoder:
+        """An encoder that knows only the declared ranges and values."""
+        features = [(index, NUMBER) for index in self._numbers]
+        for index, size in zip(self._categories, self._sizes, strict=True):
+            features += [(index, level) for level in range(size)]
+        features += [(index, MISSING) for index in self._numbers + self._categories]
+        source, level = torch.tensor(features).T
+        shares = [torch.full((size,), 1 / size, dtype=torch.float64) for size in self._sizes]
+        scaling = self._scaling(self._moments.prior(), shares, [torch.zeros(1)] * len(shares), None)
+        return Encoder({"source": source.clone(), "level": level.clone()} | scaling)
+
+    def statistics(self, private: bool) -> dict[str, Total | Histogram]:
+        columns = len(self._numbers) + len(self._categories)
+        sums: dict[str, Total | Histogram] = {**self._moments.statistics(private, len(self._numbers) / columns)}
+        if self._categories:
+            sizes = torch.tensor(self._sizes)
+            starts = (sizes + 1).cumsum(0) - (sizes + 1)
+
+            def bins(inputs: Tensor, targets: Tensor) -> Tensor:
+                cells = inputs[:, self._categories]
+                return starts + torch.where(cells.isnan(), sizes, cells).long()
+
+            # A one-hot's scale is known beforehand, so it has less to gain from the budget than a number.
+            share = 0.5 * len(sizes) / columns
+            sums["categories"] = Histogram(bins, size=int((sizes + 1).sum()), picks=len(sizes), share=share)
+        return sums
+
+    def prepare(self, totals: Totals) -> Tensors:
+        shares, missing = [], []
+        if self._categories:
+            noise = totals.noise["categories"]
+            for counts in totals.sums["categories"].split([size + 1 for size in self._sizes]):
+                missing.append(missing_share(counts[-1:], noise, totals.rows))
+                present = (totals.rows * (1 - missing[-1])).clamp(min=1)
+                even = 1 / (len(counts) - 1)
+                share = shrink(counts[:-1] / present, noise / present, even, 0.6 * even).clamp(min=0)
+                shares.append(share / share.sum().clamp(min=1e-12))
+        private = any(totals.noise.values())
+        return self._scaling(self._moments.estimate(totals), shares, missing, private)
+
+    def _scaling(self, numbers: Estimate, shares: list[Tensor], missing: list[Tensor], private: bool | None) -> Tensors:
+        """`private` is None where no data has been seen."""
+        indicators = torch.cat([*shares, numbers.missing, *missing])
+        variances = indicators * (1 - indicators)
+        # What never varied in training has taught the model nothing, so it must not move a prediction.
+        seen = variances > 1e-12 if private is False else torch.ones_like(variances)
+        gain = torch.cat([torch.where(numbers.deviation > 0, 1 / numbers.deviation, 0.0), seen.double()])
+        if private:
+            gain *= PRIVATE_NORM / math.sqrt(max(float((1 - numbers.missing).sum() + variances.sum()), 1.0))
+        return {"centre": torch.cat([numbers.mean, indicators]).float(), "gain": gain.float()}

@@ -1,0 +1,73 @@
+"""What differs between kinds of label. A new objective is a subclass of this, and an entry in the app's table."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedcore.api import Histogram, Tensors, Total, Totals
+from fedcore_clients.tables import Column, ColumnReader, Value
+
+Sums = dict[str, Total | Histogram]
+
+
+@dataclass(frozen=True)
+class Objective(ABC):
+    label: str
+    column: Column
+    """The label's entry in `[app.columns]`, or an empty one."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises `ValueError` if the label's entry is of the wrong kind."""
+
+    @abstractmethod
+    def width(self) -> int:
+        """How many outputs the last linear layer has."""
+
+    @abstractmethod
+    def targets(self, reader: ColumnReader) -> Tensor:
+        """One target for each row. Every row has a label."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def metrics(self, private: bool) -> Sums: ...
+
+    @abstractmethod
+    def summarize(self, totals: Totals) -> dict[str, float]:
+        """The headline metric comes first, and an undefined one is left out."""
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor) -> dict[str, list[Any]]: ...
+
+    @abstractmethod
+    def train_defaults(self, private: bool, columns: int, hidden: bool) -> dict[str, Any]: ...
+
+    def head(self) -> nn.Module:
+        """The layer after the last linear one. It has no parameters."""
+        return nn.Identity()
+
+    def statistics(self, private: bool) -> Sums:
+        return {}
+
+    def prepare(self, totals: Totals) -> Tensors:
+        """Values for the head's buffers."""
+        return {}
+
+    def lacks_classes(self) -> bool:
+        return False
+
+    def classes_from(self, found: Sequence[Value]) -> Sequence[Value] | None:
+        """The classes to declare, given the label's distinct values in natural order."""
+        return None
+
+
+def entry(name: str, body: str) -> str:
+    """A line of `[app.columns]`."""
+    return f"{name if re.fullmatch(r'[A-Za-z0-9_-]+', name) else json.dumps(name, ensure_ascii=False)} = {{ {body} }}"

@@ -1,0 +1,114 @@
+"""A label that is a number. Training is in standardised units, and all that a person sees is in the label's own."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.api import InputError, Tensors, Total, Totals
+from fedcore_clients.tables import ColumnReader
+from fedcore_clients.tabular.moments import Estimate, Moments
+from fedcore_clients.tabular.objective import Objective, Sums, entry
+
+_LOSS_BOUND = 4.0
+
+
+class LabelUnits(nn.Module):
+    """Gives (prediction, label's mean, label's scale) for each row, since a loss or a metric sees only outputs."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, buffers: Tensors) -> None:
+        super().__init__()
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, standard: Tensor) -> Tensor:
+        prediction = self.mean + self.scale * standard
+        return torch.cat([prediction, self.mean.expand_as(standard), self.scale.expand_as(standard)], -1)
+
+
+class Regression(Objective):
+    def check(self) -> None:
+        if self.column.values is not None:
+            raise ValueError(
+                f'a regression label is a number. Write {self._example()}, or set app.objective = "multiclass".'
+            )
+
+    def width(self) -> int:
+        return 1
+
+    def head(self) -> nn.Module:
+        return LabelUnits(_buffers(self._moments().prior()))
+
+    def targets(self, reader: ColumnReader) -> Tensor:
+        return torch.from_numpy(reader.read({self.label: self.column})[self.label]).float() + 0.0
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return ((outputs[:, 0] - targets) / outputs[:, 2]) ** 2 / 2
+
+    def statistics(self, private: bool) -> Sums:
+        self._unit(private)
+        return {**self._moments().statistics(private, share=0.3)}
+
+    def prepare(self, totals: Totals) -> Tensors:
+        return _buffers(self._moments().estimate(totals))
+
+    def metrics(self, private: bool) -> Sums:
+        unit, bound = self._unit(private), 1.0 if private else None
+
+        def error(outputs: Tensor, targets: Tensor) -> Tensor:
+            return (outputs[:, 0].double() - targets) / unit
+
+        def spread(outputs: Tensor, targets: Tensor) -> Tensor:
+            # Measured from the training mean, so that a large mean does not cancel the variance away.
+            return (targets - outputs[:, 1].double()) / unit
+
+        return {
+            "squared_error": Total(lambda *batch: error(*batch) ** 2, bound=bound, share=4.0),
+            "absolute_error": Total(lambda *batch: error(*batch).abs(), bound=bound),
+            "label": Total(spread, bound=bound, share=0.5),
+            "squared_label": Total(lambda *batch: spread(*batch) ** 2, bound=bound, share=2.0),
+            "loss": Total(self.loss, bound=_LOSS_BOUND if private else None, share=0.5),
+        }
+
+    def summarize(self, totals: Totals) -> dict[str, float]:
+        unit = self._unit(any(totals.noise.values()))
+        mean = {name: float(total) / totals.rows for name, total in totals.sums.items()}
+        squared_error, variance = max(mean["squared_error"], 0.0), mean["squared_label"] - mean["label"] ** 2
+        scores = {"rmse": unit * math.sqrt(squared_error), "mae": unit * max(mean["absolute_error"], 0.0)}
+        if variance > 1e-9 * abs(mean["squared_label"]):
+            scores["r2"] = 1 - squared_error / variance
+        return scores | {"loss": max(mean["loss"], 0.0)}
+
+    def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
+        return {"prediction": outputs[:, 0].tolist()}
+
+    def train_defaults(self, private: bool, columns: int, hidden: bool) -> dict[str, Any]:
+        # Standardised columns have a curvature of at most their number, reached when they all move together.
+        return {"lr": 0.2} if private else {"lr": min(0.05, 1 / (columns + 1))}
+
+    def _moments(self) -> Moments:
+        return Moments("label", [self.column], lambda _, targets: targets[:, None])
+
+    def _unit(self, private: bool) -> float:
+        """What errors are measured in. Under DP it is half the range, and the rare error beyond that is clipped."""
+        if not private:
+            return 1.0
+        if self.column.range is None:
+            raise InputError(
+                f'app.columns: with [privacy] the label "{self.label}" needs a range, so that noise can hide any one '
+                f"row.\nAdd it under [app.columns]: {self._example()}"
+            )
+        low, high = self.column.range
+        return (high - low) / 2
+
+    def _example(self) -> str:
+        return entry(self.label, "min = LOWEST, max = HIGHEST")
+
+
+def _buffers(label: Estimate) -> Tensors:
+    constant = torch.where(label.mean == 0, 1.0, label.mean.abs())
+    return {"mean": label.mean.float(), "scale": torch.where(label.deviation > 0, label.deviation, constant).float()}
