@@ -11,7 +11,8 @@ def check_model(model: nn.Module) -> None:
     for name, layer in model.named_modules():
         problem = _known_problem(layer)
         validate = ModuleValidator.VALIDATORS.get(type(layer))
-        if not problem and validate and any(p.requires_grad for p in layer.parameters()) and validate(layer):
+        unsupported = type(layer) is nn.RNN or (validate and validate(layer))
+        if not problem and unsupported and any(p.requires_grad for p in layer.parameters()):
             problem = f"has no per-example gradients.\nUse opacus.layers.DP{type(layer).__name__} in its place."
         if problem:
             raise InputError(f'With [privacy], the layer "{name}" ({type(layer).__name__}) is refused: it {problem}')

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedcore.api.randomness import Entropy, expand
 
 _GRID_BITS = 10
+_TWISTER_STATE = slice(24, 24 + 8 * 624)  # where torch keeps it, in the bytes of a CPU generator's state
 
 
 class Noise:
@@ -42,9 +43,19 @@ class Noise:
         indices = np.concatenate(found)
         return torch.from_numpy(indices[indices < population].astype(np.int64))
 
+    def seed(self, generator: torch.Generator) -> None:
+        """Gives a torch generator a secret state. `manual_seed` would use only 32 bits, which can be searched."""
+        state = generator.manual_seed(0).get_state()
+        state[_TWISTER_STATE] = torch.frombuffer(bytearray(self._stream(8 * 624)), dtype=torch.uint8)
+        generator.set_state(state)
+
     def _uniform(self, count: int) -> NDArray[np.float64]:
-        """In (0, 1], with all 64 bits used near 0, where they decide the tails."""
-        return (np.frombuffer(self._stream(8 * count), dtype="<u8").astype(np.float64) + 0.5) * 2.0**-64
+        """In (0, 1], with full precision however near 0. A fixed 64 bits would cut the Gaussian's tails at 9.5σ."""
+        words = np.frombuffer(self._stream(8 * count), dtype="<u8")
+        values = words.astype(np.float64) * 2.0**-64
+        if len(small := np.flatnonzero(words < 2**52)):
+            values[small] = self._uniform(len(small)) * 2.0**-12
+        return values
 
     def _normal(self, count: int) -> Tensor:
         """Box and Muller (1958)."""

@@ -1,13 +1,14 @@
 """DP-SGD (Abadi et al., 2016): Poisson samples, per-example gradients from Opacus, clipping and secure noise."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
@@ -15,6 +16,7 @@ from fedcore.privacy.budget import Budget
 from fedcore.privacy.clipping import clip_rows, mean_by_unit
 from fedcore.privacy.noise import Noise
 from fedcore.training.examples import Examples
+from fedcore.training.isolation import Isolation
 from fedcore.training.loop import count_steps, losses
 
 SAMPLE_RATE = 0.25
@@ -37,66 +39,83 @@ class PrivateGradients:
         examples: Examples,
         count: float,
         noise: Noise,
+        isolation: Isolation,
     ) -> None:
         assert job.privacy is not None
         self._app, self._model, self._params, self._examples, self._noise = job.app, model, params, examples, noise
-        self._clip = job.privacy.clip
+        self._clip, self._isolation = job.privacy.clip, isolation
         batch_size = job.train.batch_size or min(SAMPLE_RATE * count, LARGEST_DEFAULT_BATCH)
         self._batch_size = min(batch_size, count)
         self.rate = self._batch_size / count
         self.steps = count_steps(job.train, count, self._batch_size)
         self.sigma = budget.sigma(budget.update, rate=self.rate, steps=self.steps)
 
-    def __iter__(self) -> Iterator[Tensors]:
+    def __iter__(self) -> Generator[Tensors, None, None]:
         at_once = max(_GRADIENT_VALUES // sum(param.numel() for param in self._params.values()), 1)
-        buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        with per_example_gradients(self._model):
+        with per_example_gradients(self._app, self._model):
             for _ in range(self.steps):
                 # An empty sample still gets its noise and its step.
                 sums = [torch.zeros_like(param, dtype=torch.float64) for param in self._params.values()]
                 units = self._noise.sample(self._examples.unit_count, self.rate)
-                for inputs, targets, owners in self._examples.unit_batches(units, at_once):
-                    for total, rows in zip(sums, self._clipped(inputs, targets, owners), strict=True):
-                        total += rows.sum(dim=0)
-                    self._require_unchanged(buffers)
+                self._isolation.add(sums, self._examples, units, at_once, self._clipped)
                 yield {
                     name: (self._noise.add(total, self.sigma * self._clip) / self._batch_size).to(param.dtype)
                     for (name, param), total in zip(self._params.items(), sums, strict=True)
                 }
 
     def _clipped(self, inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
-        loss = losses(self._app, self._model, inputs, targets).sum()
-        with blame(self._app, "model"), warnings.catch_warnings():
+        grads, _ = example_gradients(self._app, self._model, self._params, inputs, targets)
+        return clip_rows(
+            [rows if owners is None else mean_by_unit(rows, owners) for rows in grads.values()], self._clip
+        )
+
+
+def example_gradients(
+    app: ClientApp, model: nn.Module, params: Tensors, inputs: Tensor, targets: Tensor
+) -> tuple[Tensors, Tensors]:
+    """Within `per_example_gradients`: each example's gradient, and the whole batch's as torch finds it."""
+    rows, whole = {}, {}
+    try:
+        loss = losses(app, model, inputs, targets).sum()
+        with blame(app, "model"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook is firing")
             loss.backward()
-        grads = []
         param: Any
-        for name, param in self._params.items():
+        for name, param in params.items():
             if param.grad is None:
-                grads.append(param.new_zeros(len(targets), *param.shape))
+                rows[name], whole[name] = param.new_zeros(len(targets), *param.shape), torch.zeros_like(param)
             elif isinstance(param.grad_sample, Tensor) and len(param.grad_sample) == len(targets):
-                grads.append(param.grad_sample)
+                rows[name], whole[name] = param.grad_sample, param.grad.to_dense()
             else:
                 cure = "Use it only inside its own layer, with the batch as the first dimension."
-                raise PluginError(self._app, "model", f'"{name}" has no gradient for each example. {cure}')
-            param.grad = param.grad_sample = None
-        return clip_rows(grads if owners is None else [mean_by_unit(rows, owners) for rows in grads], self._clip)
-
-    def _require_unchanged(self, buffers: Tensors) -> None:
-        for name, buffer in self._model.named_buffers():
-            if not torch.equal(buffer.nan_to_num(), buffers[name].nan_to_num()):
-                problem = f'the buffer "{name}" changes with the data, which no noise hides. Keep it constant under DP.'
-                raise PluginError(self._app, "model", problem)
+                raise PluginError(app, "model", f'"{name}" has no gradient for each example. {cure}')
+    finally:
+        _forget_batch(model)
+    return rows, whole
 
 
 @contextmanager
-def per_example_gradients(model: nn.Module) -> Iterator[None]:
+def per_example_gradients(app: ClientApp, model: nn.Module) -> Iterator[None]:
     """While this lasts, a backward pass leaves each parameter a `grad_sample`."""
     from opacus.grad_sample import GradSampleHooks
 
-    hooks = GradSampleHooks(model, loss_reduction="sum", strict=False)
+    with blame(app, "model"):
+        hooks = GradSampleHooks(model, loss_reduction="sum", strict=False)
     try:
         yield
     finally:
         hooks.cleanup()
         model.zero_grad()
+
+
+def _forget_batch(model: nn.Module) -> None:
+    """After an error, or in a layer that the loss ignores, Opacus keeps a batch's inputs and counts into the next."""
+    for layer in model.modules():
+        if layer._is_full_backward_hook:
+            vars(layer).pop("activations", None)
+            vars(layer).pop("max_batch_len", None)
+    param: Any
+    for param in model.parameters():
+        vars(param).pop("_current_grad_sample", None)
+        param.grad = param.grad_sample = None
+        param._forward_counter = 0

@@ -57,15 +57,13 @@ class Examples:
     def unit_count(self) -> int:
         return len(self) if self.units is None else len(self.by_unit)
 
-    def unit_batches(self, units: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        """The chosen units' inputs and targets, `size` units at a time, and each row's unit if they have several."""
-        for chunk in units.split(size) if len(units) else ():
-            if self.units is None:
-                yield *self.batch(chunk), None
-            else:
-                groups = [self.by_unit[unit] for unit in chunk.tolist()]
-                owners = torch.tensor([owner for owner, group in enumerate(groups) for _ in group])
-                yield *self.batch(torch.tensor([position for group in groups for position in group])), owners
+    def unit_batch(self, units: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The chosen units' inputs and targets, and each row's unit if they can have several."""
+        if self.units is None:
+            return *self.batch(units), None
+        groups = [self.by_unit[unit] for unit in units.tolist()]
+        owners = torch.tensor([owner for owner, group in enumerate(groups) for _ in group])
+        return *self.batch(torch.tensor([position for group in groups for position in group])), owners
 
 
 @dataclass(frozen=True)

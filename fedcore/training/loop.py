@@ -1,7 +1,7 @@
 """Local training: the loop that every strategy shares, and its plain gradients."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 
 import torch
@@ -59,7 +59,7 @@ class PlainGradients:
     def mean_loss(self) -> float:
         return self._loss / self._seen
 
-    def __iter__(self) -> Iterator[Tensors]:
+    def __iter__(self) -> Generator[Tensors, None, None]:
         for positions in islice(self._batches(), self.steps):
             loss = losses(self._app, self._model, *self._examples.batch(positions)).mean()
             self._loss += loss.item() * len(positions)

@@ -13,6 +13,7 @@ from fedcore.api.totals import Histogram, Total
 from fedcore.privacy.clipping import clip_rows, mean_by_unit
 from fedcore.privacy.noise import Noise
 from fedcore.training.examples import Examples
+from fedcore.training.isolation import Isolation
 
 _BATCH = 512
 
@@ -23,34 +24,51 @@ Forward = Callable[[Tensor], Tensor]
 def exact(app: ClientApp, hook: str, survey: Survey, examples: Examples, forward: Forward) -> Tensors:
     sums = _zeros(survey)
     for inputs, targets in examples.batches(_BATCH):
-        with blame(app, hook):
-            outputs = forward(inputs)
-            for name, spec in survey.sums.items():
-                rows = _rows(app, hook, name, spec, outputs, targets)
-                sums[name] += rows.ravel().bincount(minlength=spec.size) if isinstance(spec, Histogram) else rows.sum(0)
+        for name, rows in example_rows(app, hook, survey, forward, inputs, targets).items():
+            spec = survey.sums[name]
+            sums[name] += rows.ravel().bincount(minlength=spec.size) if isinstance(spec, Histogram) else rows.sum(0)
     return sums | {ROWS: torch.tensor([float(len(examples))], dtype=torch.float64)}
 
 
 @torch.no_grad()
 def noisy(
-    app: ClientApp, hook: str, survey: Survey, examples: Examples, forward: Forward, noise: Noise, count: float | None
+    app: ClientApp,
+    hook: str,
+    survey: Survey,
+    examples: Examples,
+    forward: Forward,
+    noise: Noise,
+    count: float | None,
+    isolation: Isolation,
 ) -> Tensors:
     """Each unit adds the mean of its clipped rows. `count` is their noisy number, if it has been drawn already."""
     assert survey.sigmas is not None
+
+    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
+        parts = []
+        for name, rows in example_rows(app, hook, survey, forward, inputs, targets).items():
+            spec = survey.sums[name]
+            if isinstance(spec, Histogram):
+                rows = torch.zeros(len(rows), spec.size).scatter_add_(1, rows, torch.ones(rows.shape))
+            [rows] = clip_rows([rows], sensitivity(spec))
+            parts.append(rows if owners is None else mean_by_unit(rows, owners))
+        return parts
+
     sums = _zeros(survey)
-    for inputs, targets, owners in examples.unit_batches(torch.arange(examples.unit_count), _BATCH):
-        with blame(app, hook):
-            outputs = forward(inputs)
-            for name, spec in survey.sums.items():
-                rows = _rows(app, hook, name, spec, outputs, targets)
-                if isinstance(spec, Histogram):
-                    rows = torch.zeros(len(rows), spec.size).scatter_add_(1, rows, torch.ones(rows.shape))
-                [rows] = clip_rows([rows], sensitivity(spec))
-                sums[name] += (rows if owners is None else mean_by_unit(rows, owners)).sum(0)
+    isolation.add(list(sums.values()), examples, torch.arange(examples.unit_count), _BATCH, clipped)
     if count is None:
         sums[ROWS] = torch.tensor([float(examples.unit_count)], dtype=torch.float64)
     released = {name: noise.add(total, survey.sigmas[name]) for name, total in sums.items()}
     return released if count is None else released | {ROWS: torch.tensor([count], dtype=torch.float64)}
+
+
+def example_rows(
+    app: ClientApp, hook: str, survey: Survey, forward: Forward, inputs: Tensor, targets: Tensor
+) -> Tensors:
+    """For each sum, a row for each example: its numbers, or its bins."""
+    with blame(app, hook):
+        outputs = forward(inputs)
+        return {name: _rows(app, hook, name, spec, outputs, targets) for name, spec in survey.sums.items()}
 
 
 def _zeros(survey: Survey) -> Tensors:

@@ -1,0 +1,69 @@
+"""Under DP, keeps whatever one unit does to the client app from reaching another unit, or the server."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import FedcoreError, PluginError, blame
+from fedcore.training.examples import Examples
+
+Clipped = Callable[[Tensor, Tensor, Tensor | None], list[Tensor]]
+"""From inputs, targets and each row's unit, to tensors that hold a clipped row for each unit."""
+
+
+class Isolation:
+    """A unit on which the app fails adds nothing to a sum. Failing the task would tell the server that it exists."""
+
+    def __init__(self, app: ClientApp, model: nn.Module) -> None:
+        self._app, self._model = app, model
+        self.error: FedcoreError | None = None
+        """Why the first such unit failed. It is for the data's owner alone."""
+
+    def add(self, sums: list[Tensor], examples: Examples, units: Tensor, at_once: int, clipped: Clipped) -> None:
+        """Adds the chosen units' rows to `sums`."""
+        for chunk in units.split(at_once) if len(units) else ():
+            try:
+                with blame(self._app, "load"), unchanged(self._app, self._model):
+                    parts = clipped(*examples.unit_batch(chunk))
+            except FedcoreError as error:
+                if len(chunk) > 1:
+                    self.add(sums, examples, chunk, (len(chunk) + 1) // 2, clipped)
+                else:
+                    self.error = self.error or error
+            else:
+                for total, rows in zip(sums, parts, strict=True):
+                    total += rows.sum(dim=0)
+
+
+@contextmanager
+def unchanged(app: ClientApp, model: nn.Module, parameters: bool = False) -> Iterator[None]:
+    """Puts back any buffer that the block changes, and then raises. With `parameters` it watches those too."""
+
+    def watched() -> dict[str, Tensor]:
+        return dict(chain(model.named_buffers(), model.named_parameters() if parameters else ()))
+
+    slots = [(layer, key, buffer) for layer in model.modules() for key, buffer in layer._buffers.items()]
+    before = watched()
+    values = {name: tensor.detach().clone() for name, tensor in before.items()}
+    try:
+        yield
+    finally:
+        now = watched()
+        changed = [name for name in now | values if not _same(now.get(name), values.get(name))]
+        for layer, key, buffer in slots:
+            layer._buffers[key] = buffer
+        for name in before if changed else ():
+            before[name].data = values[name]
+    if changed:
+        problem = f'"{changed[0]}" changes as the model runs, which no noise hides. Keep it constant under DP.'
+        raise PluginError(app, "model", problem)
+
+
+def _same(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is None or other is None or one.shape != other.shape:
+        return False
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())

@@ -1,0 +1,175 @@
+"""Tries a client app on made-up examples, and refuses it under DP if one example can affect another's part.
+
+Only the shape and type of the client's examples are used, so a refusal says nothing about any record.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from fedcore.aggregation.survey import Survey
+from fedcore.aggregation.weights import Weights, build_model
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import FedcoreError, PluginError, blame
+from fedcore.api.tensors import Tensors
+from fedcore.api.totals import Histogram
+from fedcore.engine.plan import Plan
+from fedcore.training import tally
+from fedcore.training.dpsgd import example_gradients, per_example_gradients
+from fedcore.training.examples import Examples
+from fedcore.training.isolation import unchanged
+
+_ROWS = 4
+
+Batch = tuple[Tensor, Tensor]
+
+_passed: WeakKeyDictionary[Plan, set[object]] = WeakKeyDictionary()
+
+
+class _Refusal(PluginError):
+    """A verdict on the app, unlike an error that made-up values may have caused."""
+
+
+def check_app(plan: Plan, examples: Examples) -> None:
+    """Raises `PluginError` for an app that DP cannot protect. `examples` must not be empty."""
+    like = examples.batch(torch.arange(1))
+    form, passed = tuple((part.shape, part.dtype) for part in like), _passed.setdefault(plan, set())
+    if form in passed:
+        return
+    app = plan.job.app
+    # A model of its own, so that neither the server's weights nor an earlier task can sway the verdict.
+    model = build_model(app, plan.job.seed)
+    params = Weights.of(model).trainable
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for param in params.values():
+            # A layer that starts at zero would hide all that comes before it.
+            param.detach().add_(torch.randn_like(param), alpha=0.3 / math.sqrt(param.shape[1:].numel()))
+        precision = max(torch.finfo(param.dtype).eps for param in params.values())
+        probe = _Probe(app, model, list(_made_up(like)), 3 * math.sqrt(max(precision, 2**-23)))
+        with unchanged(app, model, parameters=True):
+            probe.training(params)
+        for task, survey in plan.surveys.items():
+            with unchanged(app, model, parameters=True), torch.no_grad():
+                probe.survey("statistics" if task == "statistics" else "metrics", survey)
+    passed.add(form)
+
+
+@dataclass(frozen=True)
+class _Probe:
+    app: ClientApp
+    model: nn.Module
+    batches: list[Batch]
+    tolerance: float
+
+    def training(self, params: Tensors) -> None:
+        def gradients(inputs: Tensor, targets: Tensor) -> Tensors:
+            with unchanged(self.app, self.model):
+                rows, whole = example_gradients(self.app, self.model, params, inputs, targets)
+            self._require_complete(rows, whole)
+            return rows
+
+        self.model.train()
+        with per_example_gradients(self.app, self.model):
+            self._require_separate("model", "the gradient of", gradients, {})
+
+    def survey(self, hook: str, survey: Survey) -> None:
+        forward = self.model.eval() if hook == "metrics" else nn.Identity()
+        # Rounding can move a score into the next of many narrow bins.
+        slack = {name: spec.size // 100 for name, spec in survey.sums.items() if isinstance(spec, Histogram)}
+        self._require_separate(hook, "the sum", partial(tally.example_rows, self.app, hook, survey, forward), slack)
+
+    def _require_separate(
+        self, hook: str, what: str, compute: Callable[[Tensor, Tensor], Tensors], slack: dict[str, int]
+    ) -> None:
+        def run(batch: Batch, rows: list[int]) -> list[Tensors]:
+            torch.default_generator.manual_seed(0)
+            with blame(self.app, hook):
+                parts = compute(batch[0][rows], batch[1][rows])
+            return [{name: part[place] for name, part in parts.items()} for place in range(len(rows))]
+
+        def compare(expected: Tensors, found: Tensors) -> None:
+            if name := self._differing(expected, found, slack):
+                raise _Refusal(
+                    self.app,
+                    hook,
+                    f'an example\'s part in {what} "{name}" depends on the other examples, so clipping cannot bound it.'
+                    "\nWith [privacy], the model, the loss and each sum must treat every example on its own, keep the"
+                    " batch as the first dimension and in order, and remember nothing between batches.",
+                )
+
+        errors, own = [], list(range(_ROWS))
+        for batch in self.batches:
+            try:
+                for kept, expected in enumerate(run(batch, own)):
+                    among_others = [row if row == kept else row + _ROWS for row in own]
+                    compare(expected, run(batch, among_others)[kept])
+            except _Refusal:
+                raise
+            except FedcoreError as error:
+                errors.append(error)
+                continue
+            # Random draws fall differently in a batch of another size, so values can be compared only without any.
+            with _without_dropout(self.model):
+                together = run(batch, own)
+                random = not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
+                for row in (0, _ROWS - 1):
+                    [alone] = run(batch, [row])
+                    if not random:
+                        compare(together[row], alone)
+        if len(errors) == len(self.batches):
+            errors[0].args = (f"{errors[0]}\nWith [privacy], the app is first tried on made-up zeros and ones.",)
+            raise errors[0]
+
+    def _require_complete(self, rows: Tensors, whole: Tensors) -> None:
+        """Opacus misses, without a word, any use of a parameter outside its layer."""
+        sums = {name: part.sum(dim=0) for name, part in rows.items()}
+        if not all(part.isfinite().all() for part in sums.values()):
+            return
+        for prefix, layer in self.model.named_modules():
+            # Opacus gives the padding entry a gradient, where torch gives it none. That harms nothing.
+            name = f"{prefix}.weight".lstrip(".")
+            if isinstance(layer, nn.Embedding) and layer.padding_idx is not None and name in sums:
+                sums[name][layer.padding_idx] = whole[name][layer.padding_idx]
+        if odd := self._differing(whole, sums, {}):
+            cure = "Use it only by calling its layer; to tie weights, give two layers the same parameter."
+            raise _Refusal(self.app, "model", f'"{odd}" has only part of its gradient for each example. {cure}')
+
+    def _differing(self, expected: Tensors, found: Tensors, slack: dict[str, int]) -> str | None:
+        """The first name under which they differ by more than rounding, or than its `slack` if it has one."""
+
+        def finite(tensor: Tensor) -> Tensor:
+            return tensor.double().nan_to_num(0.0, 0.0, 0.0)
+
+        # The floor is for a gradient near zero, which can be rounding error and little else.
+        scale = math.hypot(0.1, *(float(finite(part).norm()) for name, part in expected.items() if name not in slack))
+        for name, part in expected.items():
+            gap = finite(part) - finite(found[name])
+            if gap.abs().max() > slack[name] if name in slack else gap.norm() > self.tolerance * scale:
+                return name
+        return None
+
+
+def _made_up(like: Batch) -> Iterator[Batch]:
+    """Zeros and ones, which nearly any app accepts; then real numbers; then those with a missing example."""
+    inputs, targets = (torch.randint(2, (2 * _ROWS, *part.shape[1:])).to(part.dtype) for part in like)
+    yield inputs, targets
+    if inputs.is_floating_point():
+        inputs = torch.randn_like(inputs)
+        yield inputs, torch.rand_like(targets) if targets.is_floating_point() else targets
+        yield inputs.index_fill(0, torch.tensor([0]), math.nan), targets
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    layers = [layer.eval() for layer in model.modules() if isinstance(layer, _DropoutNd) and layer.training]
+    yield
+    for layer in layers:
+        layer.train()
