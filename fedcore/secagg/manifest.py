@@ -83,6 +83,15 @@ def commit(seed: bytes) -> bytes:
     return keys.digest("self mask", seed)
 
 
+def pair_context(purpose: str, transcript: bytes, name: str, peer: str) -> bytes:
+    """Makes a derived key serve one pair only.
+
+    An X25519 public key has other spellings that agree on the same secret. Without the names, a colluder who advertised
+    one for an honest member's key could make a third member's two masks cancel, or make it use a nonce twice.
+    """
+    return keys.digest(purpose, transcript, sorted((name, peer)))
+
+
 def pair_mask(name: str, own: X25519PrivateKey, peer: str, theirs: RoundKeys, transcript: bytes) -> tuple[bytes, int]:
     """The seed that two members share, and the sign with which `name` applies it. The two signs cancel."""
-    return keys.agree(own, theirs.mask, b"mask" + transcript), 1 if name < peer else -1
+    return keys.agree(own, theirs.mask, pair_context("mask", transcript, name, peer)), 1 if name < peer else -1

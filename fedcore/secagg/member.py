@@ -13,6 +13,7 @@ from fedcore.secagg.manifest import (
     RoundKeys,
     commit,
     keys_statement,
+    pair_context,
     pair_mask,
     survivors_statement,
     transcript,
@@ -123,8 +124,9 @@ class Member:
             raise Violation(f"only {len(names)} {did}, and the threshold is {self._manifest.threshold}")
 
     def _channel(self, peer: str) -> AESGCM:
+        context = pair_context("channel", self._transcript, self._name, peer)
         try:
-            return AESGCM(keys.agree(self._channel_key, self._peers[peer].channel, b"channel" + self._transcript))
+            return AESGCM(keys.agree(self._channel_key, self._peers[peer].channel, context))
         except ValueError:
             raise Violation(f"{peer}'s channel key is unusable") from None
 
