@@ -9,7 +9,7 @@ import torch
 from fedcore.aggregation.weights import outline
 from fedcore.api.randomness import Entropy
 from fedcore.engine import messages as m
-from fedcore.engine.effects import Answer, Charge, ClientEffect, Notice, SaveClient, Work
+from fedcore.engine.effects import Answer, Charge, ClientEffect, Notice, Release, SaveClient, Work
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState, Outcome
 from fedcore.secagg.grid import Grid
@@ -53,6 +53,7 @@ class Client:
         self._invited: tuple[m.Tag, bytes] | None = None
         self._working: tuple[Work, m.Invite, bytes] | None = None
         self._sum: _Sum | None = None
+        self._sent_plain: set[m.Seal] = set()
 
     def receive(self, request: m.Request) -> list[ClientEffect]:
         """Any request may come twice or late. While `Work` is under way, call nothing but `finish`."""
@@ -120,6 +121,7 @@ class Client:
             self._change(memory=state.next_memory if counted else state.memory, next_memory=None)
 
         self._outcome = self._invited = self._sum = None
+        self._sent_plain.clear()
         work = Work(tag.sum, tag.round, invite.model, invite.shared, self.state.memory, state.count)
         self._working = (work, invite, inputs)
         return [work]
@@ -152,6 +154,7 @@ class Client:
                 vector = self._encode(tag, current.grid)
                 member.mask(request.shares, vector)
                 reply = _upload(tag, vector)
+                effects.append(_release(tag, current.grid))
             case m.Survivors():
                 reply = m.Confirmation(tag, member.confirm(request.names))
             case m.Unmask():
@@ -179,7 +182,9 @@ class Client:
             raise Violation("the grid does not fit the model")
         manifest = self._plan.manifest(seal, sent)
         if not self._plan.secure:
-            return [Answer(_upload(tag, self._encode(tag, manifest.grid)))]
+            release = [] if seal in self._sent_plain else [_release(tag, manifest.grid)]
+            self._sent_plain.add(seal)
+            return [*release, Answer(_upload(tag, self._encode(tag, manifest.grid)))]
 
         place = (tag.attempt, int(tag.sum != "scale"))
         if place <= self.state.sealed:
@@ -194,13 +199,19 @@ class Client:
 
     def _encode(self, tag: m.Tag, grid: Grid) -> Vector:
         assert self._outcome is not None
-        values = self._outcome.values
-        if tag.sum == "scale":
-            values = self._plan.updates.layout.magnitudes(values)
-        return grid.encode(values, self._outcome.weight)
+        values, weight = self._outcome.values, self._outcome.weight
+        if tag.sum != "scale":
+            return grid.encode(values, weight)
+        # Were the weights summed here too, the two totals would differ by that of a client who left between the sums.
+        peaks = self._plan.updates.layout.magnitudes(values)
+        return grid.encode({name: weight * peak for name, peak in peaks.items()}, 1.0)
 
     def _change(self, **fields: Any) -> None:
         self.state = replace(self.state, **fields)
+
+
+def _release(tag: m.Tag, grid: Grid) -> Release:
+    return Release(tag.round, tag.sum, sum(slot.size for slot in grid.slots), grid.members)
 
 
 def _upload(tag: m.Tag, vector: Vector) -> m.Upload:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fedcore.api.tensors import Bundle, Tensors
-from fedcore.engine.messages import Reply, Request, Task
+from fedcore.engine.messages import Reply, Request, SumName, Task
 from fedcore.engine.state import ClientState, Memory, Record, ServerState
 from fedcore.privacy.budget import Cost
 
@@ -70,6 +70,18 @@ class Charge:
 
 
 @dataclass(frozen=True)
+class Release:
+    """List this in the ledger: the next `Answer` is a new upload. A retry makes one, and a repeated request none."""
+
+    round: int
+    sum: SumName
+    values: int
+    """How many numbers it holds, besides the weight and the saturation flag."""
+    members: int
+    """The size of the sealed cohort. The sum may be opened over fewer, down to the threshold."""
+
+
+@dataclass(frozen=True)
 class SaveClient:
     state: ClientState
 
@@ -80,4 +92,4 @@ class Answer:
 
 
 ServerEffect = Send | Wait | SaveServer | RoundEnded | RunEnded | Notice
-ClientEffect = Work | Charge | SaveClient | Answer | Notice
+ClientEffect = Work | Charge | Release | SaveClient | Answer | Notice

@@ -49,6 +49,10 @@ class Exchange:
         del self._waiting[client]
         return self._advance()
 
+    def outstanding(self, client: str) -> Request | None:
+        """The request whose answer is still awaited from this client, to send again after it reconnects."""
+        return self._waiting.get(client)
+
     def give_up(self, client: str, reason: str) -> list[ServerEffect]:
         """Stops waiting for one client at this stage."""
         if self._ask is None or self._waiting.pop(client, None) is None:

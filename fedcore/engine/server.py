@@ -17,7 +17,7 @@ from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer
 from fedcore.engine.exchange import Exchange, Script
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import MaskedSum, Record, ServerState
-from fedcore.engine.sums import FellShort, Sums
+from fedcore.engine.sums import FellShort, Garbled, Sums
 from fedcore.secagg.grid import Sum
 from fedcore.secagg.keys import Roster
 from fedcore.secagg.unmask import UnmaskingFailed
@@ -89,7 +89,7 @@ class Server(Exchange):
                 if task == "update":
                     raise RunError(f"{problem}.\n{self._advice()}") from None
                 yield Notice(f"{problem}. Going on without it.")
-            except UnmaskingFailed as failure:
+            except (UnmaskingFailed, Garbled) as failure:
                 yield Notice(f"{self._place(task)} is skipped: {failure}.")
             else:
                 yield from self._take(task, total, survivors)
@@ -187,7 +187,8 @@ class Server(Exchange):
 
     def _score(self) -> None:
         metrics, values, clients = self._plan.surveys["evaluation"], self.state.surveyed, self.state.surveyed_clients
-        rows = max(round(float(values[survey.ROWS])), 0)
+        # A dishonest upload can make the count anything, and the record must still fit in a checkpoint.
+        rows = min(max(round(float(values[survey.ROWS])), 0), 2**63 - 1)
         self._note(test_clients=clients, test_rows=rows)
         if rows or self._plan.budget:
             scores = survey.summarize(self._job.app, metrics.totals(values, clients))

@@ -24,6 +24,10 @@ class FellShort(Exception):
     """Too few clients are left, and nothing has been opened, so the sum may be tried again."""
 
 
+class Garbled(Exception):
+    """The sum is open, but is not one of honest uploads."""
+
+
 class Sums:
     """Scripts for the stages of a sum. `missing` gathers why each client fell out, for the caller to report."""
 
@@ -46,7 +50,7 @@ class Sums:
 
     def plain(self, seal: m.Seal, manifest: Manifest) -> Script[tuple[Sum, tuple[str, ...]]]:
         total, survivors = yield from self._uploads(dict.fromkeys(seal.members, seal), manifest)
-        return manifest.grid.decode(total.words()), survivors
+        return _decode(total, manifest, survivors), survivors
 
     def mask(self, seal: m.Seal, manifest: Manifest) -> Script[MaskedSum]:
         """Everything up to the survivors' confirmation."""
@@ -99,7 +103,7 @@ class Sums:
         total = Vector(masked.words.numpy().view(np.uint32).copy(), manifest.grid.narrow)
         shares = {holder: reply.shares for holder, reply in revealed.items()}
         unmask(total, manifest, masked.peers, masked.maskers, masked.survivors, shares)
-        return manifest.grid.decode(total.words()), tuple(revealed)
+        return _decode(total, manifest, masked.survivors), tuple(revealed)
 
     def _uploads(self, requests: Mapping[str, m.Request], manifest: Manifest) -> Script[tuple[Vector, tuple[str, ...]]]:
         """Adds each upload as it comes and keeps none, so memory does not grow with the cohort."""
@@ -119,6 +123,14 @@ class Sums:
         if len(answered) < needed:
             raise FellShort(f"{len(answered)} of {len(ask.requests)} clients answered, and {needed} are needed")
         return answered
+
+
+def _decode(total: Vector, manifest: Manifest, survivors: tuple[str, ...]) -> Sum:
+    opened = manifest.grid.decode(total.words())
+    # A mask that did not cancel leaves 192 random bits in this count.
+    if not 0 <= opened.saturated <= len(survivors):
+        raise Garbled("a client's upload was garbled")
+    return opened
 
 
 def _has_shares(shares: Mapping[str, bytes], names: set[str], size: int) -> bool:
