@@ -90,7 +90,7 @@ def example_gradients(
                 cure = "Use it only inside its own layer, with the batch as the first dimension."
                 raise PluginError(app, "model", f'"{name}" has no gradient for each example. {cure}')
     finally:
-        _forget_batch(model)
+        _forget_batch(model, params)
     return rows, whole
 
 
@@ -108,14 +108,14 @@ def per_example_gradients(app: ClientApp, model: nn.Module) -> Iterator[None]:
         model.zero_grad()
 
 
-def _forget_batch(model: nn.Module) -> None:
+def _forget_batch(model: nn.Module, params: Tensors) -> None:
     """After an error, or in a layer that the loss ignores, Opacus keeps a batch's inputs and counts into the next."""
     for layer in model.modules():
         if layer._is_full_backward_hook:
             vars(layer).pop("activations", None)
             vars(layer).pop("max_batch_len", None)
     param: Any
-    for param in model.parameters():
+    for param in params.values():
         vars(param).pop("_current_grad_sample", None)
         param.grad = param.grad_sample = None
         param._forward_counter = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,22 +42,23 @@ class Isolation:
 @contextmanager
 def unchanged(app: ClientApp, model: nn.Module, parameters: bool = False) -> Iterator[None]:
     """Puts back any buffer that the block changes, and then raises. With `parameters` it watches those too."""
-
-    def watched() -> dict[str, Tensor]:
-        return dict(chain(model.named_buffers(), model.named_parameters() if parameters else ()))
-
-    slots = [(layer, key, buffer) for layer in model.modules() for key, buffer in layer._buffers.items()]
-    before = watched()
-    values = {name: tensor.detach().clone() for name, tensor in before.items()}
+    slots = [
+        (f"{prefix}.{key}".lstrip("."), table, key, tensor, None if tensor is None else tensor.detach().clone())
+        for prefix, layer in model.named_modules()
+        for table in ((layer._buffers, layer._parameters) if parameters else (layer._buffers,))
+        for key, tensor in table.items()
+    ]
+    changed = []
+    table: Any
     try:
         yield
     finally:
-        now = watched()
-        changed = [name for name in now | values if not _same(now.get(name), values.get(name))]
-        for layer, key, buffer in slots:
-            layer._buffers[key] = buffer
-        for name in before if changed else ():
-            before[name].data = values[name]
+        for name, table, key, tensor, value in slots:
+            if not _same(table[key], value):
+                changed.append(name)
+                if tensor is not None and value is not None:
+                    tensor.data = value
+            table[key] = tensor
     if changed:
         problem = f'"{changed[0]}" changes as the model runs, which no noise hides. Keep it constant under DP.'
         raise PluginError(app, "model", problem)
@@ -65,5 +66,5 @@ def unchanged(app: ClientApp, model: nn.Module, parameters: bool = False) -> Ite
 
 def _same(one: Tensor | None, other: Tensor | None) -> bool:
     if one is None or other is None or one.shape != other.shape:
-        return False
+        return one is other
     return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
