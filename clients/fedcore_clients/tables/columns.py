@@ -66,6 +66,7 @@ class ColumnReader:
         else:
             values, marks = Vocabulary(column.values), self._marks(column.missing)
             absent = [code for code, text in cells.used() if values.find(text) is None and _is_mark(text, marks)]
+        self._note_marks(name, absent)
         return ~np.isin(cells.codes, absent)
 
     def choices(
@@ -98,15 +99,17 @@ class ColumnReader:
         """A column's distinct values in natural order, and each row's index among them; -1 if it is missing."""
         keys = self.identifiers(name, missing)
         cells = self.table.columns.get(name)
-        spellings: dict[str, str] = {}
+        spellings: dict[str, set[str]] = {}
         for _, text in cells.used() if cells else ():
-            folded, written = key(text), tidy(text)
-            # The choice among spellings must not depend on the order of the rows.
-            shown = folded if parse(folded) else written
-            spellings[folded] = min(spellings.get(folded, shown), shown)
+            spellings.setdefault(key(text), set()).add(tidy(text))
         ordered = natural_order(set(keys) - {""})
+        if merged := [sorted(spellings[folded]) for folded in ordered if len(spellings[folded]) > 1]:
+            more = f", and likewise for {len(merged) - 1:,} more" if len(merged) > 1 else ""
+            self.table.findings.note(f"read {listing(merged[0])} as one value{more}.", name)
+        # The choice among spellings must not depend on the order of the rows.
+        names = [folded if parse(folded) else min(spellings[folded]) for folded in ordered]
         indices = {folded: index for index, folded in enumerate(ordered)} | {"": -1}
-        return [spellings[folded] for folded in ordered], np.array([indices[folded] for folded in keys], np.intp)
+        return names, np.array([indices[folded] for folded in keys], np.intp)
 
     def identifiers(self, name: str, missing: Sequence[Value] | None = None) -> list[str]:
         """Each row's text in a form that does not depend on how the file was saved; "" if it is missing."""
@@ -194,6 +197,8 @@ class ColumnReader:
             marks = listing(sorted({tidy(cells.texts[code]) for code in written}), 5)
             count = count_of(int(cells.counts()[written].sum()), "cell")
             self.table.findings.note(f"read {marks} as missing, in {count}.", name)
+        elif codes and np.isin(cells.codes, codes).all():
+            self.table.findings.note("is empty in every row.", name)
 
 
 def _is_mark(text: str, marks: set[str]) -> bool:

@@ -37,7 +37,7 @@ def read_delimited(raw: bytes, request: Request, reading: Reading) -> Table:
     if encoding == "utf-8-sig" or guessed:
         raw = raw.removesuffix(b"\x1a")  # The end-of-file mark of DOS, which some exports still write.
     start = raw[:_SAMPLE_BYTES].decode(encoding, errors="replace")
-    if "\0" in start:
+    if start.count("\0") > len(start) // 500 + 1:
         raise InputError(f"{request.path}: this is not a table in text.\nSave it as CSV, xlsx or Parquet.")
     hint = re.match(r'"?sep=([^"\r\n])"?[\r\n]', start)
     separators = reading.separator or (hint[1] if hint else _SEPARATORS)
@@ -79,7 +79,11 @@ def _fit(header: Header | None, separator: str) -> tuple[int, bool, int]:
     if header is None:
         return -1, False, 0
     split = len(header.cells) > 1
-    return header.matches, split and separator != " ", header.regular if split or separator == "," else 0
+    return (
+        header.matches,
+        split and separator != " ",
+        header.regular if split or header.matches or separator == "," else 0,
+    )
 
 
 def _encoding(raw: bytes, request: Request, reading: Reading) -> tuple[str, bool]:

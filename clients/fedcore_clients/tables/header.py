@@ -39,7 +39,10 @@ def find_header(sample: Sequence[Row], names: Sequence[str], line: int | None) -
     if not matches(best):
         usual = Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
         full = [row for row in rows if _filled(row[1]) > max(usual * 0.6, min(usual - 1, 1))]
-        best = next((row for row in full[:5] if not any(map(parse, row[1]))), full[0])
+        width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
+        worded = [row for row in full[:5] if not any(map(parse, row[1]))]
+        # A title with a separator in it can be as full as a sparse row, but is seldom as wide.
+        best = next((row for row in worded if len(row[1]) >= width), (worded or full)[0])
     regular = sum(start > best[0] and len(cells) == len(best[1]) for start, cells in sample)
     return Header(best[0], best[1], matches(best), regular)
 

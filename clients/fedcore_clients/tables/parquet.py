@@ -8,9 +8,7 @@ from fedcore.api import InputError
 from fedcore_clients.tables.header import locate
 from fedcore_clients.tables.limits import check_bytes, check_shape
 from fedcore_clients.tables.spelling import spell
-from fedcore_clients.tables.table import CellsBuilder, Findings, Request, Table
-
-_BATCH_ROWS = 2**14
+from fedcore_clients.tables.table import Cells, Findings, Request, Table
 
 
 def read_parquet(raw: bytes, request: Request) -> Table:
@@ -23,17 +21,21 @@ def read_parquet(raw: bytes, request: Request) -> Table:
         check_shape(request.path, rows, len(positions))
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
         check_bytes(request.path, sum(group.total_byte_size for group in groups))
-        builders = {name: CellsBuilder() for name in positions}
-        for batch in file.iter_batches(_BATCH_ROWS, columns=[stored[position] for position in positions.values()]):
-            for name, position in positions.items():
-                builders[name].extend(_texts(batch.column(stored[position])))
+        columns = {name: _cells(file.read([stored[position]]).column(0)) for name, position in positions.items()}
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{request.path}: this Parquet file is damaged ({error}).\nSave or copy it again.") from None
-    return Table({name: builder.build() for name, builder in builders.items()}, np.arange(2, rows + 2), findings)
+    return Table(columns, np.arange(2, rows + 2), findings)
 
 
-def _texts(column: pa.Array) -> list[str]:
-    if pa.types.is_float32(column.type):
+def _cells(stored: pa.ChunkedArray) -> Cells:
+    if pa.types.is_dictionary(stored.type):
+        stored = stored.cast(stored.type.value_type)
+    if pa.types.is_nested(stored.type) or pa.types.is_null(stored.type):
+        stored = pa.chunked_array([[spell(value) for value in stored.to_pylist()]], pa.string())
+    encoded = stored.combine_chunks().dictionary_encode(null_encoding="encode")
+    distinct = encoded.dictionary
+    if pa.types.is_float32(distinct.type):
         # Widened directly, a stored 0.1 becomes 0.10000000149, which matches no category and exceeds a max of 0.1.
-        column = column.cast(pa.string()).cast(pa.float64())
-    return [spell(value) for value in column.to_pylist()]
+        distinct = distinct.cast(pa.string()).cast(pa.float64())
+    texts = np.array([spell(value) for value in distinct.to_pylist()], dtype=np.dtypes.StringDType())
+    return Cells(texts, encoded.indices.to_numpy())

@@ -16,7 +16,7 @@ from fedcore_clients.tables.options import Reading
 from fedcore_clients.tables.spelling import count_of, key, quote
 from fedcore_clients.tables.table import CellsBuilder, Findings, Request, Table
 
-_BATCH_CELLS = 2**14
+_BATCH_CELLS = 2**12  # Larger batches live long enough to set off the garbage collector's full passes.
 _FOOTNOTES = 10
 _BAD_ROWS_SHOWN = 5
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt", "totaal", "totale"}
@@ -40,8 +40,9 @@ def build_table(
     while batch := list(islice(data, max(_BATCH_CELLS // len(header.cells), 64))):
         lines.extend([line for line, _ in batch])
         check_shape(request.path, len(lines), len(positions))
+        texts = list(zip(*[cells for _, cells in batch], strict=False))
         for name, position in positions.items():
-            builders[name].extend([cells[position] for _, cells in batch])
+            builders[name].extend(texts[position])
     body.report()
     columns = {name: builder.build() for name, builder in builders.items()}
     return Table(columns, np.array(lines, np.int64), findings, separator)
@@ -77,9 +78,11 @@ class _Body:
     def _below_header(self, rows: Iterable[Row]) -> Iterator[Row]:
         start, names = self.header.line, self.header.cells
         last = names[-1]
+        # In a file of one column, "" is how a missing value is told from an empty line.
+        lone_gap = [""] if len(names) == 1 and self.separator else None
         for row in rows:
             line, cells = row
-            if not (cells and (cells[0].strip() or "".join(cells).strip())):
+            if not (cells and (cells[0].strip() or "".join(cells).strip() or cells == lone_gap)):
                 if line > start:
                     self._skip("empty row", line)
             elif line < start:
@@ -101,7 +104,7 @@ class _Body:
         kept = max(len(ending) - footer, 0)
         for line, _ in ending[kept:]:
             self._skip("footer row", line)
-        if self.reading.footer is None and kept > 1:
+        if self.reading.footer is None and kept > 1 and len(self.header.cells) > 1:
             self._refuse_totals(ending[:kept], footer)
         yield from ending[:kept]
 
@@ -144,12 +147,11 @@ class _Body:
         width = max(widths, key=lambda each: (widths[each], each == len(names)), default=len(names))
         for row in chain(sample, rows):
             line, cells = row
-            comment = cells[0].startswith("#") and len(cells) < named
             if len(cells) in (width, len(names)) and not (len(cells) > len(names) and "".join(cells[named:]).strip()):
                 if "\n" in (text := "".join(cells)) or "\r" in text:
                     self._check_quotes(row, separator)
                 yield row
-            elif comment:
+            elif cells[0].startswith("#") and len(cells) < named:
                 self._skip("comment", line)
             elif len(cells) < width and self.reading.short_rows:
                 self._check_quotes(row, separator)

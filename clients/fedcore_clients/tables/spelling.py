@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad"))
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+_PLAINER = _INVISIBLE | _FULL_WIDTH
 # An exponent needs its sign here, because "12E3" is far more often a code than a number.
 _NUMERAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+|\d+,(?!\d{3}$)\d+)(e[+-]\d{1,2})?", re.ASCII)
 _MISSING = re.compile(
@@ -17,10 +19,10 @@ READS_TWO_WAYS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def tidy(text: str) -> str:
-    """Without stray spaces and invisible characters."""
+    """Without stray spaces, invisible characters and full-width forms."""
     if not text.isascii():
         # NFKC would turn 10² into 102.
-        text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+        text = unicodedata.normalize("NFC", text.translate(_PLAINER))
     if text.startswith('="') and text.endswith('"'):  # How exports keep a spreadsheet from dropping leading zeros.
         text = text[2:-1]
     return " ".join(text.split())

@@ -97,7 +97,7 @@ class Tabular(ClientApp):
         return {f"{part}.{name}": buffer for part, buffers in parts.items() for name, buffer in buffers.items()}
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
-        return self._objective().train_defaults(private, len(self._features()), bool(self.hidden))
+        return self._objective().train_defaults(private, len(self._features()), self.hidden)
 
     def load(self, path: Path) -> Data:
         return self._examples(self._labelled(self._open(path, self._training_names())))
@@ -109,9 +109,9 @@ class Tabular(ClientApp):
         if declared in reader.table.columns:
             reader = _keep(reader, owners >= 0, f'with no "{column}"')
             owners = owners[owners >= 0]
-        objective = self._objective()
-        owners = owners[reader.present(objective.label, objective.column)]
-        whole = self._examples(self._labelled(reader))
+        labelled = self._labelled(reader)
+        whole = self._examples(labelled)
+        owners = owners[np.isin(reader.table.lines, labelled.table.lines)]
         ends = np.bincount(owners, minlength=len(names)).cumsum()
         groups = np.split(owners.argsort(kind="stable"), ends)[:-1]
         return {
@@ -130,8 +130,10 @@ class Tabular(ClientApp):
         found: dict[str, str] = {}
         for path in paths:
             reader = self._open(path, self._training_names())
-            reader.table.findings.raise_problems()
-            found |= {key(name): name for name in reader.names(objective.label, objective.column.missing)[0]}
+            names, _ = reader.names(objective.label, objective.column.missing)
+            if not names:  # Otherwise problems wait for `load`, which lists them with those of the cells.
+                reader.table.findings.raise_problems()
+            found |= {key(name): name for name in names}
         classes = objective.classes_from([_typed(name) for name in natural_order(found.values())])
         if classes is None:
             return self, ()

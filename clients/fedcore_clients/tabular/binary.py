@@ -24,8 +24,8 @@ class Binary(Objective):
         values = self.column.values
         if self.column.min is not None or self.column.max is not None or (values and len(values) != 2):
             raise ValueError(
-                f"a binary label has two values, the positive one last. Write {self._example()}, or set app.objective to "
-                f'"{"multiclass" if values else "regression"}".'
+                f"a binary label has two values, the positive one last. Write {self._example()}, or set "
+                f'app.objective to "{"multiclass" if values else "regression"}".'
             )
 
     def width(self) -> int:
@@ -67,8 +67,8 @@ class Binary(Objective):
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"prediction": outputs[:, 0].double().sigmoid().tolist()}
 
-    def train_defaults(self, private: bool, columns: int, hidden: bool) -> dict[str, Any]:
-        return {"lr": 0.5} if private else {"lr": 0.1}
+    def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]:
+        return {"lr": 0.15 if private and hidden else 0.2}
 
     def lacks_classes(self) -> bool:
         return self.column.values is None

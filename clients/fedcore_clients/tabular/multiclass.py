@@ -66,8 +66,8 @@ class Multiclass(Objective):
             f"probability_{value}": chance for value, chance in zip(classes, chances, strict=True)
         }
 
-    def train_defaults(self, private: bool, columns: int, hidden: bool) -> dict[str, Any]:
-        return {"lr": 0.5} if private else {"lr": 0.1}
+    def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]:
+        return {"lr": 0.3 if private else 0.2}
 
     def lacks_classes(self) -> bool:
         return self.column.values is None

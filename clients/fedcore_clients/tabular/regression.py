@@ -1,6 +1,7 @@
 """A label that is a number. Training is in standardised units, and all that a person sees is in the label's own."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -86,9 +87,13 @@ class Regression(Objective):
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"prediction": outputs[:, 0].tolist()}
 
-    def train_defaults(self, private: bool, columns: int, hidden: bool) -> dict[str, Any]:
-        # Standardised columns have a curvature of at most their number, reached when they all move together.
-        return {"lr": 0.2} if private else {"lr": min(0.05, 1 / (columns + 1))}
+    def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]:
+        if private:
+            return {"lr": 0.07 if hidden else 0.1}
+        # SGD on a squared error diverges above 2 / curvature. Standardised columns that all move together have a
+        # curvature of their number; a fresh MLP passes on about a tenth of that, and adds as much of its width.
+        curvature = max(columns, *hidden) / 8 if hidden else columns + 1
+        return {"lr": min(0.1, float(f"{1 / curvature:.2g}"))}
 
     def _moments(self) -> Moments:
         return Moments("label", [self.column], lambda _, targets: targets[:, None])
