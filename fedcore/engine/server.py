@@ -150,7 +150,7 @@ class Server(Exchange):
             yield Notice(f"{self._place(task)} went on{self._absences(left_out)}.")
         if total.saturated:
             self._note(saturated=self.state.record.saturated + total.saturated)
-            yield Notice(f"{self._place(task)}: {total.saturated} clients lowered their weight to fit the grid.")
+            yield Notice(f"{self._place(task)}: {total.saturated} clients scaled values down to fit the grid.")
         if not total.weight > 0:
             yield Notice(f"{self._place(task)} is skipped: the weights add up to nothing.")
         elif task == "update":

@@ -38,7 +38,7 @@ class Sum:
     """Σ weight × value, in float64."""
     weight: float
     saturated: int
-    """How many members lowered their weight to fit the grid."""
+    """How many members scaled a tensor down to fit the grid."""
 
 
 @dataclass(frozen=True)
@@ -63,24 +63,24 @@ class Grid:
     def encode(self, values: Mapping[str, torch.Tensor], weight: float) -> Vector:
         """Rounds weight × values to the grid.
 
-        A member may fill only its own part of the range. One that would not fit lowers its weight and says so, which
-        leaves its values, and so the meaning of the mean, intact.
+        A member may fill only its own part of the range. A tensor that would not fit is scaled down, and the member says
+        so. Its weight and other tensors stay whole, or a server could choose a grid that silences all but one member.
         """
-        fitting = weight
-        for slot in self.slots:
-            if peak := magnitude(values[slot.name]):
-                fitting = min(fitting, self._limit(slot) / peak)
+        saturated = False
         words = np.empty(self.length, dtype=np.uint32)
         wide = []
         for slot, start in self._places():
             flat = values[slot.name].detach().reshape(-1)
+            peak = magnitude(flat)
+            fitting = min(weight, self._limit(slot) / peak) if peak else weight
+            saturated |= fitting < weight
             if slot.exponent is None:
                 wide.append(flat.double().numpy() * fitting)
                 continue
             for offset in range(0, slot.size, _CHUNK):
                 part = flat[offset : offset + _CHUNK].double().numpy() * math.ldexp(fitting, -slot.exponent)
                 words.view(np.int32)[start + offset :][: len(part)] = np.rint(part)
-        words[self.narrow :] = _to_limbs(np.concatenate([*wide, [fitting, fitting < weight]])).ravel()
+        words[self.narrow :] = _to_limbs(np.concatenate([*wide, [weight, saturated]])).ravel()
         return Vector(words, self.narrow)
 
     def decode(self, words: Words) -> Sum:

@@ -103,14 +103,14 @@ def test_the_range_adapts_to_the_rows_and_the_values(hidden, rows, values, mean)
     assert rig.moved == pytest.approx(mean, rel=1e-7, abs=1e-15)
 
 
-def test_a_newcomer_too_large_for_a_kept_grid_lowers_its_weight_and_is_reported():
+def test_a_newcomer_too_large_for_a_kept_grid_is_scaled_down_and_is_reported():
     rig = Rig(make_plan(SCALED), clients=4, weights=(1, 1, 1, 1_000_000), fill=(1, 1, 1, 20))
     absent, short = silent_from(m.Ready, {"c3"}), silent_from(m.Upload, {"c0"})
     rig.play(lambda name, reply: absent(name, reply) and short(name, reply))
     assert (rig.record.retries, rig.record.clients, rig.record.saturated) == (1, 4, 1)
-    assert any("lowered their weight" in notice for notice in rig.notices)
+    assert any("scaled values down" in notice for notice in rig.notices)
     assert {request.tag.attempt for _, request in rig.sent if request.tag.sum == "scale"} == {1}
-    assert ((rig.moved > 1) & (rig.moved < 20)).all()
+    assert ((rig.moved > 0) & (rig.moved < 20)).all()
 
 
 def test_values_and_weights_travel_masked():

@@ -41,11 +41,21 @@ def test_a_grid_set_from_the_summed_magnitudes_fits_everyone_to_half_a_step_each
 
 @seeded
 @given(st.integers(1, 40), st.sampled_from([None, -20, 0, 30]), st.floats(1e33, 1e38))
-def test_a_cohort_that_all_overflow_lower_their_weights_and_keep_their_mean(members, exponent, value):
+def test_a_cohort_that_all_overflow_fills_the_range_without_wrapping_and_says_so(members, exponent, value):
     value = value if exponent is None else value * 1e-23 * 2.0**exponent
     total = add_up([(value, 1000)] * members, exponent)
-    assert total.saturated == members
-    assert (total.values["x"] / total.weight).tolist() == pytest.approx([value, -value], rel=1e-7)
+    assert (total.saturated, total.weight) == (members, 1000 * members)
+    full = 2.0**110 if exponent is None else 2.0 ** (31 + exponent)
+    assert total.values["x"].tolist() == pytest.approx([full, -full], rel=1e-7)
+
+
+def test_a_grid_far_too_fine_for_one_tensor_silences_nobody_in_the_others():
+    grid = Grid((Slot("bait", (1,), -150), Slot("rest", (1,), -10)), 3)
+    total = grid.zeros()
+    for bait, rest, weight in [(0.0, 1.0, 7), (0.5, 2.0, 11), (0.25, 4.0, 13)]:
+        total.add(grid.encode({"bait": torch.tensor([bait]), "rest": torch.tensor([rest])}, weight).words())
+    opened = grid.decode(total.words())
+    assert (float(opened.values["rest"]), opened.weight, opened.saturated) == (7 + 22 + 52, 31, 2)
 
 
 def test_mixed_slots_keep_their_names_shapes_and_order_of_entries():
