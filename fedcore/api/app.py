@@ -68,6 +68,10 @@ class ClientApp(Options):
         """Values for `[train]` keys that the job leaves out."""
         return {}
 
+    def reads(self) -> Sequence[str] | None:
+        """Every column that `load` uses, for a client's policy and its owner; None if the data has no columns."""
+        return None
+
     def load_by(self, path: Path, column: str) -> Mapping[str, Data]:
         """For `simulation.split_by`: reads one file as a client for each value of a column."""
         raise InputError(

@@ -1,7 +1,9 @@
 """The terminal. Results go to standard output, and everything else to standard error."""
 
+import io
 import logging
 import re
+import sys
 
 from rich.console import Console
 from rich.text import Text
@@ -21,10 +23,19 @@ def say(text: str, style: str = "") -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "dim")
+        say(self.format(record), "yellow" if record.levelno >= logging.WARNING else "dim")
 
 
 def log_to_console() -> None:
+    # On Windows, output sent to a file has an encoding with no ε.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     log = logging.getLogger("fedcore")
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
+
+
+def log_with_times() -> None:
+    """For commands that run for days."""
+    for handler in logging.getLogger("fedcore").handlers:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))

@@ -8,21 +8,13 @@ from typing import Annotated
 
 import typer
 
+from fedcore.cli import client, server
+from fedcore.cli.arguments import JobArgument, ResumeOption, SetOption, command_group
 from fedcore.cli.console import log_to_console, say
 
-app = typer.Typer(
-    help="Federated learning with secure aggregation and differential privacy.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-JobArgument = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
-SetOption = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job option, as in train.lr=0.05.")
-]
-ResumeOption = Annotated[bool, typer.Option("--resume", help="Carry on from the run folder's checkpoint.")]
+app = command_group("Federated learning with secure aggregation and differential privacy.")
+app.add_typer(server.app, name="server")
+app.add_typer(client.app, name="client")
 
 
 @app.command()

@@ -1,6 +1,9 @@
 """`fedcore simulate`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -10,7 +13,8 @@ from fedcore.api.jobfile import parse_value
 from fedcore.cli import console
 from fedcore.cli.closing import print_closing
 from fedcore.cli.progress import show_progress
-from fedcore.simulation.run import run
+from fedcore.simulation.run import Run, run
+from fedcore.storage.journal import Progress
 from fedcore.storage.runs import CHECKPOINT
 
 INTERRUPTED = 130
@@ -26,14 +30,26 @@ def load_job(path: Path, assignments: list[str] | None) -> Job:
     return Job.load(path, overrides)
 
 
-def run_simulation(job: Job, out: Path | None, baselines: bool, resume: bool) -> None:
+def run_simulation(job: Job, out: Path | None, baselines: bool, resume: bool) -> Run:
+    with following(out) as progress:
+        result = run(job, out, baselines, resume, progress)
+    print_result(result.summary, out)
+    return result
+
+
+@contextmanager
+def following(out: Path | None) -> Iterator[Progress]:
+    """Shows a run's progress, and ends the command cleanly on Ctrl-C or SIGTERM."""
     try:
         with show_progress() as progress:
-            result = run(job, out, baselines, resume, progress)
+            yield progress
     except KeyboardInterrupt:
         saved = out is not None and (out / CHECKPOINT).exists()
         console.say("Stopped. Run the same command with --resume to carry on." if saved else "Stopped.")
         raise typer.Exit(INTERRUPTED) from None
-    print_closing(result.summary)
+
+
+def print_result(summary: dict[str, Any], out: Path | None) -> None:
+    print_closing(summary)
     if out:
         console.out.print(console.plain(f"The model and its metrics are in {out}"), soft_wrap=True)

@@ -35,6 +35,7 @@ REASONS: dict[str, str] = {
     "refused": "refused the request as unsafe",
     "lost_place": "lost track of the round",
     "silent": "no answer in time",
+    "left": "withdrawn or revoked",
     "malformed": "a malformed answer",
 }
 

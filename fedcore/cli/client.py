@@ -1,0 +1,136 @@
+"""`fedcore client ...`."""
+
+import json
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedcore.cli.arguments import JsonOption, command_group
+from fedcore.cli.console import err, log_with_times, out, plain, say
+
+app = command_group("Take part in a federation, on your own terms.")
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The client's folder.")]
+
+
+@app.command()
+def join(
+    folder: Folder,
+    token: Annotated[str, typer.Argument(metavar="TOKEN", help="The invitation, or - to read it from standard input.")],
+    data: Annotated[Path, typer.Option(metavar="PATH", help="What the client app reads.")],
+    max_epsilon: Annotated[float | None, typer.Option(metavar="E", help="The data's total privacy budget.")] = None,
+    auto_approve: Annotated[bool, typer.Option("--auto-approve", help="Accept jobs that fit the policy.")] = False,
+) -> None:
+    """Make a client's folder, keys and policy, and enrol with the server."""
+    from fedcore.network.client import joining
+    from fedcore.network.client.home import POLICY
+
+    home = joining.join(folder, sys.stdin.read(1 << 16) if token == "-" else token, data, max_epsilon, auto_approve)
+    policy = home.policy()
+    say(f"Joined {home.settings.address} as {home.settings.name}. Your policy is {folder / POLICY}")
+    if policy.budget.epsilon is None:
+        say("It sets no privacy budget, so jobs without differential privacy are allowed.")
+    if policy.jobs.auto_approve:
+        say("It accepts new peers without asking, so it trusts the server not to invent any.")
+    say(f"Next: fedcore client run {shlex.quote(str(folder))}")
+
+
+@app.command()
+def run(
+    folder: Folder,
+    once: Annotated[bool, typer.Option("--once", help="Exit after one job ends or is refused.")] = False,
+) -> None:
+    """Connect to the server, and take part in the jobs that the policy and the owner allow."""
+    from fedcore.cli.simulate import INTERRUPTED
+    from fedcore.network.client.home import ClientHome
+    from fedcore.network.client.service import Service
+
+    log_with_times()
+    attended = sys.stdin is not None and sys.stdin.isatty() and err.is_terminal
+    with suppress(KeyboardInterrupt):
+        Service(ClientHome(folder), once, _confirm if attended else None).run()
+        return
+    say("Stopped. Run the same command to carry on.")
+    raise typer.Exit(INTERRUPTED if once else 0)
+
+
+@app.command()
+def approve(
+    folder: Folder,
+    code: Annotated[str | None, typer.Argument(metavar="[CODE]", help="The job's code, to approve unasked.")] = None,
+    reject: Annotated[bool, typer.Option("--reject", help="Say no.")] = False,
+) -> None:
+    """Read the job that is waiting for your approval, and answer."""
+    from fedcore.api.errors import InputError
+    from fedcore.network.client.home import ClientHome, OwnersAnswer
+
+    home = ClientHome(folder)
+    pending = home.pending()
+    if pending is None:
+        raise InputError(
+            f"{folder}: no job is waiting for approval.\nA job shows here once `fedcore client run` is offered it."
+        )
+    if code not in (None, pending.code):
+        raise InputError(
+            f'{folder}: the job that is waiting does not have the code "{code}".\nLeave the code out to read it.'
+        )
+    approved = not reject and (code is not None or _confirm(pending.description))
+    home.answer(OwnersAnswer(pending.terms, approved))
+    say("Approved, for one run." if approved else "Rejected.")
+
+
+@app.command()
+def withdraw(folder: Folder) -> None:
+    """Leave the run under way, for good. What has been sent already cannot be taken back."""
+    from fedcore.api.errors import InputError
+    from fedcore.network.client.home import ClientHome
+
+    if not ClientHome(folder).withdraw():
+        raise InputError(
+            f"{folder}: this client is in no unfinished run.\nTo take no more jobs, stop `fedcore client run`."
+        )
+    say("Withdrawn. The client sends nothing more for this run.")
+
+
+@app.command()
+def ledger(folder: Folder, as_json: JsonOption = False) -> None:
+    """Show the privacy budget, and everything that has left."""
+    from fedcore.cli.statements import print_ledger
+    from fedcore.network.client.home import ClientHome
+
+    home = ClientHome(folder)
+    statement = home.ledger(home.policy()).statement()
+    if as_json:
+        print(json.dumps(statement, indent=2))
+    else:
+        print_ledger(statement)
+
+
+@app.command()
+def roster(folder: Folder) -> None:
+    """Show the fingerprint of the last roster accepted, to compare with the other clients' owners."""
+    from fedcore.network.client.home import ClientHome
+    from fedcore.network.roster import fingerprint
+
+    trust = ClientHome(folder).trust()
+    if trust.roster:
+        keys = {name: bytes.fromhex(trust.peers[name]) for name in trust.roster}
+        out.print(plain(f"{fingerprint(keys)}\n{', '.join(trust.roster)}"), soft_wrap=True)
+    else:
+        say("No roster is pinned yet. The first job that this client accepts pins one.")
+
+
+def _confirm(description: str) -> bool:
+    from fedcore.api.errors import InputError
+
+    err.print(plain(f"\n{description}\n"))
+    while True:
+        err.print("Take part? [yes/no] ", end="")
+        if not (line := sys.stdin.readline()):
+            raise InputError("\nNo answer was given.\nType yes or no, or give `fedcore client approve` the job's code.")
+        if (answer := line.strip().lower()) in ("y", "yes", "n", "no"):
+            return answer.startswith("y")

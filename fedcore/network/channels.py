@@ -1,0 +1,87 @@
+"""Addresses, and the gRPC settings of both ends."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+
+import grpc
+
+from fedcore.api.errors import InputError
+from fedcore.network.frames import CHUNK
+
+KEEPALIVE_SECONDS = 20.0
+LARGEST_FRAME = 16 * CHUNK
+"""An offer, with its job and roster, travels in one frame. Only a server may send one this large."""
+
+Settings = list[tuple[str, int | str]]
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """In PEM."""
+
+    authority: bytes
+    key: bytes
+    certificate: bytes
+
+
+def host_of(address: str, option: str = "address") -> str:
+    match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_][A-Za-z0-9_.-]{0,252})):([0-9]{1,5})", address)
+    if match is None or not 0 < int(match[3]) < 2**16:
+        raise InputError(f'{option}: "{address}" is not HOST:PORT.\nWrite it as in fl.example.org:8443 or [::1]:8443.')
+    return match[1] or match[2]
+
+
+def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def server_settings(keepalive: float = KEEPALIVE_SECONDS) -> Settings:
+    return [
+        *_keepalive(keepalive),
+        # Under the clients' interval, or the server would hang up on them for pinging too often.
+        ("grpc.http2.min_ping_interval_without_data_ms", int(keepalive * 250)),
+        # Otherwise a second server could share the port without a word.
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", CHUNK + 1024),
+        ("grpc.max_concurrent_streams", 8),
+    ]
+
+
+def client_settings(host: str, keepalive: float = KEEPALIVE_SECONDS) -> Settings:
+    ip = ip_of(host)
+    loopback = ip.is_loopback if ip else host.lower() == "localhost"
+    return [
+        *_keepalive(keepalive),
+        # gRPC honours https_proxy and no_proxy, but would send loopback through the proxy too.
+        ("grpc.enable_http_proxy", int(not loopback)),
+        ("grpc.max_receive_message_length", LARGEST_FRAME),
+        # A new channel must really dial again, and must not keep sent chunks in case it has to.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_retries", 0),
+        ("grpc.service_config_disable_resolution", 1),
+    ]
+
+
+def dial(
+    address: str, server_name: str, credentials: Credentials, keepalive: float = KEEPALIVE_SECONDS
+) -> grpc.Channel:
+    """`server_name` is the host in the server's certificate, which a tunnel's address may not be."""
+    host = host_of(address)
+    settings = client_settings(host, keepalive)
+    if host != server_name:
+        settings.append(("grpc.ssl_target_name_override", server_name))
+    tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
+    return grpc.secure_channel(f"dns:///{address}", tls, settings)
+
+
+def _keepalive(seconds: float) -> Settings:
+    return [
+        ("grpc.keepalive_time_ms", int(seconds * 1000)),
+        ("grpc.keepalive_timeout_ms", int(seconds * 2000)),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]

@@ -1,0 +1,86 @@
+"""A job on offer: reading it safely, and putting it to the client's owner."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import ValidationError
+
+from fedcore.api import jobfile
+from fedcore.api.errors import InputError
+from fedcore.api.job import Job
+from fedcore.api.plugins import name_of
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.client.home import Trust
+from fedcore.network.roster import fingerprint, is_name
+from fedcore.privacy import disclosure
+from fedcore.privacy.budget import Budget
+from fedcore.privacy.composition import Spend
+from fedcore.privacy.policy import Policy, Refusal
+from fedcore.secagg.keys import digest
+
+
+@dataclass(frozen=True)
+class Proposal:
+    job: Job
+    run: bytes
+    nonce: bytes
+    roster: dict[str, bytes]
+
+    @classmethod
+    def read(cls, offer: wire.Offer, name: str, identity: bytes) -> Self:
+        """Raises `Refusal`. Nothing that the job names is loaded unless it is an installed entry point."""
+        roster = dict(sorted(offer.roster.items()))
+        if roster.get(name) != identity:
+            raise Refusal("roster", "The roster does not list this client with its own key.")
+        if not all(map(is_name, roster)) or len({key for key in roster.values() if len(key) == 32}) < len(roster):
+            raise Refusal("roster", "The roster has a malformed name or key, or one key twice.")
+        try:
+            table = jobfile.parse(offer.job, "The job")
+            table.pop("simulation", None)
+            return cls(Job.model_validate(table, context={"folder": None}), offer.run, offer.nonce, roster)
+        except ValidationError as error:
+            raise Refusal("cannot_run", jobfile.explain(error, "The job")) from None
+        except InputError as error:
+            raise Refusal("cannot_run", str(error)) from None
+
+    @property
+    def terms(self) -> str:
+        """What an owner's answer is tied to. It leaves out the nonce, so the answer outlasts a server's restart."""
+        return digest("terms", jobfile.dumps(self.job), sorted(self.roster.items())).hex()
+
+    @property
+    def spend(self) -> Spend | None:
+        """The cost of the whole job."""
+        if self.job.privacy is None:
+            return None
+        budget = Budget.divide(self.job.privacy, rounds=1, evaluations=1, has_statistics=False)
+        return Spend(budget.evaluation.test, budget.order, budget.delta)
+
+    def changed_peers(self, trust: Trust, own_name: str) -> list[str]:
+        others = (name for name in self.roster if name != own_name and name in trust.peers)
+        return [name for name in others if trust.peers[name] != self.roster[name].hex()]
+
+    def describe(self, policy: Policy, spent: float, trust: Trust, own_name: str) -> str:
+        job, budget = self.job, policy.budget.epsilon
+        lines = [
+            f'The server offers the job {job.name!r}, which trains a model with "{name_of(job.strategy)}".',
+            "",
+            f'It would use the data set "{policy.data.name}" ({policy.data.path}).',
+            disclosure.what_is_read(job),
+            "",
+            "What would leave this client:",
+            *(f"  - {release}" for release in disclosure.what_leaves(job)),
+            *disclosure.what_protects_it(job),
+        ]
+        if job.privacy:
+            limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
+            lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {spent:.3g}, {limit}.")
+        lines += ["", f"The clients: {', '.join(self.roster)}."]
+        if trust.peers and (new := [name for name in self.roster if name not in trust.peers]):
+            lines.append(f"NEW since the last job: {', '.join(new)}.")
+        if changed := self.changed_peers(trust, own_name):
+            lines.append(f"CHANGED KEY: {', '.join(changed)}. Ask them whether they replaced it.")
+        lines.append(f"The roster's fingerprint is {fingerprint(self.roster)}.")
+        if any(trust.peers.get(name) != key.hex() for name, key in self.roster.items()):
+            lines.append("Compare it with the other clients' owners, outside fedcore: a server could invent peers.")
+        return "\n".join(lines)

@@ -1,0 +1,193 @@
+"""A client's folder: its keys, its policy, the peers it has pinned, and a folder for each run that it joined."""
+
+import json
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+from pydantic import BaseModel
+
+from fedcore.api import jobfile
+from fedcore.api.errors import FedcoreError, InputError
+from fedcore.network import certificates, keyfiles
+from fedcore.network.channels import Credentials
+from fedcore.privacy.policy import Allowance, DataSet, Policy, Rules
+from fedcore.secagg.keys import Identity
+from fedcore.storage.homes import Home
+from fedcore.storage.ledger import Ledger
+from fedcore.storage.runs import JOB, MODEL
+
+SETTINGS, POLICY, LEDGER = "client.json", "policy.toml", "ledger.sqlite"
+AUTHORITY, CERTIFICATE, TLS_KEY, IDENTITY_KEY = "ca.crt", "tls.crt", "tls.key", "identity.key"
+_TRUST, _PENDING, _ANSWER = "roster.json", "pending.json", "answer.json"
+_PROBLEM, _WITHDRAWN = "last-problem.txt", "withdrawn"
+
+REJOIN = "Ask the coordinator for a new invitation, and join again with this folder: its policy and ledger stay."
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    address: str
+    server_name: str
+
+
+@dataclass(frozen=True)
+class Trust:
+    """What the owner has consented to."""
+
+    peers: dict[str, str] = field(default_factory=dict)
+    """Each pinned identity key, in hexadecimal."""
+    roster: list[str] = field(default_factory=list)
+    """The names on the last roster accepted."""
+    refusals_seen: int = 0
+    """How many refusals about the data the ledger held when a person last approved a job."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The job that is waiting for the owner."""
+
+    terms: str
+    """A hash of the job and the roster."""
+    description: str
+
+    @property
+    def code(self) -> str:
+        """Long enough that a server cannot find another job with the same one."""
+        return self.terms[:32]
+
+
+@dataclass(frozen=True)
+class OwnersAnswer:
+    terms: str
+    approved: bool
+
+
+class ClientHome(Home):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if not (path / SETTINGS).is_file():
+            raise InputError(f"{path}: this is not a client's folder.\nMake one with `fedcore client join`.")
+        self.settings = self.read_record(SETTINGS, Settings, REJOIN)
+        self.authority = keyfiles.read_certificate(self, AUTHORITY, REJOIN)
+
+    def policy(self) -> Policy:
+        """Read anew each time, so that an edit needs no restart."""
+        return jobfile.load(Policy, self.path / POLICY, {})
+
+    def ledger(self, policy: Policy) -> Ledger:
+        return open_ledger(policy, self.settings.name, self.authority)
+
+    def identity(self) -> Identity:
+        return keyfiles.read_key(self, IDENTITY_KEY, Identity, REJOIN)  # type: ignore[type-abstract]
+
+    def certificate(self) -> x509.Certificate:
+        certificate = keyfiles.read_certificate(self, CERTIFICATE, REJOIN)
+        if not certificates.is_issued_by(certificate, self.authority):
+            raise InputError(f"{self.path / CERTIFICATE}: this certificate is from another federation.\n{REJOIN}")
+        if certificate.not_valid_after_utc < datetime.now(UTC):
+            raise InputError(f"{self.path / CERTIFICATE}: this certificate has expired.\n{REJOIN}")
+        return certificate
+
+    def renew(self, pem: bytes) -> None:
+        """Takes a newer certificate, unless it would lock the client out."""
+        with suppress(ValueError):
+            newer = x509.load_pem_x509_certificate(pem)
+            if (
+                certificates.is_issued_by(newer, self.authority)
+                and newer.public_key() == self.certificate().public_key()
+            ):
+                self.write(CERTIFICATE, certificates.pem(newer))
+
+    def credentials(self) -> Credentials:
+        key = keyfiles.read_key(self, TLS_KEY, certificates.Key, REJOIN)  # type: ignore[type-abstract]
+        certificate = self.certificate()
+        if certificate.public_key() != key.public_key():
+            raise InputError(f"{self.path / CERTIFICATE}: this certificate is not for the key beside it.\n{REJOIN}")
+        return Credentials(certificates.pem(self.authority), certificates.pem(key), certificates.pem(certificate))
+
+    def trust(self) -> Trust:
+        return (
+            self.read_record(_TRUST, Trust, "Restore it from a backup.") if (self.path / _TRUST).exists() else Trust()
+        )
+
+    def save_trust(self, trust: Trust) -> None:
+        self.write_record(_TRUST, trust)
+
+    def pending(self) -> Pending | None:
+        return self.read_record(_PENDING, Pending, "Delete it.") if (self.path / _PENDING).exists() else None
+
+    def ask_owner(self, pending: Pending) -> None:
+        self.write_record(_PENDING, pending)
+
+    def answer(self, answer: OwnersAnswer) -> None:
+        self.write_record(_ANSWER, answer)
+
+    def owners_answer(self, terms: str) -> bool | None:
+        if not (self.path / _ANSWER).exists():
+            return None
+        answer = self.read_record(_ANSWER, OwnersAnswer, "Delete it.")
+        return answer.approved if answer.terms == terms else None
+
+    def forget_question(self) -> None:
+        """An answer serves one run."""
+        for name in (_ANSWER, _PENDING):
+            (self.path / name).unlink(missing_ok=True)
+
+    def run_folder(self, run: bytes) -> Home:
+        return Home(self.path / "runs" / run.hex()[:32])
+
+    def has_withdrawn(self, run: bytes) -> bool:
+        return (self.run_folder(run).path / _WITHDRAWN).exists()
+
+    def withdraw(self) -> bool:
+        """Marks every run that was joined and has not completed, and says whether there was one."""
+        joined = [Home(job.parent) for job in self.path.glob(f"runs/*/{JOB}")]
+        unfinished = [run for run in joined if not any((run.path / name).exists() for name in (MODEL, _WITHDRAWN))]
+        for run in unfinished:
+            run.write(_WITHDRAWN, b"")
+        return bool(unfinished)
+
+    def keep_private(self, error: Exception) -> str:
+        """Puts an error that may quote the data into a file of the owner's, and returns what a log may say instead."""
+        text = f"{error}\n"
+        if error.__cause__ or not isinstance(error, FedcoreError):
+            text += "\n" + "".join(traceback.format_exception(error))
+        self.write(_PROBLEM, text.encode(errors="backslashreplace"))
+        return f"The details may quote the data, so they are kept out of this log: read {self.path / _PROBLEM}"
+
+
+def open_ledger(policy: Policy, name: str, authority: x509.Certificate) -> Ledger:
+    """Clients of several federations may share a ledger, and may share a name."""
+    return Ledger(policy, f"{name}@{certificates.key_id(certificates.key_of(authority)).hex()[:12]}")
+
+
+def draft_policy(data: dict[str, object], budget: dict[str, object], jobs: dict[str, object]) -> str:
+    """policy.toml, with each option under its description."""
+    header = (
+        "# This client's policy. It is yours: the server can neither read nor change it.\n"
+        "# It is read again whenever a job is offered, and before each piece of work.\nformat = 1\n"
+    )
+    tables = (("data", DataSet, data), ("budget", Allowance, budget), ("jobs", Rules, jobs))
+    return header + "".join(f"\n[{name}]\n" + "\n".join(_options(kind, given)) for name, kind, given in tables)
+
+
+_EXAMPLES = {
+    "epsilon": "3.0",
+    "apps": '["tabular"]',
+    "strategies": '["fedavg", "fedprox"]',
+    "columns": '["age", "sex", "outcome"]',
+    "app_options": '{ patient = "patient_id" }',
+}
+
+
+def _options(kind: type[BaseModel], given: dict[str, object]) -> Iterator[str]:
+    for name, option in kind.model_fields.items():
+        value = given.get(name, option.default)
+        line = f"# {name} = {_EXAMPLES[name]}" if value is None else f"{name} = {json.dumps(value, ensure_ascii=False)}"
+        yield f"# {option.description}\n{line}\n"

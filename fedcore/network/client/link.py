@@ -1,0 +1,138 @@
+"""A client's connection to the server. The client dials out; nothing listens on its side."""
+
+import queue
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from fedcore.api.errors import InputError, RunError
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.frames import PROTOCOL, SERVICE, BadFrame, Staging
+
+CALL_SECONDS = 30
+LARGEST_HEAD = 1 << 26
+LARGEST_TENSORS = 1 << 36
+_LONGEST_PAUSE = 10.0
+
+Incoming = wire.Welcome | wire.Offer | Staging | tuple[wire.Ending, Staging]
+
+
+class Unreachable(Exception):
+    """The connection failed in a way that may pass."""
+
+
+def pauses() -> Iterator[float]:
+    """Growing waits between tries, spread so that clients do not all come back at once."""
+    pause = 0.25
+    while True:
+        yield random.uniform(pause / 2, pause)
+        pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+
+@contextmanager
+def explained(address: str) -> Iterator[None]:
+    """Sorts gRPC's errors into refusals, which are final, and `Unreachable`."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        code, details = error.code(), (error.details() or "")[:500]
+        if code == grpc.StatusCode.PERMISSION_DENIED:
+            cure = "Ask the coordinator for a new invitation if this client should take part."
+            raise InputError(f"{address} turned this client away. {details}\n{cure}") from None
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            raise InputError(f"{address} does not speak protocol {PROTOCOL}.\nInstall matching releases.") from None
+        if "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification Check failed" in details:
+            raise InputError(
+                f"{address} has a certificate that this federation did not issue for it, so nothing was sent.\n"
+                "Check the address and this machine's clock, and exempt the address from any proxy that inspects TLS."
+            ) from None
+        raise Unreachable(details.rpartition("last error: ")[2] or code.name) from None
+
+
+def ask_for_certificate(channel: grpc.Channel, method: str, request: wire.Enrolment | wire.Renewal) -> bytes:
+    call: Any = channel.unary_unary(
+        f"/{SERVICE}/{method}", type(request).SerializeToString, wire.Certificate.FromString
+    )
+    return bytes(call(request, timeout=CALL_SECONDS).pem)
+
+
+class Link:
+    """One session. A thread reads it, so that the caller can also watch for its owner's word."""
+
+    def __init__(self, channel: grpc.Channel, name: str, folder: Path) -> None:
+        self._folder = folder
+        self._outbox: queue.Queue[Iterator[wire.Frame] | None] = queue.Queue()
+        self._inbox: queue.Queue[Incoming | Exception] = queue.Queue(maxsize=1)
+        self._closed = threading.Event()
+        self.say(wire.Frame(hello=wire.Hello(protocol=PROTOCOL, name=name)))
+        session: Any = channel.stream_stream(f"/{SERVICE}/Session", wire.Frame.SerializeToString, wire.Frame.FromString)
+        self._call = session(frame for frames in iter(self._outbox.get, None) for frame in frames)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def say(self, frame: wire.Frame) -> None:
+        self.send(iter([frame]))
+
+    def send(self, frames: Iterator[wire.Frame]) -> None:
+        self._outbox.put(frames)
+
+    def receive(self, seconds: float) -> Incoming | None:
+        try:
+            item = self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    def close(self, *, flush: bool) -> None:
+        """With `flush`, waits for the server to hang up, which it does once it has read everything."""
+        self._closed.set()
+        self._outbox.put(None)
+        if flush:
+            self._reader.join(CALL_SECONDS)
+        self._call.cancel()
+        self._reader.join()
+
+    def _read(self) -> None:
+        try:
+            for frame in self._call:
+                match frame.WhichOneof("kind"):
+                    case "parcel":
+                        self._put(self._stage(frame.parcel.head_size, frame.parcel.tensors_size))
+                    case "ending":
+                        self._put((frame.ending, self._stage(0, frame.ending.model_size)))
+                    case "welcome" | "offer" as kind:
+                        self._put(getattr(frame, kind))
+                    case _:
+                        raise BadFrame("a frame of that kind cannot come now")
+            self._put(Unreachable("the server closed the connection"))
+        except BadFrame as error:
+            self._put(Unreachable(f"the server broke the protocol: {error}"))
+        except OSError as error:
+            self._put(RunError(f"{self._folder}: cannot write ({error.strerror}).\nMake room, then start again."))
+        except Exception as error:
+            self._put(error)
+
+    def _stage(self, head: int, tensors: int) -> Staging:
+        if head > LARGEST_HEAD or tensors > LARGEST_TENSORS:
+            raise BadFrame(f"a message has more than {LARGEST_TENSORS >> 30} GiB")
+        staging = Staging(head, tensors, self._folder)
+        try:
+            while staging.missing:
+                staging.add(next(self._call, wire.Frame()))
+        except BaseException:
+            staging.discard()
+            raise
+        return staging
+
+    def _put(self, item: Incoming | Exception) -> None:
+        while not self._closed.is_set():
+            with suppress(queue.Full):
+                return self._inbox.put(item, timeout=0.1)
+        return None

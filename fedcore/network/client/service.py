@@ -1,0 +1,201 @@
+"""`fedcore client run`: stays connected, weighs each job on offer, and keeps the models that come of them."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedcore.api.errors import FedcoreError, InputError, RunError
+from fedcore.engine import messages as m
+from fedcore.engine.codec import Malformed
+from fedcore.network import certificates, channels, frames
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.client import link
+from fedcore.network.client.admission import admit
+from fedcore.network.client.consent import Proposal
+from fedcore.network.client.home import CERTIFICATE, ClientHome, OwnersAnswer, Pending
+from fedcore.network.client.participation import Participation
+from fedcore.privacy.policy import Refusal
+from fedcore.storage.runs import JOB, MODEL, SUMMARY
+
+log = logging.getLogger("fedcore")
+
+_TICK = 0.25
+_RENEWAL_CHECK_SECONDS = 86_400
+
+Prompt = Callable[[str], bool]
+"""Shows a person a job's description, and returns their answer."""
+
+
+@dataclass
+class _JobOver(Exception):
+    error: FedcoreError | None
+
+
+class Service:
+    def __init__(self, home: ClientHome, once: bool, prompt: Prompt | None) -> None:
+        self._home, self._once, self._prompt = home, once, prompt
+        self._public_key = home.identity().public_key().public_bytes_raw()
+        self._link: link.Link
+        self._part: Participation | None = None
+        self._awaiting: Proposal | None = None
+        """A job that the owner's answer could still let in."""
+        self._shown, self._welcomed = "", False
+
+    def run(self) -> None:
+        """Returns only with `once`: when a job has completed. A refused or failed one then raises."""
+        home = self._home
+        home.ledger(home.policy()).epsilon_spent()  # A broken policy or ledger should show now, not when a job comes.
+        with home.running("client"):
+            pauses, problem = link.pauses(), ""
+            while True:
+                self._welcomed = False
+                try:
+                    self._connect()
+                except _JobOver as over:
+                    if over.error:
+                        raise over.error from None
+                    return
+                except link.Unreachable as error:
+                    if self._welcomed:
+                        pauses, problem = link.pauses(), ""
+                    if str(error) != problem:
+                        log.warning("No connection to %s (%s). Trying again.", home.settings.address, error)
+                    problem = str(error)
+                    time.sleep(next(pauses))
+
+    def _connect(self) -> None:
+        home, settings = self._home, self._home.settings
+        with (
+            link.explained(settings.address),
+            channels.dial(settings.address, settings.server_name, home.credentials()) as channel,
+        ):
+            self._link, flush, renewal = link.Link(channel, settings.name, home.path), False, 0.0
+            try:
+                while True:
+                    if self._welcomed and time.monotonic() > renewal:
+                        renewal = time.monotonic() + _RENEWAL_CHECK_SECONDS
+                        if certificates.is_due(home.certificate()):
+                            home.renew(link.ask_for_certificate(channel, "Renew", wire.Renewal()))
+                            log.info("Renewed %s.", home.path / CERTIFICATE)
+                    self._handle(self._link.receive(_TICK))
+            except _JobOver:
+                flush = True
+                raise
+            finally:
+                self._link.close(flush=flush)
+
+    def _handle(self, incoming: link.Incoming | None) -> None:
+        match incoming:
+            case wire.Welcome():
+                log.info("Connected to %s as %s.", self._home.settings.address, self._home.settings.name)
+                self._welcomed, self._awaiting = True, None
+            case wire.Offer():
+                self._consider(incoming)
+            case frames.Staging():
+                self._answer(incoming)
+            case (ending, model):
+                self._conclude(ending, model)
+            case None if self._awaiting and self._home.owners_answer(self._awaiting.terms) is not None:
+                self._decide(self._awaiting)
+            case None if self._part and self._home.has_withdrawn(self._part.proposal.run):
+                self._decide(self._part.proposal)
+
+    def _consider(self, offer: wire.Offer) -> None:
+        try:
+            proposal = Proposal.read(offer, self._home.settings.name, self._public_key)
+        except Refusal as refusal:
+            self._refuse(offer.run, "the job", refusal)
+        else:
+            self._decide(proposal)
+
+    def _decide(self, proposal: Proposal) -> None:
+        self._awaiting, run = None, proposal.run
+        try:
+            # After a reconnection the engine must stay, for it holds the secrets of the sum under way.
+            if not (self._part and self._part.proposal == proposal and not self._home.has_withdrawn(run)):
+                self._leave()
+                self._part = admit(self._home, proposal, lambda pending: self._ask(run, pending))
+        except Refusal as refusal:
+            pending = self._home.pending()
+            self._awaiting = proposal if pending and pending.terms == proposal.terms else None
+            if self._awaiting and self._home.owners_answer(proposal.terms) is not None:
+                self._awaiting = None
+            self._refuse(run, f"the job {proposal.job.name!r}", refusal)
+            return
+        if self._part is None:
+            self._awaiting = proposal
+        else:
+            log.info("Taking part in the job %r.", proposal.job.name)
+            self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.ACCEPTED)))
+
+    def _ask(self, run: bytes, pending: Pending) -> None:
+        self._home.ask_owner(pending)
+        self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.UNDECIDED)))
+        if self._prompt:
+            self._home.answer(OwnersAnswer(pending.terms, self._prompt(pending.description)))
+        elif pending.terms != self._shown:
+            cure = f"To answer, run `fedcore client approve {self._home.path}`. The job's code is {pending.code}."
+            log.warning("%s\n%s", pending.description, cure)
+            self._shown = pending.terms
+
+    def _answer(self, staged: frames.Staging) -> None:
+        if self._part is None:
+            staged.discard()
+            return
+        proposal = self._part.proposal
+        try:
+            for reply in self._part.answer(m.decode_request(staged.take())):
+                self._link.send(frames.parcel(m.encode(reply)))
+        except Malformed as error:
+            log.warning("Ignored a message from the server: %s.", error)
+        except Refusal as refusal:
+            self._leave()
+            self._refuse(proposal.run, f"to go on with the job {proposal.job.name!r}", refusal)
+
+    def _refuse(self, run: bytes, what: str, refusal: Refusal) -> None:
+        self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.REFUSED, reason=refusal.code)))
+        self._finish(InputError(f"Refused {what}. {refusal.detail}"))
+
+    def _conclude(self, ending: wire.Ending, model: frames.Staging) -> None:
+        folder = self._home.run_folder(ending.run)
+        joined = (folder.path / JOB).exists()
+        waited_for = self._awaiting is not None and self._awaiting.run == ending.run
+        error: FedcoreError | None = None
+        if ending.completed and joined:
+            folder.write(MODEL, model.take().tensors)
+            folder.write(SUMMARY, _tidy(ending.summary))
+            log.info("The run is complete. Its model is in %s", folder.path)
+        else:
+            model.discard()
+            error = (RunError if joined else InputError)(f"The server has ended the run: {ending.summary[:200]!r}")
+        if ending.completed:
+            self._link.say(wire.Frame(receipt=wire.Receipt(run=ending.run)))
+        if waited_for:
+            self._awaiting = None
+        if joined:
+            self._home.ledger(self._home.policy()).close(ending.run)
+        if self._part and self._part.proposal.run == ending.run:
+            self._part = None
+        if (joined or waited_for) and not ending.more_to_come:
+            self._finish(error)
+
+    def _leave(self) -> None:
+        if self._part:
+            self._part.close()
+        self._part = None
+
+    def _finish(self, error: FedcoreError | None) -> None:
+        if self._once:
+            raise _JobOver(error)
+        if error:
+            log.warning("%s", error)
+
+
+def _tidy(summary: str) -> bytes:
+    """The server's summary as a file. Whatever it sent, the file is JSON."""
+    try:
+        return json.dumps(json.loads(summary), indent=2).encode() + b"\n"
+    except (ValueError, RecursionError):
+        return b'{"format": 1, "status": "completed"}\n'

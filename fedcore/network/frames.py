@@ -1,0 +1,58 @@
+"""Cuts large messages into chunks, and puts them together again."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fedcore.engine.codec import Encoded
+from fedcore.network import wire_pb2 as wire
+
+PROTOCOL = 1
+SERVICE = "fedcore.v1.Federation"
+CHUNK = 1 << 20
+_IN_MEMORY = 1 << 20
+
+
+class BadFrame(Exception):
+    """The peer broke the framing or a limit."""
+
+
+def parcel(encoded: Encoded) -> Iterator[wire.Frame]:
+    yield wire.Frame(parcel=wire.Parcel(head_size=len(encoded.head), tensors_size=len(encoded.tensors)))
+    yield from _chunks(encoded)
+
+
+def _chunks(parts: Iterable[bytes]) -> Iterator[wire.Frame]:
+    for part in parts:
+        for start in range(0, len(part), CHUNK):
+            yield wire.Frame(chunk=part[start : start + CHUNK])
+
+
+class Staging:
+    """Chunks as they arrive. All but small messages wait in a nameless file, which not even a crash leaves behind."""
+
+    def __init__(self, head_size: int, tensors_size: int, folder: Path) -> None:
+        self.size = self.missing = head_size + tensors_size
+        self._head_size = head_size
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder))  # noqa: SIM115
+
+    def add(self, frame: wire.Frame) -> None:
+        chunk = frame.chunk
+        if not 0 < len(chunk) <= self.missing:
+            raise BadFrame("a message is longer or shorter than it was announced to be")
+        self._file.write(chunk)
+        self.missing -= len(chunk)
+        if not self.missing:
+            self._file.flush()
+
+    def take(self) -> Encoded:
+        """The whole message, once."""
+        with self._file:
+            self._file.seek(0)
+            return Encoded(self._file.read(self._head_size), self._file.read())
+
+    def discard(self) -> None:
+        try:
+            self._file.close()
+        except OSError:
+            return  # Closing flushes, which fails again on a full disk; the file is gone all the same.

@@ -1,0 +1,113 @@
+"""Drives the server's engine with the messages of real clients and a real clock."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from fedcore.engine import messages as m
+from fedcore.engine.codec import Encoded, Malformed
+from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer, Send, ServerEffect, Wait
+from fedcore.engine.plan import Plan
+from fedcore.engine.server import Server
+from fedcore.network import frames
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.server.lobby import TICK, Lobby
+from fedcore.network.server.sessions import Disconnected, Limits
+from fedcore.storage.runs import Traffic
+
+log = logging.getLogger("fedcore")
+
+GRACE_SECONDS = 30.0
+"""How long a round waits for a client that has lost its connection, if it can do without."""
+
+
+def limits_for(plan: Plan, clients: int) -> Limits:
+    """Room for the job's largest honest message, and little more."""
+    layouts = [plan.layout(name) for name in ("update", "scale", *plan.surveys)]  # type: ignore[arg-type]
+    words = max(layout.grid(1, (0,) * len(layout.scaled)).length for layout in layouts)
+    return Limits(head=4096 + 512 * clients, tensors=4096 + 4 * words)
+
+
+class Driver:
+    def __init__(self, lobby: Lobby, plan: Plan, server: Server, clients: list[str], traffic: Traffic) -> None:
+        self._lobby, self._server, self._clients, self._traffic = lobby, server, clients, traffic
+        self._smallest, self._grace = plan.smallest, min(GRACE_SECONDS, plan.job.cohort.timeout)
+        self._deadline = self._next_review = 0.0
+        self._encoded: tuple[m.Request, Encoded] | None = None
+
+    def run(self) -> Iterator[SaveServer | RoundEnded | RunEnded]:
+        """Yields what must be stored, and goes no further until it has been."""
+        effects = deque(self._server.start())
+        while True:
+            match effect := effects.popleft() if effects else None:
+                case None:
+                    effects += self._listen()
+                case Send():
+                    self._send(effect.requests)
+                case Wait():
+                    self._deadline, self._next_review = time.monotonic() + effect.seconds, 0.0
+                case Notice():
+                    log.info("%s", effect.text)
+                case RunEnded():
+                    yield effect
+                    return
+                case _:
+                    self._encoded = None
+                    yield effect
+
+    def _listen(self) -> list[ServerEffect]:
+        now = time.monotonic()
+        if now >= self._deadline:
+            return self._server.time_out()
+        if now >= self._next_review:
+            self._next_review = now + TICK
+            self._lobby.update(bytes_up=self._traffic.bytes_up, bytes_down=self._traffic.bytes_down)
+            if effects := self._stop_waiting_for_the_absent():
+                return effects
+        event = self._lobby.next()
+        if event is None:
+            return []
+        name = event.client
+        match event.what:
+            case frames.Staging():
+                return self._receive(name, event.what)
+            case Disconnected(rejected=True):
+                return self._server.give_up(name, "malformed")
+            case wire.Decision() if name in self._lobby.ready:
+                if name not in self._clients:
+                    self._lobby.end(event.what.run, {name}, "The run has started without this client.")
+                elif request := self._server.outstanding(name):
+                    self._send({name: request})
+        return []
+
+    def _receive(self, name: str, staged: frames.Staging) -> list[ServerEffect]:
+        self._traffic.bytes_up += staged.size
+        try:
+            reply = m.decode_reply(staged.take())
+        except Malformed as error:
+            log.warning("A message from %s was rejected: %s.", name, error)
+            return self._server.give_up(name, "malformed")
+        return self._server.receive(name, reply)
+
+    def _send(self, requests: Mapping[str, m.Request]) -> None:
+        for name, request in requests.items():
+            if name in self._lobby.ready:
+                if self._encoded is None or self._encoded[0] is not request:
+                    self._encoded = request, m.encode(request)
+                self._traffic.bytes_down += self._encoded[1].size
+                self._lobby.gateway.send(name, frames.parcel(self._encoded[1]), request=True)
+
+    def _stop_waiting_for_the_absent(self) -> list[ServerEffect]:
+        lobby = self._lobby
+        # With too few present, giving up early would only burn through the retries.
+        can_go_on = sum(name in lobby.ready for name in self._clients) >= self._smallest
+        effects: list[ServerEffect] = []
+        for name in self._clients:
+            if lobby.is_out(name):
+                effects = self._server.give_up(name, "left")
+            elif can_go_on and lobby.away_for(name) > self._grace:
+                effects = self._server.give_up(name, "silent")
+            if effects:
+                break
+        return effects

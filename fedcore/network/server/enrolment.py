@@ -1,0 +1,79 @@
+"""Who a caller is, and the two calls that issue certificates."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from google.protobuf.message import DecodeError
+
+from fedcore.api.errors import FedcoreError
+from fedcore.network import certificates
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.frames import PROTOCOL, BadFrame
+from fedcore.network.server.home import ServerHome
+from fedcore.secagg import keys
+from fedcore.storage.registry import Denied
+
+log = logging.getLogger("fedcore")
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Enrolment:
+    def __init__(self, home: ServerHome) -> None:
+        self._home = home
+
+    async def enrol(self, raw: bytes, context: Context) -> wire.Certificate:
+        async with turning_away(context):
+            request = wire.Enrolment.FromString(raw)
+            require_protocol(request.protocol)
+            try:
+                key = certificates.requested_key(request.request)
+            except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+                raise BadFrame("the request for a certificate is not valid") from None
+            if not keys.verify(request.identity, request.signature, keys.digest("enrolment", request.request)):
+                raise BadFrame("the request is not signed by the identity key")
+            invitation = certificates.key_id(caller_key(context))
+            name = self._home.registry.enrol(invitation, certificates.key_id(key), request.identity)
+        log.info("%s has enrolled.", name)
+        return wire.Certificate(pem=certificates.pem(self._home.authority.for_client(key)))
+
+    async def renew(self, _: bytes, context: Context) -> wire.Certificate:
+        key = caller_key(context)
+        async with turning_away(context):
+            name = self._home.registry.authenticate(certificates.key_id(key))
+        log.info("%s has renewed its certificate.", name)
+        return wire.Certificate(pem=certificates.pem(self._home.authority.for_client(key)))
+
+
+def caller_key(context: Context) -> certificates.PublicKey:
+    """TLS has checked that the CA issued this key's certificate, and that the caller holds the private half."""
+    certificate = next(iter(context.auth_context()["x509_pem_cert"]))
+    return certificates.key_of(x509.load_pem_x509_certificate(certificate))
+
+
+def require_protocol(version: int) -> None:
+    if version != PROTOCOL:
+        raise Denied(f"The server speaks protocol {PROTOCOL}, and this client {version}. Install matching releases.")
+
+
+@asynccontextmanager
+async def turning_away(context: Context, who: str = "A caller") -> AsyncIterator[None]:
+    """Ends a call that went wrong with a status that tells the client whether to try again."""
+    try:
+        yield
+        return
+    except Denied as denial:
+        code, text = grpc.StatusCode.PERMISSION_DENIED, str(denial)
+    except (BadFrame, DecodeError) as error:
+        problem = error if isinstance(error, BadFrame) else "a frame cannot be parsed"
+        code, text = grpc.StatusCode.INVALID_ARGUMENT, f"The server rejected a message: {problem}."
+    except (FedcoreError, OSError) as error:
+        log.error("%s", error)
+        code, text = grpc.StatusCode.UNAVAILABLE, "The server cannot use its disk, which may be full."
+    log.warning("%s was turned away. %s", who, text)
+    await context.abort(code, text)

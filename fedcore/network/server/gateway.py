@@ -1,0 +1,113 @@
+"""The gRPC server. It runs on a thread of its own, turns calls into events, and lets no one in but members."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from fedcore.api.errors import InputError
+from fedcore.network import certificates, channels
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.frames import SERVICE
+from fedcore.network.server.enrolment import Enrolment
+from fedcore.network.server.home import ServerHome
+from fedcore.network.server.sessions import Event, Limits, Sessions
+
+log = logging.getLogger("fedcore")
+
+_FAREWELL_SECONDS = 1.0
+
+
+class Gateway:
+    """Every method may be called from the thread that reads `events`."""
+
+    def __init__(self, home: ServerHome, keepalive: float = channels.KEEPALIVE_SECONDS) -> None:
+        self.events: queue.Queue[Event] = queue.Queue()
+        self._home, self._keepalive = home, keepalive
+        self._sessions = Sessions(home, self.events.put)
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+
+    def limit(self, limits: Limits) -> None:
+        self._sessions.limits = limits
+
+    def send(self, name: str, frames: Iterator[wire.Frame], *, request: bool = False) -> None:
+        """Nothing is kept for a client that is not connected. A request replaces one that has not gone out yet."""
+        self._loop.call_soon_threadsafe(self._sessions.send, name, frames, request)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        started: Future[None] = Future()
+        thread = threading.Thread(target=self._loop.run_until_complete, args=[self._serve(started)], daemon=True)
+        thread.start()
+        try:
+            started.result()
+            yield
+        finally:
+            self._loop.call_soon_threadsafe(self._stop.set)
+            thread.join()
+            self._loop.close()
+
+    async def _serve(self, started: Future[None]) -> None:
+        try:
+            server = await self._start()
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        watch = asyncio.create_task(self._sessions.expel_revoked())
+        await self._stop.wait()
+        watch.cancel()
+        await self._sessions.close(_FAREWELL_SECONDS)
+        await server.stop(_FAREWELL_SECONDS)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+    async def _start(self) -> grpc.aio.Server:
+        server = grpc.aio.server(options=channels.server_settings(self._keepalive))
+        enrolment, answer = Enrolment(self._home), wire.Certificate.SerializeToString
+        handlers: dict[str, Any] = {
+            # Requests are parsed by the handlers, which can say what was wrong with one.
+            "Enrol": grpc.unary_unary_rpc_method_handler(enrolment.enrol, None, answer),
+            "Renew": grpc.unary_unary_rpc_method_handler(enrolment.renew, None, answer),
+            "Session": grpc.stream_stream_rpc_method_handler(self._sessions.serve, None, wire.Frame.SerializeToString),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+        status = health.aio.HealthServicer()
+        await status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(status, server)
+        bind = self._home.settings.bind
+        try:
+            server.add_secure_port(bind, _tls(self._home))
+        except RuntimeError:
+            raise InputError(
+                f"Cannot listen on {bind}: the port is in use, or the address is not this machine's.\n"
+                f'Stop what holds the port, or change "bind" in {self._home.path / "server.json"}.'
+            ) from None
+        await server.start()
+        return server
+
+
+def _tls(home: ServerHome) -> grpc.ServerCredentials:
+    """The server's own key lives in memory only, and its certificate is issued anew whenever that is due."""
+    key, host = certificates.new_key(), channels.host_of(home.settings.address)
+    current = home.authority.for_server(key.public_key(), host)
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        pair = (certificates.pem(key), certificates.pem(current))
+        return grpc.ssl_server_certificate_configuration([pair], certificates.pem(home.authority.certificate))
+
+    def renewed() -> Any:
+        nonlocal current
+        if not certificates.is_due(current):
+            return None
+        current = home.authority.for_server(key.public_key(), host)
+        return configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), renewed, require_client_authentication=True)

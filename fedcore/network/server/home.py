@@ -1,0 +1,63 @@
+"""The server's folder: its address, the CA and the registry."""
+
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from fedcore.api.errors import InputError
+from fedcore.network import certificates, channels, keyfiles
+from fedcore.network.certificates import Authority
+from fedcore.network.roster import NAME_RULE, is_name
+from fedcore.network.tokens import Invitation
+from fedcore.storage.homes import Home
+from fedcore.storage.registry import Registry
+
+_SETTINGS, _KEY, _CERTIFICATE, _REGISTRY = "server.json", "ca.key", "ca.crt", "registry.sqlite"
+_RESTORE = "Restore it from a backup, or start a new federation with `fedcore server init`."
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: str
+    """Where clients dial."""
+    bind: str
+
+
+def init(path: Path, address: str, bind: str | None) -> None:
+    ip = channels.ip_of(channels.host_of(address, "--address"))
+    if ip and ip.is_unspecified:
+        cure = f"Give the name or address that clients will dial, and add --bind {address}."
+        raise InputError(f"--address: no client can dial {address}.\n{cure}")
+    channels.host_of(bind or address, "--bind")
+    home = Home(path)
+    if (path / _SETTINGS).exists():
+        raise InputError(f"{path}: this folder already holds a server.\nUse it, or choose another folder.")
+    if not home.holds_only(set()):
+        raise InputError(f"{path}: this is not an empty folder.\nChoose a new one.")
+    home.make()
+    authority = Authority.create()
+    home.write(_KEY, certificates.pem(authority.key))
+    home.write(_CERTIFICATE, certificates.pem(authority.certificate))
+    Registry(path / _REGISTRY).create()
+    home.write_record(_SETTINGS, Settings(address, bind or address))
+
+
+class ServerHome(Home):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if not (path / _SETTINGS).is_file():
+            raise InputError(f"{path}: this is not a server's folder.\nMake one with `fedcore server init`.")
+        self.settings = self.read_record(_SETTINGS, Settings, _RESTORE)
+        self.registry = Registry(path / _REGISTRY)
+        key = keyfiles.read_key(self, _KEY, certificates.Key, _RESTORE)  # type: ignore[type-abstract]
+        self.authority = Authority(key, keyfiles.read_certificate(self, _CERTIFICATE, _RESTORE))
+
+    def invite(self, name: str, valid_for: timedelta) -> Invitation:
+        if not is_name(name):
+            raise InputError(f'NAME: "{name}" cannot be a client\'s name.\n{NAME_RULE}')
+        key, expires = certificates.new_key(), int(time.time() + valid_for.total_seconds())
+        self.registry.invite(name, certificates.key_id(key.public_key()), expires)
+        # The certificate outlasts the invitation, so that a late client is told why rather than cut off by TLS.
+        certificate = self.authority.for_client(key.public_key(), valid_for + timedelta(days=30))
+        return Invitation(self.settings.address, name, expires, self.authority.certificate, certificate, key)

@@ -1,0 +1,208 @@
+"""`fedcore server run`: gathers the clients, runs the job, and hands out the model."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fedcore.api import jobfile, plugins
+from fedcore.api.errors import InputError, RunError
+from fedcore.api.job import Job
+from fedcore.engine.effects import RoundEnded, RunEnded
+from fedcore.engine.plan import Plan
+from fedcore.engine.server import Server, first_state
+from fedcore.engine.state import ServerState
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.roster import fingerprint
+from fedcore.network.server import status
+from fedcore.network.server.driver import GRACE_SECONDS, Driver, limits_for
+from fedcore.network.server.gateway import Gateway
+from fedcore.network.server.home import ServerHome
+from fedcore.network.server.lobby import Lobby
+from fedcore.storage.journal import Journal, Progress
+from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
+
+log = logging.getLogger("fedcore")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the clients were offered. A resumed run offers the very same, so that they know it again."""
+
+    run: bytes
+    nonce: bytes
+    job: str
+    roster: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    job: str
+    terms: Terms
+    clients: list[str]
+    """Those of the roster who accepted."""
+    server: ServerState
+    traffic: Traffic
+
+
+def enrol_only(home: ServerHome, metrics: str | None) -> None:
+    """Serves until it is interrupted."""
+    with _serving(home, metrics) as lobby:
+        log.info("There is no job, so the server only enrols clients. Stop it with Ctrl-C.")
+        lobby.wait(lambda: False, math.inf)
+
+
+def host(
+    home: ServerHome, job: Job, out: Path, resume: bool, metrics: str | None, progress: Progress
+) -> dict[str, Any]:
+    """Returns the run's summary."""
+    job = job.model_copy(update={"simulation": None})
+    _require_installed(job)
+    folder = RunFolder(out)
+    folder.check_free(resume)
+    plan = Plan(job)
+    with _serving(home, metrics, job) as lobby, folder.claim(resume):
+        saved = folder.read_checkpoint(Checkpoint)
+        if saved is None:
+            terms = _draw_up(lobby, plan)
+            saved = Checkpoint(job_options(job), terms, [], first_state(plan), Traffic())
+        else:
+            if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
+                cure = f"Resume with --set rounds={agreed}, or choose another --out."
+                raise InputError(f"{out}: the clients agreed to {agreed} rounds, and the job has {job.rounds}.\n{cure}")
+            require_same_job(out, saved.job, job, 0)
+            folder.require_fit(saved.server.model, plan.weights.shared)
+            log.info("Resuming after round %d of %d.", max(saved.server.record.round - 1, 0), job.rounds)
+        lobby.gateway.limit(limits_for(plan, len(saved.terms.roster)))
+        if saved.server.record.round <= job.rounds:
+            accepted = _gather(lobby, plan, saved)
+            if not saved.clients:
+                saved = replace(saved, clients=accepted)
+                folder.write_checkpoint(saved)
+        summary = _train(lobby, plan, folder, saved, progress)
+        _hand_out(lobby, plan, folder, saved)
+    return summary
+
+
+@contextmanager
+def _serving(home: ServerHome, metrics: str | None, job: Job | None = None) -> Iterator[Lobby]:
+    gateway = Gateway(home)
+    lobby = Lobby(home, gateway)
+    if job:
+        lobby.update(phase="waiting", job=job.name, rounds=job.rounds)
+    with ExitStack() as stack:
+        stack.enter_context(home.running("server"))
+        if metrics:
+            stack.enter_context(status.exporting(metrics, lambda: lobby.status))
+        stack.enter_context(gateway.listening())
+        stack.callback(lobby.refresh)
+        log.info("Listening on %s.", home.settings.bind)
+        try:
+            yield lobby
+        except BaseException as error:
+            if job:
+                lobby.update(phase="failed" if isinstance(error, Exception) else "interrupted")
+            raise
+
+
+def _require_installed(job: Job) -> None:
+    for key, plugin in (("app", job.app), ("strategy", job.strategy)):
+        if ":" in (name := plugins.name_of(plugin)):
+            raise InputError(
+                f'{key}.name: "{name}" is a file, and clients run only code that their owners installed.\n'
+                "Make it a package with an entry point, install that on the server and every client, and name it here."
+            )
+
+
+def _draw_up(lobby: Lobby, plan: Plan) -> Terms:
+    """Waits for the invited clients. The roster is all who have enrolled by then."""
+
+    def enrolled() -> dict[str, bytes]:
+        return {name: member.identity for name, member in lobby.members.items() if not member.revoked}
+
+    def absent() -> list[str]:
+        return sorted({*enrolled(), *lobby.invited} - lobby.connected)
+
+    timeout = plan.job.cohort.timeout
+    log.info("Waiting up to %g s for %s.", timeout, ", ".join(absent()) or "clients to be invited")
+    lobby.wait(lambda: not absent() and len(lobby.connected) >= plan.smallest, timeout)
+    if len(lobby.connected) < plan.smallest:
+        missing = f" Not connected: {', '.join(absent())}." if absent() else ""
+        raise RunError(
+            f"The run cannot start: {len(lobby.connected)} clients connected in {timeout:g} s, and it needs "
+            f"{plan.smallest}.{missing}\nInvite or start more clients, or raise cohort.timeout."
+        )
+    nonce = os.urandom(16)
+    return Terms(plan.run_id(nonce), nonce, jobfile.dumps(plan.job), enrolled())
+
+
+def _gather(lobby: Lobby, plan: Plan, saved: Checkpoint) -> list[str]:
+    """Offers the job, and returns those who accept it."""
+    terms, timeout = saved.terms, plan.job.cohort.timeout
+    asked = saved.clients or sorted(terms.roster)
+    lobby.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster))
+    log.info("Offering the job to %d clients. The roster's fingerprint is %s.", len(asked), fingerprint(terms.roster))
+
+    def accepted() -> list[str]:
+        return [name for name in asked if name in lobby.ready and not lobby.is_out(name)]
+
+    def settled() -> bool:
+        unheard = [name for name in asked if name not in lobby.ready and not lobby.is_out(name)]
+        if any(name in lobby.connected or lobby.away_for(name) < GRACE_SECONDS for name in unheard):
+            return False
+        return not len(accepted()) < plan.smallest <= len(accepted()) + len(unheard)
+
+    lobby.wait(settled, timeout)
+    if len(accepted()) >= plan.smallest:
+        return accepted()
+    lobby.end(terms.run, set(asked), "Too few clients accepted the job.")
+    lines = [f"The run cannot start: {len(accepted())} clients accepted the job, and it needs {plan.smallest}."]
+    for name in sorted(set(asked) - set(accepted())):
+        late = "has not approved it yet" if name in lobby.undecided else "did not answer"
+        lines.append(f"  {name} refused: {lobby.refused[name]}." if name in lobby.refused else f"  {name} {late}.")
+    if lobby.refused:
+        raise InputError("\n".join([*lines, "Change the job, or ask those clients' owners."]))
+    raise RunError("\n".join([*lines, "Start the run again when they are ready, or raise cohort.timeout."]))
+
+
+def _train(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progress: Progress) -> dict[str, Any]:
+    terms, clients, traffic = saved.terms, saved.clients, saved.traffic
+    lobby.update(phase="training", accepted=clients, round=max(saved.server.record.round - 1, 0))
+    lobby.end(terms.run, (lobby.ready | lobby.undecided) - set(clients), "The run has started without this client.")
+    server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server)
+    extras = {"simulated": False, "roster": fingerprint(terms.roster), "refused": lobby.refused}
+    with Journal(plan, folder, saved.server, len(clients), traffic, progress, extras) as journal:
+        for effect in Driver(lobby, plan, server, clients, traffic).run():
+            if isinstance(effect, RunEnded):
+                if effect.failure:
+                    lobby.end(terms.run, set(clients), "The run failed. The coordinator may resume it.")
+                    raise RunError(effect.failure)
+            elif isinstance(effect, RoundEnded):
+                journal.record(effect, replace(saved, server=effect.state))
+                lobby.update(round=effect.record.round, epsilon=effect.record.epsilon)
+            else:
+                folder.write_checkpoint(replace(saved, server=effect.state))
+    return journal.summary
+
+
+def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) -> None:
+    registry, run = lobby.home.registry, saved.terms.run
+    lobby.withdraw_offer()
+    lobby.update(phase="completed", bytes_up=saved.traffic.bytes_up, bytes_down=saved.traffic.bytes_down)
+    registry.owe(run, folder.path, [name for name in saved.clients if not lobby.is_out(name)])
+    due = {name for name in saved.clients if run in registry.owed(name)}
+    for name in due & lobby.connected:
+        lobby.hand_out(name)
+
+    def settled() -> bool:
+        due.difference_update([name for name in due if run not in registry.owed(name)])
+        return all(name not in lobby.connected and lobby.away_for(name) > GRACE_SECONDS for name in due)
+
+    lobby.wait(settled, plan.job.cohort.timeout)
+    if due:
+        log.warning("%s will get the model on next connecting, while this server runs.", ", ".join(sorted(due)))

@@ -1,0 +1,167 @@
+"""Who is connected and what each has said to the job on offer. It also hands out the results that clients are due."""
+
+import json
+import logging
+import queue
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedcore.api.errors import RunError
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.frames import CHUNK, Staging
+from fedcore.network.roster import fingerprint
+from fedcore.network.server import status
+from fedcore.network.server.gateway import Gateway
+from fedcore.network.server.home import ServerHome
+from fedcore.network.server.sessions import Connected, Disconnected, Event
+from fedcore.privacy.policy import REFUSALS
+from fedcore.storage.runs import MODEL, SUMMARY
+
+log = logging.getLogger("fedcore")
+
+TICK = 0.25
+
+
+class Lobby:
+    def __init__(self, home: ServerHome, gateway: Gateway) -> None:
+        self.home, self.gateway = home, gateway
+        self.status = status.Status()
+        self.members = home.registry.members()
+        self.invited = home.registry.invited()
+        self.connected: set[str] = set()
+        self.ready: set[str] = set()
+        """Those who have accepted the offer on their present connection."""
+        self.undecided: set[str] = set()
+        self.refused: dict[str, str] = {}
+        self._offer: wire.Offer | None = None
+        self._away_since: dict[str, float] = {}
+        self._opened = time.monotonic()
+        self._refreshed = 0.0
+        self._written: status.Status | None = None
+
+    def offer(self, offer: wire.Offer) -> None:
+        self._offer, self._opened = offer, time.monotonic()
+        self.update(fingerprint=fingerprint(offer.roster))
+        for name in self.connected:
+            self._greet(name)
+
+    def withdraw_offer(self) -> None:
+        self._offer = None
+
+    def end(self, run: bytes, names: set[str], reason: str) -> None:
+        """Tells clients that a run is over for them, with no model."""
+        for name in names:
+            self.gateway.send(name, iter([wire.Frame(ending=wire.Ending(run=run, summary=reason))]))
+
+    def hand_out(self, name: str) -> None:
+        for run, folder in self.home.registry.owed(name).items():
+            more = self.status.phase in ("waiting", "training")
+            try:
+                self.gateway.send(name, _result(run, folder, more))
+            except (OSError, ValueError):
+                log.warning("%s is due the model in %s, which cannot be read.", name, folder)
+
+    def is_out(self, name: str) -> bool:
+        """Whether there is no point in waiting for a client."""
+        return name in self.refused or name not in self.members or self.members[name].revoked
+
+    def away_for(self, name: str) -> float:
+        return 0.0 if name in self.ready else time.monotonic() - self._away_since.get(name, self._opened)
+
+    def update(self, **fields: Any) -> None:
+        self.status = replace(self.status, **fields)
+
+    def wait(self, done: Callable[[], bool], seconds: float) -> bool:
+        """Serves the clients until `done` holds, or time is up."""
+        deadline = time.monotonic() + seconds
+        while not done():
+            if time.monotonic() >= deadline:
+                return False
+            if (event := self.next()) and isinstance(event.what, Staging):
+                event.what.discard()
+        return True
+
+    def next(self) -> Event | None:
+        """The next event, if one comes within a tick, after the lobby has taken note of it."""
+        if time.monotonic() - self._refreshed > TICK:
+            self.refresh()
+        try:
+            event = self.gateway.events.get(timeout=TICK)
+        except queue.Empty:
+            return None
+        name = event.client
+        match event.what:
+            case Connected():
+                log.info("%s is connected.", name)
+                self.members = self.home.registry.members()
+                self._leave(name)
+                self.connected.add(name)
+                self.hand_out(name)
+                self._greet(name)
+            case Disconnected():
+                log.info("%s has disconnected.", name)
+                self._leave(name)
+            case wire.Decision() if self._offer and event.what.run == self._offer.run and name in self._offer.roster:
+                self._decide(name, event.what)
+            case wire.Receipt():
+                self.home.registry.delivered(event.what.run, name)
+        event.handled.set_result(None)
+        return event
+
+    def refresh(self) -> None:
+        """Reads the registry, which other commands change, and publishes the status."""
+        self.members, self.invited = self.home.registry.members(), self.home.registry.invited()
+        self.update(connected=sorted(self.connected), undecided=sorted(self.undecided), refused=dict(self.refused))
+        if self.status != self._written:
+            # A stale status is no reason to stop a run.
+            with suppress(RunError):
+                self.home.write_record(status.FILE, self.status)
+        self._refreshed, self._written = time.monotonic(), self.status
+
+    def _greet(self, name: str) -> None:
+        if self._offer and name in self._offer.roster:
+            self.gateway.send(name, iter([wire.Frame(offer=self._offer)]))
+        elif self._offer:
+            log.info("%s enrolled after the job was offered, and must wait for the next.", name)
+
+    def _leave(self, name: str) -> None:
+        if name in self.ready:
+            self._away_since[name] = time.monotonic()
+        for group in (self.connected, self.ready, self.undecided):
+            group.discard(name)
+
+    def _decide(self, name: str, decision: wire.Decision) -> None:
+        self.ready.discard(name)
+        self.undecided.discard(name)
+        self.refused.pop(name, None)
+        if decision.answer == wire.Decision.ACCEPTED:
+            log.info("%s has accepted the job.", name)
+            self.ready.add(name)
+        elif decision.answer == wire.Decision.REFUSED:
+            self.refused[name] = REFUSALS.get(decision.reason, "for a reason that this release does not know")
+            log.warning("%s refused the job: %s.", name, self.refused[name])
+        else:
+            log.info("%s is waiting for its owner to approve the job.", name)
+            self.undecided.add(name)
+
+
+def _result(run: bytes, folder: Path, more_to_come: bool) -> Iterator[wire.Frame]:
+    """Raises at once if the folder is unreadable. The model is read as it is sent."""
+    summary = json.loads((folder / SUMMARY).read_bytes())
+    summary.pop("refused", None)
+    size = (folder / MODEL).stat().st_size
+    ending = wire.Ending(
+        run=run, completed=True, summary=json.dumps(summary), model_size=size, more_to_come=more_to_come
+    )
+
+    def frames() -> Iterator[wire.Frame]:
+        with (folder / MODEL).open("rb") as file:
+            yield wire.Frame(ending=ending)
+            while chunk := file.read(CHUNK):
+                yield wire.Frame(chunk=chunk)
+
+    return frames()

@@ -1,0 +1,192 @@
+"""Each connected client's stream: frames in become events, and frames out wait their turn."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from fedcore.api.errors import FedcoreError
+from fedcore.network import certificates
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.frames import BadFrame, Staging
+from fedcore.network.server.enrolment import Context, caller_key, require_protocol, turning_away
+from fedcore.network.server.home import ServerHome
+from fedcore.storage.registry import Denied
+
+MESSAGES_A_SECOND = 500
+HELLO_SECONDS = 30
+_REVOCATION_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most bytes that a client may announce for one message. With no job on, it may send none."""
+
+    head: int = 0
+    tensors: int = 0
+
+
+@dataclass(frozen=True)
+class Connected:
+    pass
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    rejected: bool
+    """The server hung up because of what the client sent."""
+
+
+@dataclass(frozen=True)
+class Event:
+    client: str
+    what: Connected | Disconnected | wire.Decision | wire.Receipt | Staging
+    handled: Future[None] = field(default_factory=Future)
+    """The client's next message is not read until this is set, so no client can fill the queue or the disk."""
+
+
+class _Session:
+    def __init__(self, key: bytes) -> None:
+        self.key = key
+        self.outbox: deque[tuple[Iterator[wire.Frame], bool]] = deque()
+        self.wake = asyncio.Event()
+        self.ended: asyncio.Future[None] = asyncio.Future()
+
+    def end(self, denial: Denied | None = None) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(denial) if denial else self.ended.set_result(None)
+
+
+class Sessions:
+    """Apart from `limits`, it is used from the gateway's event loop only."""
+
+    def __init__(self, home: ServerHome, post: Callable[[Event], None]) -> None:
+        self.limits = Limits()
+        self._home, self._post = home, post
+        self._open: dict[str, _Session] = {}
+
+    async def serve(self, _: Any, context: Context) -> None:
+        key = certificates.key_id(caller_key(context))
+        async with turning_away(context):
+            name = self._home.registry.authenticate(key)
+        async with turning_away(context, name):
+            frame = await asyncio.wait_for(_read(context), HELLO_SECONDS)
+            if frame is None or not frame.HasField("hello"):
+                raise BadFrame("a session must start with Hello")
+            require_protocol(frame.hello.protocol)
+            if frame.hello.name != name:
+                raise Denied(f'This certificate is that of "{name}", and cannot speak for another client.')
+            await self._converse(name, _Session(key), context)
+
+    def send(self, name: str, frames: Iterator[wire.Frame], request: bool) -> None:
+        if session := self._open.get(name):
+            if request:
+                session.outbox = deque(item for item in session.outbox if not item[1])
+            session.outbox.append((frames, request))
+            session.wake.set()
+
+    async def expel_revoked(self) -> None:
+        """Ends the sessions of revoked clients, which may be silent. A message is checked as it arrives, too."""
+        while True:
+            await asyncio.sleep(_REVOCATION_SECONDS)
+            with suppress(FedcoreError):
+                members = self._home.registry.members()
+                for name, session in self._open.items():
+                    if name not in members or members[name].revoked or members[name].key != session.key:
+                        session.end(Denied("This client's certificate has been revoked or replaced."))
+
+    async def close(self, seconds: float) -> None:
+        """Gives last words a moment to go out."""
+        deadline = time.monotonic() + seconds
+        while any(session.wake.is_set() for session in self._open.values()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        for session in self._open.values():
+            session.end()
+
+    async def _converse(self, name: str, session: _Session, context: Context) -> None:
+        if earlier := self._open.get(name):
+            earlier.end(Denied("Another process has connected with this client's certificate."))
+        self._open[name] = session
+        self.send(name, iter([wire.Frame(welcome=wire.Welcome())]), request=False)
+        tasks = [asyncio.create_task(work) for work in (self._listen(name, session, context), _speak(session, context))]
+        rejected = False
+        try:
+            done, _ = await asyncio.wait([*tasks, session.ended], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        except (BadFrame, OSError):
+            rejected = True
+            raise
+        finally:
+            for task in (*tasks, session.ended):
+                task.cancel()
+            if self._open.get(name) is session:
+                del self._open[name]
+                self._post(Event(name, Disconnected(rejected)))
+
+    async def _listen(self, name: str, session: _Session, context: Context) -> None:
+        what: Connected | wire.Decision | wire.Receipt | Staging | None = Connected()
+        while what is not None:
+            event = Event(name, what)
+            self._post(event)
+            earliest = time.monotonic() + 1 / MESSAGES_A_SECOND
+            await asyncio.shield(asyncio.wrap_future(event.handled))
+            await asyncio.sleep(earliest - time.monotonic())
+            what = await self._next_message(context)
+            self._home.registry.authenticate(session.key)
+
+    async def _next_message(self, context: Context) -> wire.Decision | wire.Receipt | Staging | None:
+        frame = await _read(context)
+        if frame is None:
+            return None
+        match frame.WhichOneof("kind"):
+            case "decision":
+                return frame.decision
+            case "receipt":
+                return frame.receipt
+            case "parcel":
+                return await self._stage(frame.parcel, context)
+        raise BadFrame("a frame of that kind cannot come now")
+
+    async def _stage(self, parcel: wire.Parcel, context: Context) -> Staging | None:
+        """The whole message, or nothing if the connection ends first."""
+        limits = self.limits
+        if parcel.head_size > limits.head or parcel.tensors_size > limits.tensors:
+            size = parcel.head_size + parcel.tensors_size
+            raise BadFrame(
+                f"it has {size:,} bytes, and this job's limit is {limits.head:,} and {limits.tensors:,} of tensors"
+            )
+        staging = Staging(parcel.head_size, parcel.tensors_size, self._home.path)
+        try:
+            while staging.missing and (frame := await _read(context)) is not None:
+                staging.add(frame)
+        except BaseException:
+            staging.discard()
+            raise
+        if staging.missing:
+            staging.discard()
+            return None
+        return staging
+
+
+async def _read(context: Context) -> wire.Frame | None:
+    try:
+        raw = await context.read()
+    except grpc.aio.BaseError:
+        return None
+    return None if raw is grpc.aio.EOF else wire.Frame.FromString(raw)
+
+
+async def _speak(session: _Session, context: Context) -> None:
+    with suppress(grpc.aio.BaseError):
+        while await session.wake.wait():
+            while session.outbox:
+                for frame in session.outbox.popleft()[0]:
+                    await context.write(frame)
+            session.wake.clear()

@@ -1,0 +1,75 @@
+"""An invitation as one word that survives email.
+
+It holds the CA's whole certificate, not just its fingerprint, and a certificate good for enrolling only. So the first
+connection is mutual TLS like every other, and the server answers no anonymous call at all.
+"""
+
+import base64
+import hashlib
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Self
+
+import msgpack
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from fedcore.api.errors import InputError
+from fedcore.network.certificates import Key, pem
+from fedcore.network.channels import Credentials
+
+_PREFIX = "fedcore1-"
+_LONGEST = 4096
+_CHECKSUM = 6
+
+
+@dataclass(frozen=True)
+class Invitation:
+    address: str
+    name: str
+    expires: int
+    authority: x509.Certificate
+    certificate: x509.Certificate
+    key: Key
+
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials(pem(self.authority), pem(self.key), pem(self.certificate))
+
+    def to_token(self) -> str:
+        certificates = [item.public_bytes(Encoding.DER) for item in (self.authority, self.certificate)]
+        secret = self.key.private_numbers().private_value.to_bytes(32)
+        body = zlib.compress(msgpack.packb([self.address, self.name, self.expires, *certificates, secret]), 9)
+        return _PREFIX + _to_text(body + _checksum(body))
+
+    @classmethod
+    def from_token(cls, token: str) -> Self:
+        word = re.sub(r"[\s\u200b\ufeff]", "", token[: 2 * _LONGEST]).strip("\"'<>\u201c\u201d")
+        if re.match(r"fedcore\d+-", word) and not word.startswith(_PREFIX):
+            raise InputError("TOKEN: this invitation is from a later release.\nUpgrade fedcore.")
+        try:
+            text = word.removeprefix(_PREFIX)
+            raw = base64.urlsafe_b64decode(text + "==")
+            body = raw[:-_CHECKSUM]
+            if word != _PREFIX + _to_text(body + _checksum(body)):
+                raise ValueError("wrong checksum")
+            fields = msgpack.unpackb(zlib.decompressobj().decompress(body, _LONGEST))
+            match fields:
+                case [str(address), str(name), int(expires), bytes(authority), bytes(certificate), bytes(secret)]:
+                    key = ec.derive_private_key(int.from_bytes(secret), ec.SECP256R1())
+                    load = x509.load_der_x509_certificate
+                    return cls(address, name, expires, load(authority), load(certificate), key)
+            raise ValueError("wrong fields")
+        except (ValueError, zlib.error, x509.InvalidVersion):
+            cure = f'Copy all of it again; it starts with "{_PREFIX}". Put it in quotes if it has line breaks.'
+            raise InputError(f"TOKEN: this invitation is cut off or mangled.\n{cure}") from None
+
+
+def _to_text(raw: bytes) -> str:
+    return base64.urlsafe_b64encode(raw).decode().rstrip("=")
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest()[:_CHECKSUM]

@@ -1,0 +1,92 @@
+"""What the server's folder and a client's have in common: private files, small JSON records and a lock."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedcore.api.errors import InputError
+from fedcore.engine.codec import Malformed, T, validate
+from fedcore.storage.files import replace_file, writing
+
+FORMAT = 1
+_LOCK = ".lock"
+
+
+class Home:
+    """A folder that only its owner may read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def holds_only(self, names: set[str]) -> bool:
+        """Whether the folder is missing, or holds nothing but these and what a crash may leave."""
+        if not self.path.exists():
+            return True
+        return self.path.is_dir() and all(
+            entry.name.removesuffix(".partial") in {*names, _LOCK} for entry in self.path.iterdir()
+        )
+
+    def make(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot make this folder ({error.strerror}).\nChoose another.") from None
+
+    def write(self, name: str, content: bytes) -> None:
+        path = self.path / name
+        with writing(path):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        replace_file(path, content, mode=0o600)
+
+    def read(self, name: str, cure: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise InputError(f"{self.path / name}: cannot read this file ({error.strerror}).\n{cure}") from None
+
+    def write_record(self, name: str, record: Any) -> None:
+        self.write(name, json.dumps({"format": FORMAT} | asdict(record), indent=2, ensure_ascii=False).encode() + b"\n")
+
+    def read_record(self, name: str, kind: type[T], cure: str) -> T:
+        try:
+            fields = json.loads(self.read(name, cure))
+            if (version := fields.pop("format")) != FORMAT:
+                raise InputError(
+                    f"{self.path / name}: this file has format {version}, from a later release.\nUpgrade fedcore."
+                )
+            return validate(fields, kind)
+        except (ValueError, KeyError, TypeError, AttributeError, Malformed):
+            raise InputError(f"{self.path / name}: this file is damaged.\n{cure}") from None
+
+    @contextmanager
+    def running(self, role: str) -> Iterator[None]:
+        """Keeps a second process out. The lock goes with the process, however that ends."""
+        lock = FileLock(self.path / _LOCK, mode=0o600)
+        try:
+            # Long enough to outwait another command's `is_running`.
+            with writing(self.path), _refusing(f"{self.path}: this {role} is running already.\nStop it first."):
+                lock.acquire(timeout=1)
+            yield
+        finally:
+            lock.release()
+
+    def is_running(self) -> bool:
+        try:
+            with FileLock(self.path / _LOCK, mode=0o600).acquire(blocking=False):
+                return False
+        except Timeout:
+            return True
+
+
+@contextmanager
+def _refusing(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise InputError(message) from None

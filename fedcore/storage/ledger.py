@@ -1,0 +1,178 @@
+"""The ledger: what each job has cost a data set, and everything that left. Entries are never changed or removed."""
+
+import sqlite3
+from datetime import UTC, datetime
+from typing import Any
+
+from fedcore.engine.effects import Charge, Release
+from fedcore.privacy.composition import Spend, fits
+from fedcore.privacy.policy import Policy, Refusal
+from fedcore.storage.database import Database
+
+FORMAT = 1
+
+# `jobs.train` and `jobs.test` are the sums of a job's charges. A job that is `active` holds all of `planned`.
+_SCHEMA = """
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, client TEXT NOT NULL, run BLOB NOT NULL, name TEXT NOT NULL,
+    time TEXT NOT NULL, active INTEGER NOT NULL, planned REAL, renyi_order REAL, delta REAL,
+    train REAL NOT NULL DEFAULT 0, test REAL NOT NULL DEFAULT 0, UNIQUE (dataset, client, run));
+CREATE TABLE entries (
+    id INTEGER PRIMARY KEY, job INTEGER NOT NULL REFERENCES jobs, time TEXT NOT NULL,
+    entry TEXT NOT NULL CHECK (entry IN ('charge', 'release')), round INTEGER NOT NULL, kind TEXT NOT NULL,
+    train REAL, test REAL, numbers INTEGER, members INTEGER);
+CREATE INDEX entries_by_purpose ON entries (job, entry, round, kind);
+CREATE TABLE refusals (id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, time TEXT NOT NULL, job TEXT NOT NULL)
+"""
+
+
+class Ledger:
+    """One client's view of one data set's account. Other clients and processes may share the file."""
+
+    def __init__(self, policy: Policy, client: str) -> None:
+        cure = "Restore it from a backup: without it there is no telling what the budget has left."
+        self._database = Database(policy.data.ledger, FORMAT, cure)
+        self._dataset, self._budget, self._client = policy.data.name, policy.budget, client
+
+    def create(self) -> None:
+        self._database.create(_SCHEMA)
+
+    def check(self, run: bytes, planned: Spend | None) -> None:
+        """Raises `Refusal` if the whole job is more than the budget has left."""
+        with self._database.transaction() as db:
+            self._require_room(db, run, planned)
+
+    def admit(self, run: bytes, name: str, planned: Spend | None) -> None:
+        """Like `check`, and sets the job's budget aside until `close`. The client's other jobs are closed."""
+        with self._database.transaction(write=True) as db:
+            self._require_room(db, run, planned)
+            terms = (planned.rdp, planned.order, planned.delta) if planned else (None, None, None)
+            db.execute(
+                "INSERT OR IGNORE INTO jobs (dataset, client, run, name, time, active, planned, renyi_order, delta)"
+                " VALUES (?, ?, ?, ?, ?, 1, ?, ?, ?)",
+                (self._dataset, self._client, run, name, _now(), *terms),
+            )
+            db.execute("UPDATE jobs SET active = (run = ?) WHERE client = ?", (run, self._client))
+
+    def close(self, run: bytes) -> None:
+        """Frees what the job was admitted for and did not spend."""
+        with self._database.transaction(write=True) as db:
+            db.execute("UPDATE jobs SET active = 0 WHERE client = ? AND run = ?", (self._client, run))
+
+    def charge(self, run: bytes, charge: Charge) -> None:
+        """Raises `Refusal`, and charges nothing, if the budget would be overspent."""
+        with self._database.transaction(write=True) as db:
+            job = self._job(db, run)
+            query = "SELECT max(id) FROM entries WHERE job = ? AND entry = 'charge' AND round = ? AND kind = ?"
+            earlier = db.execute(query, (job["id"], charge.round, charge.purpose)).fetchone()[0]
+            query = "SELECT 1 FROM entries WHERE id > ? AND job = ? AND entry = 'release'"
+            if earlier and not db.execute(query, (earlier, job["id"])).fetchone():
+                return  # Paid for already, and the client stopped before that result could leave.
+            cost = (charge.cost.train, charge.cost.test)
+            db.execute("UPDATE jobs SET train = train + ?, test = test + ? WHERE id = ?", (*cost, job["id"]))
+            db.execute(
+                "INSERT INTO entries (job, time, entry, round, kind, train, test) VALUES (?, ?, 'charge', ?, ?, ?, ?)",
+                (job["id"], _now(), charge.round, charge.purpose, *cost),
+            )
+            self._require_room(db, run, _spend(self._job(db, run)))
+
+    def release(self, run: bytes, release: Release) -> None:
+        with self._database.transaction(write=True) as db:
+            db.execute(
+                "INSERT INTO entries (job, time, entry, round, kind, numbers, members)"
+                " VALUES (?, ?, 'release', ?, ?, ?, ?)",
+                (self._job(db, run)["id"], _now(), release.round, release.sum, release.values, release.members),
+            )
+
+    def has_released(self, run: bytes) -> bool:
+        query = "SELECT 1 FROM entries JOIN jobs ON job = jobs.id WHERE client = ? AND run = ? AND entry = 'release'"
+        with self._database.transaction() as db:
+            return db.execute(query, (self._client, run)).fetchone() is not None
+
+    def note_refusal(self, job: str) -> None:
+        """Saying that the data does not fit a job tells the server something about the data."""
+        with self._database.transaction(write=True) as db:
+            db.execute("INSERT INTO refusals (dataset, time, job) VALUES (?, ?, ?)", (self._dataset, _now(), job))
+
+    def count_refusals(self) -> int:
+        with self._database.transaction() as db:
+            return int(db.execute("SELECT count(*) FROM refusals WHERE dataset = ?", (self._dataset,)).fetchone()[0])
+
+    def epsilon_spent(self) -> float:
+        with self._database.transaction() as db:
+            return _total(self._jobs(db))
+
+    def statement(self) -> dict[str, Any]:
+        """The whole account, as `fedcore client ledger --json` prints it."""
+        with self._database.transaction() as db:
+            jobs = self._jobs(db)
+            releases = db.execute(
+                "SELECT entries.time, name AS job, lower(hex(run)) AS run, round, kind, numbers, members AS cohort,"
+                " planned IS NOT NULL AS private FROM entries JOIN jobs ON job = jobs.id"
+                " WHERE dataset = ? AND entry = 'release' ORDER BY entries.id",
+                (self._dataset,),
+            ).fetchall()
+            refusals = db.execute("SELECT time, job FROM refusals WHERE dataset = ?", (self._dataset,)).fetchall()
+            others = db.execute("SELECT DISTINCT dataset FROM jobs WHERE dataset != ?", (self._dataset,)).fetchall()
+        spent, budget = _total(jobs), self._budget.epsilon
+        return {
+            "format": FORMAT,
+            "dataset": self._dataset,
+            "epsilon_budget": budget,
+            "delta_budget": self._budget.delta,
+            "epsilon_spent": spent,
+            "epsilon_left": None if budget is None else max(budget - spent, 0.0),
+            "releases_without_dp": sum(not release["private"] for release in releases),
+            "jobs": [
+                {"name": job["name"], "run": job["run"].hex(), "time": job["time"], "active": bool(job["active"])}
+                | {"epsilon": spend.epsilon if (spend := _spend(job)) else None, "delta": job["delta"]}
+                for job in jobs
+            ],
+            "releases": [dict(release) | {"private": bool(release["private"])} for release in releases],
+            "data_refusals": [dict(refusal) for refusal in refusals],
+            "other_datasets": [row["dataset"] for row in others],
+        }
+
+    def _require_room(self, db: sqlite3.Connection, run: bytes, wanted: Spend | None) -> None:
+        if self._budget.epsilon is None or wanted is None:
+            return
+        jobs = self._jobs(db)
+        own = next((job for job in jobs if (job["client"], job["run"]) == (self._client, run)), None)
+        spends = []
+        for job in jobs:
+            held = job["planned"] if job["active"] and job["client"] != self._client else 0.0
+            spends.append(_spend(job, at_least=wanted.rdp if job is own else held))
+        if not fits([*filter(None, spends), *([] if own else [wanted])], self._budget.epsilon, self._budget.delta):
+            taken = sum(spend.epsilon for job, spend in zip(jobs, spends, strict=True) if spend and job is not own)
+            raise Refusal(
+                "budget",
+                f"It needs ε = {wanted.epsilon:.3g}, and other jobs have taken {taken:.3g} of the budget of "
+                f'"{self._dataset}": ε = {self._budget.epsilon:g} at δ = {self._budget.delta:g}.',
+            )
+
+    def _jobs(self, db: sqlite3.Connection) -> list[sqlite3.Row]:
+        """In the order of their first charge, on which the filter depends."""
+        first_charge = "(SELECT min(id) FROM entries WHERE job = jobs.id AND entry = 'charge' AND round = 0)"
+        query = f"SELECT * FROM jobs WHERE dataset = ? ORDER BY {first_charge} NULLS LAST, id"
+        return db.execute(query, (self._dataset,)).fetchall()
+
+    def _job(self, db: sqlite3.Connection, run: bytes) -> sqlite3.Row:
+        query = "SELECT * FROM jobs WHERE dataset = ? AND client = ? AND run = ?"
+        job: sqlite3.Row | None = db.execute(query, (self._dataset, self._client, run)).fetchone()
+        if job is None:
+            raise Refusal("lost_state", "The ledger no longer lists it.")
+        return job
+
+
+def _spend(job: sqlite3.Row, at_least: float | None = None) -> Spend | None:
+    if job["planned"] is None:
+        return None
+    return Spend(max(job["train"], job["test"], at_least or 0.0), job["renyi_order"], job["delta"])
+
+
+def _total(jobs: list[sqlite3.Row]) -> float:
+    return float(sum(spend.epsilon for job in jobs if (spend := _spend(job))))
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
