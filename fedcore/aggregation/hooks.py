@@ -1,6 +1,8 @@
 """Calls a strategy's hooks and checks what they return, so that a mistake is reported against its hook."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +33,8 @@ def correct(strategy: Strategy, grads: Tensors, params: Tensors, local: Local) -
 
 
 def report(strategy: Strategy, delta: Tensors, local: Local) -> tuple[Bundle, Bundle]:
+    # A copy, because the client falls back on its old memory if this update is not counted.
+    local = replace(local, memory={group: dict(part) for group, part in local.memory.items()})
     with blame(strategy, "report"):
         upload, memory = _pair(strategy, "report", strategy.report(delta, local), "(upload, memory)")
     return _bundle(strategy, "report", upload), _bundle(strategy, "report", memory)
@@ -40,6 +44,16 @@ def update(strategy: Strategy, params: Tensors, state: Bundle, aggregate: Aggreg
     with blame(strategy, "update"):
         moved, state = _pair(strategy, "update", strategy.update(params, state, aggregate), "(params, state)")
     return like(strategy, "update", moved, params), _bundle(strategy, "update", state)
+
+
+@contextmanager
+def unchanged(strategy: Strategy, hook: str, *given: Bundle) -> Iterator[None]:
+    """Refuses a hook that writes into these tensors: they are the model, or what a retry starts from."""
+    versions = [(name, t, t._version) for bundle in given for part in bundle.values() for name, t in part.items()]
+    yield
+    for name, tensor, version in versions:
+        if tensor._version != version:
+            raise PluginError(strategy, hook, f'changed "{name}" in place. Make a new tensor: a + b, not a += b.')
 
 
 def like(plugin: object, hook: str, given: Any, expected: Mapping[str, Tensor]) -> Tensors:

@@ -47,15 +47,24 @@ class Updates:
 
         params = widen(weights.trainable)
         zeros = {name: torch.zeros_like(param) for name, param in params.items()}
-        state = hooks.init(job.strategy, params)
-        shared, memory = hooks.share(job.strategy, state), hooks.first_memory(job.strategy, params)
+        model = {"params": params}
+        with hooks.unchanged(job.strategy, "init", model):
+            state = hooks.init(job.strategy, dict(params))
+        with hooks.unchanged(job.strategy, "share", state):
+            shared = hooks.share(job.strategy, state)
+        with hooks.unchanged(job.strategy, "first_memory", model):
+            memory = hooks.first_memory(job.strategy, dict(params))
         local = Local(start=params, shared=shared, memory=memory, lr=job.train.lr, steps=1)
-        hooks.correct(job.strategy, zeros, params, local)
-        upload, _ = hooks.report(job.strategy, zeros, local)
+        with hooks.unchanged(job.strategy, "correct", model, shared, memory):
+            hooks.correct(job.strategy, zeros, params, local)
+        with hooks.unchanged(job.strategy, "report", model, shared, memory):
+            upload, _ = hooks.report(job.strategy, zeros, local)
         self.keeps_memory = type(job.strategy).report is not Strategy.report
         self._template = {group: widen({n: t.to("meta") for n, t in part.items()}) for group, part in upload.items()}
         mean = {group: widen(part) for group, part in upload.items()}
-        hooks.update(job.strategy, params, state, Aggregate(mean=mean, weight=1.0, clients=1, population=1, round=1))
+        aggregate = Aggregate(mean=mean, weight=1.0, clients=1, population=1, round=1)
+        with hooks.unchanged(job.strategy, "update", model, state):
+            hooks.update(job.strategy, params, state, aggregate)
 
         shapes = {name: tuple(tensor.shape) for name, tensor in _flatten(upload).items()}
         shapes |= {_buffer(name): tuple(weights.buffers[name].shape) for name in self._buffers}

@@ -1,7 +1,10 @@
 """Errors meant for a person. Each message says where, what, and what to do."""
 
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class FedcoreError(Exception):
@@ -31,4 +34,12 @@ def blame(plugin: object, hook: str) -> Iterator[None]:
     except FedcoreError:
         raise
     except Exception as error:
-        raise PluginError(plugin, hook, f"raised {type(error).__name__}: {error}") from error
+        file = getattr(sys.modules.get(type(plugin).__module__), "__file__", None)
+        raise PluginError(plugin, hook, f"raised {describe(error, file)}") from error
+
+
+def describe(error: Exception, file: str | None) -> str:
+    """The exception, with the last line of a plugin's file that it passed through."""
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
+    place = f" ({Path(file).name}, line {lines[-1]})" if file and lines else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -43,7 +43,10 @@ class Job(Options):
     @classmethod
     def _find_plugin(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(given, Options):
+            plugins.check(type(given))
             return given
+        if isinstance(given, type) and issubclass(given, Options):
+            raise ValueError(f"must be an object, not a class. Write {given.__name__}().")
         if not isinstance(given, dict):
             raise ValueError(f'must be a table. Write [{info.field_name}], and under it name = "...".')
         options = dict(given)

@@ -1,22 +1,44 @@
 """Reads and writes job files, and turns their mistakes into messages that name the line."""
 
 import codecs
+import copy
 import json
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import tomli_w
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedcore.api.errors import InputError
-from fedcore.api.options import suggest
+from fedcore.api.options import UNKNOWN_KEY
 
 MAX_BYTES = 4 * 2**20
-_RIVALS = {"train.epochs": "steps", "train.steps": "epochs"}
+
+# An override replaces the file's other ways of saying the same thing.
+_RIVALS = {
+    "train.epochs": ("steps",),
+    "train.steps": ("epochs",),
+    "simulation.data": ("files",),
+    "simulation.files": ("data", "split_by", "partition", "clients", "alpha"),
+    "simulation.split_by": ("partition", "clients", "alpha"),
+    "simulation.partition": ("split_by",),
+    "simulation.clients": ("split_by",),
+}
+
+_WRONG_KIND = ("_type", "_parsing", "_from_float")
+_KINDS = {
+    "int": "a whole number",
+    "float": "a number, as in 0.5",
+    "bool": "true or false",
+    "string": 'text, in "quotes"',
+    "path": 'a path, in "quotes"',
+    "list": "a list, in [brackets]",
+    "tuple": "a list, in [brackets]",
+}
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -24,13 +46,15 @@ Model = TypeVar("Model", bound=BaseModel)
 def load(kind: type[Model], path: Path, overrides: Mapping[str, Any]) -> Model:
     text = read_text(path)
     table = parse(text, str(path))
-    # A new strategy comes first, because it discards the old one's options.
-    for key in sorted(overrides, key=lambda key: key != "strategy.name"):
-        _override(table, key, overrides[key])
+    # Everything is discarded before anything is set, so that no override undoes another.
+    for key, value in overrides.items():
+        _discard_rivals(table, key, value)
+    for key, value in overrides.items():
+        _override(table, key, copy.deepcopy(value))
     try:
         return kind.model_validate(table, context={"folder": path.parent})
     except ValidationError as error:
-        raise InputError(explain(error, str(path), text, overrides)) from None
+        raise InputError(explain(error, str(path), text, overrides, kind)) from None
 
 
 def dumps(job: BaseModel) -> str:
@@ -79,8 +103,14 @@ def parse_value(text: str) -> Any:
         return text
 
 
-def explain(error: ValidationError, source: str, text: str = "", overrides: Mapping[str, Any] | None = None) -> str:
-    """One line for each mistake."""
+def explain(
+    error: ValidationError,
+    source: str,
+    text: str = "",
+    overrides: Mapping[str, Any] | None = None,
+    kind: type[BaseModel] | None = None,
+) -> str:
+    """One line for each mistake. Given `kind`, it also finds the right table for a key in the wrong one."""
     lines = []
     for detail in error.errors():
         parts = [str(part) for part in detail["loc"]]
@@ -90,8 +120,25 @@ def explain(error: ValidationError, source: str, text: str = "", overrides: Mapp
         else:
             line = _line_of(parts, text)
             place = f"{source}, line {line}" if line else source
-        lines.append(f"{place}: {key}: {_problem(detail)}" if key else f"{place}: {_problem(detail)}")
+        problem = _problem(detail)
+        if kind and problem.startswith(UNKNOWN_KEY) and (home := _home_of(parts[-1], kind)):
+            problem = f"{UNKNOWN_KEY} {home}"
+        lines.append(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
     return "\n".join(dict.fromkeys(lines))
+
+
+def _home_of(key: str, kind: type[BaseModel]) -> str | None:
+    for name, field in kind.model_fields.items():
+        tables = [
+            each
+            for each in get_args(field.annotation) or [field.annotation]
+            if isinstance(each, type) and issubclass(each, BaseModel)
+        ]
+        if key == name and not tables and key != "name":
+            return f'Did you mean "{key}", above the first table?'
+        if any(key in table.model_fields for table in tables):
+            return f'Did you mean "{name}.{key}"?'
+    return None
 
 
 def _problem(detail: ErrorDetails) -> str:
@@ -103,10 +150,14 @@ def _problem(detail: ErrorDetails) -> str:
     if detail["type"] == "literal_error":
         expected = str(detail.get("ctx", {}).get("expected"))
         choices = re.findall(r"'([^']*)'", expected)
-        cure = suggest(str(detail["input"]), choices) if choices else f"It must be {expected.lower()}."
+        cure = f"Choose from: {', '.join(choices)}." if choices else f"It must be {expected.lower()}."
         return f"{given} is not supported. {cure}"
+    if detail["type"] == "string_too_short" and not detail["input"]:
+        return "is empty. Fill it in."
     if detail["type"] in ("model_type", "dict_type"):
         return f"{given} will not do. It must be a table."
+    if kind := _KINDS.get(detail["type"].split("_")[0] if detail["type"].endswith(_WRONG_KIND) else ""):
+        return f"{given} will not do. It must be {kind}."
     return f"{given} will not do. {detail['msg'].replace('Input should', 'It must')}."
 
 
@@ -148,7 +199,16 @@ def _override(table: dict[str, Any], key: str, value: Any) -> None:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):
             raise InputError(f'Cannot set {key}: "{parent}" is a value, not a table.\nCheck the key.')
-    if key == "strategy.name" and table.get("name", "fedavg") != value:
-        table.clear()
-    table.pop(_RIVALS.get(key, ""), None)
     table[last] = value
+
+
+def _discard_rivals(table: dict[str, Any], key: str, value: Any) -> None:
+    section = table.get(key.partition(".")[0])
+    if not isinstance(section, dict):
+        return
+    if key == "strategy.name" and section.get("name", "fedavg") != value:
+        section.clear()
+    if key == "simulation.partition" and value != "dirichlet":
+        section.pop("alpha", None)
+    for rival in _RIVALS.get(key, ()):
+        section.pop(rival, None)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
+
+UNKNOWN_KEY = "unknown key."
 
 
 class Options(BaseModel):
@@ -15,13 +17,21 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
+    def _check_keys(cls, given: Any) -> Any:
         if isinstance(given, dict):
-            known = [field.alias or name for name, field in cls.model_fields.items()]
-            unknown = {key: f"unknown key. {suggest(str(key), known)}" for key in given if key not in known}
-            if unknown:
-                raise mistakes(unknown)
+            known = {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
+            problems = {key: f"{UNKNOWN_KEY} {suggest(str(key), known)}" for key in given if key not in known}
+            # Pydantic would read `epsilon = true` as 1.
+            for key, value in given.items():
+                if isinstance(value, bool) and _is_number(known.get(key)):
+                    problems[key] = f"{str(value).lower()} will not do. It must be a number."
+            if problems:
+                raise mistakes(problems)
         return given
+
+
+def _is_number(annotation: Any) -> bool:
+    return [kind for kind in get_args(annotation) or [annotation] if kind is not type(None)] in ([int], [float])
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -106,4 +106,6 @@ class Simulation(Options):
             for rival in rivals:
                 if getattr(self, source) is not None and getattr(self, rival) is not None:
                     raise mistakes({rival: f"cannot be set together with simulation.{source}. Remove one of them."})
+        if self.partition != "dirichlet" and self.alpha != type(self).model_fields["alpha"].default:
+            raise mistakes({"alpha": 'has no effect here. Remove it, or set simulation.partition = "dirichlet".'})
         return self
