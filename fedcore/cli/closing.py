@@ -11,7 +11,8 @@ from fedcore.cli.console import out, plain
 
 def print_closing(summary: dict[str, Any]) -> None:
     skipped = f", {summary['skipped_rounds']} of them skipped" if summary["skipped_rounds"] else ""
-    out.print(plain(f"\n{summary['name']}: {summary['clients']} clients, {summary['rounds']} rounds{skipped}", "bold"))
+    size = f"{_count(summary['clients'], 'client')}, {_count(summary['rounds'], 'round')}"
+    out.print(plain(f"\n{summary['name']}: {size}{skipped}", "bold"))
     rows = _rows(summary)
     if names := list(dict.fromkeys(name for scores in rows.values() for name in scores)):
         table = Table("On the test rows", box=box.SIMPLE_HEAD)
@@ -21,7 +22,7 @@ def print_closing(summary: dict[str, Any]) -> None:
             table.add_row(label, *(scores.get(name, "") for name in names))
         out.print(table)
     for sentence in _sentences(summary):
-        out.print(plain(sentence))
+        out.print(plain(sentence), soft_wrap=True)
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
@@ -58,7 +59,7 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
         else:
             sentences.append(f"Differential privacy: {spent}, every release included.")
         if "baselines" in summary:
-            sentences.append('Only the row "As released" is inside that guarantee; the others read the data directly.')
+            sentences.append('Only "As released" is inside that guarantee. The others read the data.')
         elif summary["metrics"] and summary.get("simulated"):
             sentences.append("The scores carry noise too. Add --baselines to see the exact ones.")
     else:
@@ -67,5 +68,9 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
     return [*sentences, f"Traffic: {decimal(traffic['bytes_up'])} up, {decimal(traffic['bytes_down'])} down."]
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def _number(value: float) -> str:
-    return f"{value:.3f}" if 0.001 <= abs(value) < 1000 else f"{value:.4g}"
+    return f"{value:.3f}" if value == 0 or 0.001 <= abs(value) < 1000 else f"{value:.4g}"

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.datasets import load_breast_cancer
 
 from fedcore.api.job import Job
-from fedcore.cli.console import say
+from fedcore.cli.console import out, say
 from fedcore.cli.simulate import run_simulation
 
 # Each hospital's part of the benign and of the malignant cases.
@@ -22,22 +23,46 @@ CASE_MIX = {
     "cancer centre": (0.04, 0.36),
 }
 EPSILON = 3.0
+ROUNDS = 60
+TEST_FRACTION = 0.3
 
 
 def run_demo() -> None:
+    # On a model this small, more threads only wait for each other.
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder) / "patients.csv"
         columns = _write_patients(table)
         job = Job.model_validate(
             {
                 "name": "Breast cancer demo",
-                "app": {"name": "tabular", "label": "malignant", "columns": columns},
+                "rounds": ROUNDS,
+                "app": {"name": "tabular", "label": "malignant", "columns": columns, "test_fraction": TEST_FRACTION},
                 "privacy": {"epsilon": EPSILON},
                 "simulation": {"data": table, "split_by": "hospital"},
             }
         )
         say(f"\nTraining with secure aggregation and differential privacy (ε = {EPSILON:g}).")
-        run_simulation(job, None, baselines=True, resume=False)
+        run = run_simulation(job, None, baselines=True, resume=False)
+    _print_lesson(run.summary["baselines"])
+
+
+def _print_lesson(baselines: dict[str, Any]) -> None:
+    """AUROC is near 1 for every model of this data, so the differences are told in wrong diagnoses."""
+    labels = {
+        "alone": "each hospital alone",
+        "federated_without_dp": "federated",
+        "pooled": "all data pooled",
+        "federated": f"federated, with DP at ε = {EPSILON:g}",
+    }
+    out.print("\nWrong diagnoses in 100 test patients", style="bold")
+    for key, label in labels.items():
+        out.print(f"{100 * (1 - baselines[key]['accuracy']):5.1f}  {label}")
+    out.print(
+        "Federating does about as well as pooling, and no record leaves its hospital.\n"
+        "DP's noise costs most at hospitals as small as these. It is drawn afresh on\n"
+        "every run, so its figures move a little."
+    )
 
 
 def _write_patients(path: Path) -> dict[str, Any]:
@@ -53,7 +78,8 @@ def _write_patients(path: Path) -> dict[str, Any]:
         rows = ([hospital, label, *row] for hospital, label, row in zip(hospitals, malignant, data.data, strict=True))
         csv.writer(file).writerows([["hospital", "malignant", *names], *rows])
 
-    say(f"{len(malignant)} real patients (Wisconsin breast cancer data, Wolberg et al.), dealt to SIMULATED hospitals:")
+    say(f"{len(malignant)} real patients (Wisconsin breast cancer data, Wolberg et al.),")
+    say("dealt to SIMULATED hospitals:")
     for name in CASE_MIX:
         cases = malignant[hospitals == name]
         say(f"  {name:<18} {len(cases):>4} patients, {cases.mean():>4.0%} malignant")

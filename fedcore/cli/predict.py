@@ -8,20 +8,27 @@ from typing import Any
 
 import torch
 
-from fedcore.api.errors import blame
+from fedcore.api.errors import PluginError, blame
 from fedcore.cli.console import say
 from fedcore.storage.runs import RunFolder
 
 
 def print_predictions(run: Path, table: Path) -> None:
-    app, model = RunFolder(run).read_model()
+    folder = RunFolder(run)
+    app, model = folder.read_model()
+    if not folder.is_complete():
+        say(f"{run}: this run has not finished, so its model is only partly trained.", "yellow")
     with torch.no_grad(), blame(app, "predict"):
         columns, notes = app.predict(model, table)
+        # Lists, because a tensor's cells would print as "tensor(0.5)".
+        cells = [column.tolist() if isinstance(column, torch.Tensor) else column for column in columns.values()]
+        if "prediction" not in columns or len(set(map(len, cells))) > 1:
+            raise PluginError(app, "predict", 'must return columns of one length, one of them named "prediction".')
     for note in notes:
         say(note, "yellow")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(_as_text, columns))
-    writer.writerows(map(_as_text, row) for row in zip(*columns.values(), strict=True))
+    writer.writerows(map(_as_text, row) for row in zip(*cells, strict=True))
 
 
 def _as_text(cell: Any) -> Any:

@@ -16,7 +16,8 @@ class _Bars(Progress):
         self._tasks: dict[str, bars.TaskID] = {}
 
     def rounds(self, done: int, total: int, line: dict[str, Any] | None) -> None:
-        self._show("Round", done, total, _headline(line) if line else "")
+        if line or err.is_terminal:
+            self._show("Round", done, total, _headline(line) if line else "")
 
     def baselines(self, done: int, total: int) -> None:
         self._show("Baseline", done, total, "")

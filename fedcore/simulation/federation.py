@@ -52,6 +52,7 @@ class Federation:
     def rounds(self) -> Iterator[tuple[RoundEnded, dict[str, ClientState]]]:
         """Each round as it ends, with the clients' states. Raises `RunError` if the run fails."""
         effects = deque(self._server.start())
+        said = None
         while True:
             # Nothing is left to deliver, so whoever the server still waits for has vanished.
             match effect := effects.popleft() if effects else None:
@@ -61,7 +62,10 @@ class Federation:
                     for name, reply in self._deliver(effect.requests):
                         effects += self._server.receive(name, reply)
                 case Notice():
-                    log.info("%s", effect.text)
+                    # Every retry of a hopeless round has the same story.
+                    if effect != said:
+                        log.info("%s", effect.text)
+                    said = effect
                 case RoundEnded():
                     yield effect, {name: client.end_round() for name, client in self._clients.items()}
                 case RunEnded(failure=None):

@@ -1,5 +1,6 @@
 """`simulate`: checks a job, runs it in one process, and keeps its run folder."""
 
+import json
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -46,6 +47,8 @@ class Checkpoint:
     server: ServerState
     clients: dict[str, ClientState]
     traffic: Traffic
+    baselines: str | None = None
+    """As JSON. They describe this model, so the next round drops them."""
 
 
 def simulate(job: Job, *, out: str | Path | None = None, baselines: bool = False, resume: bool = False) -> Run:
@@ -54,6 +57,8 @@ def simulate(job: Job, *, out: str | Path | None = None, baselines: bool = False
     `out` is the run folder; without one nothing is written. `baselines` also trains each client alone and all data
     pooled. `resume` carries on from the checkpoint in `out`. Raises `InputError` before training, and `RunError` after.
     """
+    if not isinstance(job, Job):
+        raise TypeError(f"simulate takes a Job, not {type(job).__name__}. Read a job file with Job.load(path).")
     return run(job, None if out is None else Path(out), baselines, resume, Progress())
 
 
@@ -83,13 +88,18 @@ def run(job: Job, out: Path | None, baselines: bool, resume: bool, progress: Pro
         extras = {"simulated": True} | ({"not_private": "the noise was drawn from the seed"} if seeded else {})
         with Journal(plan, folder, saved.server, len(clients), federation.traffic, progress, extras) as journal:
             for ended, states in federation.rounds():
-                saved = replace(saved, server=ended.state, clients=states, traffic=federation.traffic)
+                saved = replace(saved, server=ended.state, clients=states, traffic=federation.traffic, baselines=None)
                 journal.record(ended, saved)
-        if baselines:
+        if baselines and saved.baselines is None:
             try:
-                journal.add("baselines", comparison.compare(job, clients, saved.server.model, progress.baselines))
+                scores = comparison.compare(job, clients, saved.server.model, progress.baselines)
             except InputError as error:
                 raise RunError(f"The run is complete, but its baselines failed: {error}") from error
+            saved = replace(saved, baselines=json.dumps(scores))
+            if folder:
+                folder.write_checkpoint(saved)
+        if saved.baselines:
+            journal.add("baselines", json.loads(saved.baselines))
     return Run(model=journal.model(), history=journal.history, summary=journal.summary)
 
 
@@ -106,5 +116,9 @@ def _carry_on(folder: RunFolder, job: Job, fresh: Checkpoint, resume: bool) -> C
         cure = "Restore the data, or choose another --out."
         raise InputError(f"{folder.path}: the clients' data has changed since this run began.\n{cure}")
     folder.require_fit(saved.server.model, fresh.server.model)
-    log.warning("Resuming after round %d of %d.", rounds_done, job.rounds)
+    folder.history()  # A damaged line is refused here, before anything is said about resuming.
+    if rounds_done < job.rounds:
+        log.warning("Resuming after round %d of %d.", rounds_done, job.rounds)
+    else:
+        log.warning("%s has no rounds left to do.", folder.path)
     return replace(saved, job=fresh.job)

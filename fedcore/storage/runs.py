@@ -102,13 +102,20 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         replace_file(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
 
+    def is_complete(self) -> bool:
+        """False if the summary says that the run is under way, was stopped or has failed."""
+        try:
+            return bool(json.loads((self.path / SUMMARY).read_bytes())["status"] == "completed")
+        except (OSError, ValueError, LookupError, TypeError):
+            return True
+
     def read_model(self) -> tuple[ClientApp, nn.Module]:
         """The trained model and its app. It needs neither the data nor the strategy."""
         if not (self.path / JOB).is_file():
             raise InputError(
                 f"{self.path}: this is not a run folder, as it has no {JOB}.\nGive the run's --out folder."
             )
-        job = Job.load(self.path / JOB, {"strategy.name": "fedavg"})
+        job = Job.load(self.path / JOB, {"strategy": {}, "simulation": None})
         model = build_model(job.app, job.seed)
         models.read_into(self.path / MODEL, model)
         return job.app, model.eval()
@@ -147,7 +154,10 @@ class RunFolder:
 def require_same_job(path: Path, saved: str, job: Job, rounds_done: int) -> None:
     """Refuses to resume under options that would make it another run. `saved` is from `job_options`."""
     before, now = json.loads(saved), json.loads(job_options(job))
-    if job.privacy is None and job.rounds >= rounds_done:
+    if job.privacy is None:
+        if job.rounds < rounds_done:
+            cure = f"Resume with --set rounds={rounds_done} or more, or choose another --out."
+            raise InputError(f"{path}: this run has done {rounds_done} rounds, and the job has {job.rounds}.\n{cure}")
         before["rounds"] = now["rounds"]
     for key in sorted(before.keys() | now.keys()):
         if before.get(key) != now.get(key):

@@ -1,0 +1,124 @@
+import json
+import os
+from itertools import count
+
+import pytest
+import torch
+from torch import nn
+
+from fedcore import simulate
+from fedcore.api import InputError
+from fedcore_strategies import FedAdam
+from tests.support.commands import files_under
+from tests.support.toy import WIDTH, Toy, toy_job
+
+
+class Remembering(FedAdam):
+    """Has state on the server, and on each client a memory that steers it."""
+
+    def first_memory(self, params):
+        return {"last": {name: torch.zeros_like(param) for name, param in params.items()}}
+
+    def share(self, state):
+        return {"m": state["m"]}
+
+    def correct(self, grads, params, local):
+        return {name: grad + local.memory["last"][name] - local.shared["m"][name] for name, grad in grads.items()}
+
+    def report(self, delta, local):
+        return {"delta": delta}, {"last": delta}
+
+
+class Counting(Toy):
+    """With no momentum, BatchNorm's statistics depend on its integer counter, which stays on the client."""
+
+    def model(self):
+        return nn.Sequential(nn.BatchNorm1d(WIDTH, momentum=None), nn.Dropout(0.2), nn.Linear(WIDTH, 1))
+
+
+def results(run):
+    return [(run / name).read_bytes() for name in ("model.safetensors", "metrics.jsonl", "summary.json")]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strategy": Remembering()},
+        {"app": Counting()},
+        {"strategy": Remembering(), "clients": [30] * 8, "cohort": {"size": 6}, "simulation": {"dropout": 0.2}},
+    ],
+)
+def test_two_rounds_a_restart_and_two_more_equal_four(tmp_path, options):
+    def run(out, rounds, resume=False):
+        simulate(toy_job(tmp_path, rounds=rounds, **options), out=tmp_path / out, resume=resume)
+        return (tmp_path / out / "model.safetensors").read_bytes()
+
+    assert run("parts", 2) != run("parts", 4, resume=True) == run("whole", 4)
+
+
+@pytest.mark.parametrize("privacy", [None, {"epsilon": 2.0}])
+def test_a_run_stopped_at_any_write_resumes_to_the_same_files(tmp_path, monkeypatch, privacy):
+    options = {"strategy": Remembering(), "privacy": privacy, "simulation": {"seeded_noise": True}}
+    job = toy_job(tmp_path, [20] * 3, rounds=2, aggregation={"method": "mean"}, train={"steps": 1}, **options)
+    writes, stop = count(), None
+
+    def fsync(_):
+        if next(writes) == stop:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    simulate(job, out=tmp_path / "whole")
+    for stop in range(next(writes)):
+        writes, out = count(), tmp_path / f"stopped-{stop}"
+        with pytest.raises(KeyboardInterrupt):
+            simulate(job, out=out)
+        simulate(job, out=out, resume=True)
+        assert results(out) == results(tmp_path / "whole"), stop
+
+
+def test_a_metrics_line_that_a_crash_cut_off_is_dropped(tmp_path):
+    simulate(toy_job(tmp_path, rounds=2), out=tmp_path / "run")
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"format": 1, "round": 3, "sta')
+    simulate(toy_job(tmp_path, rounds=3), out=tmp_path / "run", resume=True)
+    lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["round"] for line in lines] == [1, 2, 3]
+
+
+def test_resuming_a_finished_run_changes_nothing_and_keeps_its_baselines(tmp_path):
+    job = toy_job(tmp_path)
+    simulate(job, out=tmp_path / "run", baselines=True)
+    before = files_under(tmp_path)
+    assert "baselines" in simulate(job, out=tmp_path / "run", resume=True).summary
+    assert files_under(tmp_path) == before
+
+
+def test_more_rounds_drop_the_baselines_of_the_shorter_run(tmp_path):
+    simulate(toy_job(tmp_path, rounds=1), out=tmp_path / "run", baselines=True)
+    assert "baselines" not in simulate(toy_job(tmp_path, rounds=2), out=tmp_path / "run", resume=True).summary
+
+
+def test_a_run_resumes_after_it_has_moved_with_its_data(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    simulate(toy_job(old, rounds=2), out=old / "run")
+    new = old.rename(tmp_path / "new")
+    moved = simulate(toy_job(new, rounds=4), out=new / "run", resume=True)
+    assert moved.history == simulate(toy_job(new, rounds=4)).history
+
+
+@pytest.mark.parametrize(
+    ("began", "now", "message"),
+    [
+        ({}, {"train": {"lr": 0.2}}, "train.lr was 0.1 when this run began, and is now 0.2"),
+        ({}, {"clients": (40, 60, 50, 31)}, "data has changed"),
+        ({}, {"rounds": 2}, "has done 3 rounds, and the job has 2"),
+        ({}, {"privacy": {}}, "was not set when this run began"),
+        ({"privacy": {}}, {"privacy": {}, "rounds": 4}, "The noise was chosen for that many"),
+    ],
+)
+def test_resuming_as_another_job_is_refused_and_changes_nothing(tmp_path, began, now, message):
+    simulate(toy_job(tmp_path, **began), out=tmp_path / "run")
+    before = files_under(tmp_path / "run")
+    with pytest.raises(InputError, match=message):
+        simulate(toy_job(tmp_path, **now), out=tmp_path / "run", resume=True)
+    assert files_under(tmp_path / "run") == before
