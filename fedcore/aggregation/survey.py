@@ -16,6 +16,9 @@ from fedcore.privacy.budget import Budget, Cost
 ROWS = ""
 """The name of the count of examples, which no app can choose."""
 
+HOOKS = {"statistics": "statistics", "evaluation": "metrics", "description": "description"}
+"""The client app's hook that declares each task's sums."""
+
 ROWS_SHARE = 0.1
 _RESAMPLES = 100
 

@@ -1,17 +1,23 @@
 """All that a plugin imports."""
 
-from fedcore.api.app import ClientApp, Data
-from fedcore.api.errors import FedcoreError, InputError, RunError
-from fedcore.api.job import Job
-from fedcore.api.options import Options
-from fedcore.api.strategy import Aggregate, Local, Strategy
-from fedcore.api.tensors import Bundle, Tensors
-from fedcore.api.totals import Histogram, Total, Totals
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedcore.api.app import ClientApp, Data
+    from fedcore.api.errors import FedcoreError, InputError, RunError
+    from fedcore.api.exhibits import Curve, Table
+    from fedcore.api.job import Job
+    from fedcore.api.options import Options
+    from fedcore.api.strategy import Aggregate, Local, Strategy
+    from fedcore.api.tensors import Bundle, Tensors
+    from fedcore.api.totals import Histogram, Total, Totals
 
 __all__ = [
     "Aggregate",
     "Bundle",
     "ClientApp",
+    "Curve",
     "Data",
     "FedcoreError",
     "Histogram",
@@ -21,7 +27,21 @@ __all__ = [
     "Options",
     "RunError",
     "Strategy",
+    "Table",
     "Tensors",
     "Total",
     "Totals",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Loaded on first use, so that a command that needs only the errors does not wait for torch.
+        if name in __all__:
+            for module in ("errors", "options", "tensors", "totals", "exhibits", "strategy", "app", "job"):
+                if name in (names := vars(import_module(f"{__name__}.{module}"))):
+                    return names[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from fedcore.api.errors import InputError
+from fedcore.api.exhibits import Curve, Table
 from fedcore.api.options import Options
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram, Total, Totals
@@ -55,6 +56,22 @@ class ClientApp(Options):
     def summarize(self, totals: Totals) -> dict[str, float]:
         """On the server: turns the sums that `metrics` named into scores. By default, each single number's mean."""
         return {name: float(total) / totals.rows for name, total in totals.sums.items() if total.numel() == 1}
+
+    def intervals(self, totals: Totals) -> dict[str, tuple[float, float]]:
+        """On the server: 95% confidence intervals of the scores, for sampling error. fedcore adds that of DP noise."""
+        return {}
+
+    def exhibits(self, model: nn.Module, totals: Totals | None) -> Sequence[Curve | Table]:
+        """On the server: what the report shows of the final model, and of the sums of `metrics` if there are any."""
+        return ()
+
+    def description(self, private: bool) -> Mapping[str, Total | Histogram]:
+        """For `fedcore stats`: what to sum over all the examples, from (inputs, targets)."""
+        return {}
+
+    def tabulate(self, totals: Totals, min_cell: int) -> Sequence[Table]:
+        """On the server: the sums of `description` as tables that show no count from 1 to `min_cell` − 1."""
+        return ()
 
     def statistics(self, private: bool) -> Mapping[str, Total | Histogram]:
         """What to sum over the training examples before the first round, from (inputs, targets)."""

@@ -10,7 +10,7 @@ from fedcore.api import jobfile, plugins
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import blame
 from fedcore.api.options import Options, mistakes
-from fedcore.api.sections import Aggregation, Cohort, Evaluation, Privacy, Simulation, Train
+from fedcore.api.sections import Aggregation, Cohort, Evaluation, Privacy, Simulation, Stats, Train
 from fedcore.api.strategy import Strategy
 
 ADAM_LR = 0.003
@@ -21,7 +21,12 @@ class Job(Options):
 
     format: Literal[1] = Field(1, description="The version of the job format.")
     name: str = Field("job", min_length=1, max_length=200, description="What people call the job.")
-    rounds: int = Field(30, ge=1, le=1_000_000, description="How many rounds to train for.")
+    task: Literal["train", "stats", "evaluate"] = Field(
+        "train", description="What the clients are asked for. `fedcore stats` and `fedcore evaluate` set it themselves."
+    )
+    rounds: int = Field(
+        30, ge=1, le=1_000_000, validate_default=True, description="How many rounds to train for. Other tasks take one."
+    )
     seed: int = Field(
         0, ge=0, lt=2**63, description="Fixes the first model, the test split, batches and cohorts; never the noise."
     )
@@ -32,12 +37,18 @@ class Job(Options):
     cohort: Cohort = Cohort()
     aggregation: Aggregation = Aggregation()
     evaluation: Evaluation = Evaluation()
+    stats: Stats = Stats()
     simulation: Simulation | None = None
 
     @classmethod
     def load(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> Self:
         """Reads a job file. `overrides` maps dotted keys, such as "train.lr", to values that replace the file's."""
         return jobfile.load(cls, Path(path), overrides or {})
+
+    @field_validator("rounds")
+    @classmethod
+    def _only_training_repeats(cls, rounds: int, info: ValidationInfo) -> int:
+        return rounds if info.data.get("task") == "train" else 1
 
     @field_validator("app", "strategy", mode="before")
     @classmethod
@@ -90,6 +101,11 @@ class Job(Options):
 def smallest_sum(job: Job) -> int:
     """The fewest clients that any sum may cover. A secure one must hide a client behind at least one honest other."""
     return max(job.cohort.min_size, job.cohort.colluders + 2 if job.aggregation.method == "secure" else 1)
+
+
+def held_out(job: Job) -> float:
+    """The share of rows that are test rows. A job that trains nothing looks at them all."""
+    return job.app.test_fraction if job.task == "train" else 1.0
 
 
 def too_few(job: Job, clients: int) -> str | None:

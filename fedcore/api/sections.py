@@ -81,6 +81,14 @@ class Evaluation(Options):
     )
 
 
+class Stats(Options):
+    """What `fedcore stats` shows."""
+
+    min_cell: int = Field(
+        5, ge=0, description="Smaller counts are suppressed, with any others that would give them away."
+    )
+
+
 class Simulation(Options):
     """Where simulated clients get their data. It is ignored when the job is deployed."""
 

@@ -10,6 +10,12 @@ SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job option, as in train.lr=0.05.")
 ]
 ResumeOption = Annotated[bool, typer.Option("--resume", help="Carry on from the run folder's checkpoint.")]
+OutOption = Annotated[
+    Path | None, typer.Option("--out", metavar="RUN", help="A new folder for the results and report.")
+]
+ServerOption = Annotated[
+    Path | None, typer.Option("--server", metavar="DIR", help="Ask this server's real clients, not simulated ones.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -10,9 +10,7 @@ from fedcore.cli.console import out, plain
 
 
 def print_closing(summary: dict[str, Any]) -> None:
-    skipped = f", {summary['skipped_rounds']} of them skipped" if summary["skipped_rounds"] else ""
-    size = f"{_count(summary['clients'], 'client')}, {_count(summary['rounds'], 'round')}"
-    out.print(plain(f"\n{summary['name']}: {size}{skipped}", "bold"))
+    print_heading(summary)
     rows = _rows(summary)
     if names := list(dict.fromkeys(name for scores in rows.values() for name in scores)):
         table = Table("On the test rows", box=box.SIMPLE_HEAD)
@@ -21,6 +19,38 @@ def print_closing(summary: dict[str, Any]) -> None:
         for label, scores in rows.items():
             table.add_row(label, *(scores.get(name, "") for name in names))
         out.print(table)
+    print_protection(summary)
+
+
+def print_heading(summary: dict[str, Any]) -> None:
+    if summary["task"] == "train":
+        size = f"{_count(summary['clients'], 'client')}, {_count(summary['rounds'], 'round')}"
+        size += f", {summary['skipped_rounds']} of them skipped" if summary["skipped_rounds"] else ""
+    else:
+        size = f"{summary['test_clients']} of {_count(summary['clients'], 'client')}"
+    out.print(plain(f"\n{summary['name']}: {size}", "bold"))
+
+
+def print_scores(scores: dict[str, float], intervals: dict[str, list[float]], rows: int) -> None:
+    cells = [[name, score, " to ".join(map(_number, intervals.get(name, [])))] for name, score in scores.items()]
+    print_table({"title": "", "columns": [f"On {rows:,} rows", "Score", "95% interval"], "rows": cells, "note": ""})
+
+
+def print_table(exhibit: dict[str, Any]) -> None:
+    if exhibit["title"]:
+        out.print(plain(f"\n{exhibit['title']}"))
+    table = Table(box=box.SIMPLE_HEAD)
+    for place, name in enumerate(exhibit["columns"]):
+        numeric = all(not isinstance(row[place], str) for row in exhibit["rows"])
+        table.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
+    for row in exhibit["rows"]:
+        table.add_row(*(plain(_number(c) if isinstance(c, float) else "" if c is None else str(c)) for c in row))
+    out.print(table)
+    if exhibit["note"]:
+        out.print(plain(exhibit["note"]), soft_wrap=True)
+
+
+def print_protection(summary: dict[str, Any]) -> None:
     for sentence in _sentences(summary):
         out.print(plain(sentence), soft_wrap=True)
 
@@ -48,7 +78,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
 def _sentences(summary: dict[str, Any]) -> list[str]:
     secure = summary["aggregation"] == "secure"
     sentences = [
-        f"Secure aggregation: {'on; the server saw only sums' if secure else 'off; the server saw each update'}."
+        f"Secure aggregation: {'on; the server saw only sums' if secure else 'off; the server saw each upload'}."
     ]
     if privacy := summary["privacy"]:
         spent = f"ε = {privacy['epsilon']:.3g}, δ = {privacy['delta']:g} for each {privacy['unit']}"
@@ -60,7 +90,7 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
             sentences.append(f"Differential privacy: {spent}, every release included.")
         if "baselines" in summary:
             sentences.append('Only "As released" is inside that guarantee. The others read the data.')
-        elif summary["metrics"] and summary.get("simulated"):
+        elif summary["metrics"] and summary.get("simulated") and summary["task"] == "train":
             sentences.append("The scores carry noise too. Add --baselines to see the exact ones.")
     else:
         sentences.append("Differential privacy: off. Add a [privacy] table to the job to turn it on.")

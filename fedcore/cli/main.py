@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fedcore.cli import client, server
-from fedcore.cli.arguments import JobArgument, ResumeOption, SetOption, command_group
+from fedcore.cli.arguments import JobArgument, OutOption, ResumeOption, ServerOption, SetOption, command_group
 from fedcore.cli.console import log_to_console, say
 
 app = command_group("Federated learning with secure aggregation and differential privacy.")
@@ -50,6 +50,45 @@ def predict(
     from fedcore.cli.predict import print_predictions
 
     print_predictions(run, table)
+
+
+@app.command()
+def stats(
+    job: JobArgument,
+    out: OutOption = None,
+    server_folder: ServerOption = None,
+    overrides: SetOption = None,
+    resume: ResumeOption = False,
+) -> None:
+    """Describe all the clients' rows together: a study's Table 1."""
+    from fedcore.cli.study import show_stats
+
+    show_stats(job, overrides, server_folder, out, resume)
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
+    job: Annotated[
+        Path | None,
+        typer.Argument(metavar="[JOB]", help="Names the clients and the privacy; the run's own by default."),
+    ] = None,
+    data: Annotated[Path | None, typer.Option(metavar="TABLE", help="Score just this table, on this machine.")] = None,
+    out: OutOption = None,
+    server_folder: ServerOption = None,
+    overrides: SetOption = None,
+    resume: ResumeOption = False,
+) -> None:
+    """Score a trained model on all the clients' rows, with confidence intervals, without training it."""
+    from fedcore.api.errors import InputError
+    from fedcore.cli import study
+
+    if data is None:
+        study.evaluate(run, job, overrides, server_folder, out, resume)
+    elif job or out or server_folder or overrides or resume:
+        raise InputError("--data scores one table here, and takes no job or other option.\nLeave them, or --data, out.")
+    else:
+        study.score_at_home(run, data)
 
 
 def main() -> None:

@@ -7,17 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from fedcore.api.errors import PluginError, blame
+from fedcore.api.job import Job
 from fedcore.cli.console import say
 from fedcore.storage.runs import RunFolder
 
 
-def print_predictions(run: Path, table: Path) -> None:
+def read_trained(run: Path) -> tuple[Job, nn.Module]:
     folder = RunFolder(run)
-    app, model = folder.read_model()
+    job, model = folder.read_model()
     if not folder.is_complete():
         say(f"{run}: this run has not finished, so its model is only partly trained.", "yellow")
+    return job, model
+
+
+def print_predictions(run: Path, table: Path) -> None:
+    job, model = read_trained(run)
+    app = job.app
     with torch.no_grad(), blame(app, "predict"):
         columns, notes = app.predict(model, table)
         # Lists, because a tensor's cells would print as "tensor(0.5)".

@@ -1,6 +1,6 @@
 """`fedcore simulate`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,8 @@ from fedcore.storage.runs import CHECKPOINT
 INTERRUPTED = 130
 
 
-def load_job(path: Path, assignments: list[str] | None) -> Job:
-    overrides = {}
+def load_job(path: Path, assignments: list[str] | None, preset: Mapping[str, Any] | None = None) -> Job:
+    overrides = dict(preset or {})
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not (equals and key.strip()):

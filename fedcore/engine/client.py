@@ -81,7 +81,7 @@ class Client:
             if self.state.count is None and outcome.count is not None:
                 effects.append(Charge(0, "count", budget.count))
                 self._change(count=outcome.count)
-            effects.append(Charge(work.round, work.task, getattr(budget, work.task)))
+            effects.append(Charge(work.round, work.task, budget.cost(work.task)))
         if work.round != self.state.round:
             self._change(sealed=(0, 0), opened=())
         if outcome.memory is not None:

@@ -17,7 +17,7 @@ from fedcore.secagg import keys
 from fedcore.secagg.grid import MAX_EXPONENT, MIN_EXPONENT
 from fedcore.secagg.manifest import RoundKeys
 
-Task = Literal["statistics", "update", "evaluation"]
+Task = Literal["statistics", "update", "evaluation", "description"]
 """What a client computes. Each task ends in the sum of the same name."""
 
 TASKS: tuple[Task, ...] = get_args(Task)

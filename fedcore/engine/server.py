@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from fedcore.aggregation import hooks, survey
 from fedcore.aggregation.layout import MAGNITUDES, exponents_for
 from fedcore.aggregation.updates import LOSS
-from fedcore.aggregation.weights import snapshot, widen
-from fedcore.api.errors import FedcoreError, PluginError, RunError, blame
+from fedcore.aggregation.weights import Weights, snapshot, widen
+from fedcore.api.errors import FedcoreError, InputError, PluginError, RunError, blame
 from fedcore.engine import cohorts
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer
@@ -23,9 +24,12 @@ from fedcore.secagg.keys import Roster
 from fedcore.secagg.unmask import UnmaskingFailed
 
 
-def first_state(plan: Plan) -> ServerState:
-    """Call it before `plan.model` is used for anything else."""
-    return ServerState(model=snapshot(plan.weights.shared), strategy={}, record=Record(round=0))
+def first_state(plan: Plan, trained: nn.Module | None = None) -> ServerState:
+    """Call it before `plan.model` is used for anything else. `trained` is the model that a job is to evaluate."""
+    if (plan.job.task == "evaluate") != (trained is not None):
+        raise InputError('task: "evaluate" needs a trained model.\nRun `fedcore evaluate RUN JOB` instead.')
+    weights = plan.weights if trained is None else Weights.of(trained)
+    return ServerState(model=snapshot(weights.shared), strategy={}, record=Record(round=0))
 
 
 class Server(Exchange):
@@ -46,7 +50,7 @@ class Server(Exchange):
         try:
             while self._round <= self._job.rounds:
                 yield from self._play_round()
-            if not self.state.updates:
+            if self._plan.trains and not self.state.updates:
                 raise RunError("Every round was skipped, so nothing was learnt.\nSee above which clients fell out.")
         except FedcoreError as error:
             yield RunEnded(str(error))
@@ -61,9 +65,13 @@ class Server(Exchange):
             self._prepare()
         elif self.state.surveyed_clients:
             self._score()
+        elif not self._plan.trains:
+            self._start_over("The sums could not be opened.")
         record, state = replace(self.state.record, epsilon=self._plan.epsilon(self._round)), self.state
         following = Record(self._round + 1)
         self.state = ServerState(state.model, state.strategy, following, counted=state.counted, updates=state.updates)
+        if record.test_clients and (record.test_rows or self._plan.budget):
+            self._change(totals=state.surveyed, totals_clients=state.surveyed_clients)
         yield RoundEnded(record, self.state)
 
     def _schedule(self) -> list[tuple[m.Task, Sequence[str] | None]]:
@@ -82,7 +90,8 @@ class Server(Exchange):
                 total, survivors = yield from self._attempt(task, group)
             except FellShort as short:
                 problem = f"{self._place(task)} fell short{self._absences()}: {short}"
-                if retries_left:
+                # A client computes the same numbers again, so only other clients could end a divergence.
+                if retries_left and not (self._has_diverged() and self._calls_everyone(group)):
                     self._note(retries=self.state.record.retries + (task == "update"))
                     yield Notice(f"{problem}. Trying again.")
                     continue
@@ -175,7 +184,7 @@ class Server(Exchange):
         app, model = self._job.app, self.state.model
         if statistics := self._plan.surveys.get("statistics"):
             if not self.state.surveyed_clients:
-                raise RunError(f"The statistics that the model needs could not be summed.\n{self._advice()}")
+                self._start_over("The statistics that the model needs could not be summed.")
             with blame(app, "prepare"):
                 given = app.prepare(statistics.totals(self.state.surveyed, self.state.surveyed_clients))
                 hooks.like(app, "prepare", given, {name: model[name] for name in given if name in model})
@@ -185,12 +194,22 @@ class Server(Exchange):
         params = widen({name: model[name] for name in self._plan.weights.trainable})
         self._change(model=model, strategy=hooks.init(self._job.strategy, params))
 
+    def _start_over(self, problem: str) -> NoReturn:
+        # Clients help to unmask a sum once, so a resumed run might ask in vain.
+        raise RunError(f"{problem}\nBring more clients back, or lower cohort.min_size, and start a new run.")
+
     def _score(self) -> None:
-        metrics, values, clients = self._plan.surveys["evaluation"], self.state.surveyed, self.state.surveyed_clients
+        metrics, values, clients = (
+            self._plan.surveys[self._plan.closing],
+            self.state.surveyed,
+            self.state.surveyed_clients,
+        )
         # A dishonest upload can make the count anything, and the record must still fit in a checkpoint.
         rows = min(max(round(float(values[survey.ROWS])), 0), 2**63 - 1)
         self._note(test_clients=clients, test_rows=rows)
-        if rows or self._plan.budget:
+        if not self._plan.trains:
+            self._note(status="surveyed", clients=clients)
+        if self._plan.closing == "evaluation" and (rows or self._plan.budget):
             scores = survey.summarize(self._job.app, metrics.totals(values, clients))
             noise = survey.spread(self._job.app, metrics, values, clients)
             self._note(metrics=scores, metrics_noise={name: noise[name] for name in scores if name in noise})
@@ -206,10 +225,16 @@ class Server(Exchange):
 
     def _place(self, task: m.Task) -> str:
         places = {"statistics": "The sum of statistics", "evaluation": f"The evaluation of round {self._round}"}
-        return places.get(task, f"Round {self._round}")
+        return places.get(task, f"Round {self._round}") if self._plan.trains else f"The {task}"
 
     def _absences(self, missing: dict[str, str] | None = None) -> str:
         return m.describe_absences(missing or self._sums.missing)
+
+    def _has_diverged(self) -> bool:
+        return set(self._sums.missing.values()) - {"no_rows"} == {"not_finite"}
+
+    def _calls_everyone(self, group: Sequence[str] | None) -> bool:
+        return group is not None or (self._job.cohort.size or len(self._clients)) >= len(self._clients)
 
     def _advice(self) -> str:
         if "not_finite" in self._sums.missing.values():

@@ -15,7 +15,7 @@ class Record:
     """What happened in a round: a line of metrics.jsonl."""
 
     round: int
-    status: Literal["updated", "skipped"] = "skipped"
+    status: Literal["updated", "skipped", "surveyed"] = "skipped"
     retries: int = 0
     clients: int = 0
     left_out: dict[str, str] = field(default_factory=dict)
@@ -55,6 +55,9 @@ class ServerState:
     surveyed: Tensors = field(default_factory=dict)
     """The statistics or metrics summed so far, from `surveyed_clients` clients."""
     surveyed_clients: int = 0
+    totals: Tensors = field(default_factory=dict)
+    """The last round's metrics or description, from `totals_clients` clients, for the report."""
+    totals_clients: int = 0
     counted: dict[str, int] = field(default_factory=dict)
     updates: int = 0
     """How many rounds have changed the model."""

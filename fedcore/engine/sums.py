@@ -121,7 +121,7 @@ class Sums:
         self.missing |= ask.missing
         answered = tuple(sorted(ask.requests.keys() - ask.missing.keys()))
         if len(answered) < needed:
-            raise FellShort(f"{len(answered)} of {len(ask.requests)} clients answered, and {needed} are needed")
+            raise FellShort(f"{needed} clients are needed, and {len(answered)} remained")
         return answered
 
 

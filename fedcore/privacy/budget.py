@@ -56,6 +56,11 @@ class Budget:
             evaluation=Cost(test=whole / max(evaluations, 1)),
         )
 
+    def cost(self, task: str) -> Cost:
+        """A description takes the place of an evaluation, in a job that has none."""
+        cost: Cost = getattr(self, "evaluation" if task == "description" else task)
+        return cost
+
     def epsilon(self, spent: Cost) -> float:
         """A unit is a training row or a test row, never both, so the two sides compose in parallel."""
         rdp = max(spent.train, spent.test)

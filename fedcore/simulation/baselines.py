@@ -18,8 +18,8 @@ from fedcore.engine.server import first_state
 from fedcore.simulation.federation import Federation
 from fedcore.simulation.population import Population
 from fedcore.storage.runs import Traffic
-from fedcore.training import tally
 from fedcore.training.examples import Examples, Split
+from fedcore.training.scoring import score
 
 log = logging.getLogger("fedcore")
 
@@ -27,6 +27,8 @@ Scores = dict[str, float]
 
 
 def check(job: Job, population: Population) -> None:
+    if job.task != "train":
+        raise InputError(f'--baselines: a job whose task is "{job.task}" trains nothing to compare.\nLeave it out.')
     if not any(len(data.test) for data in population.values()):
         raise InputError("--baselines: there are no test rows to compare models on.\nRaise app.test_fraction.")
     if survey.declare(job.app, "metrics", private=False) is None:
@@ -80,8 +82,7 @@ def _train_and_score(job: Job, population: Population, test: Examples) -> Scores
 
 def _score(plan: Plan, model: Tensors, test: Examples) -> Scores:
     plan.weights.load(model)
-    app, metrics = plan.job.app, plan.surveys["evaluation"]
-    return survey.summarize(app, metrics.totals(tally.exact(app, "metrics", metrics, test, plan.model.eval()), 1))
+    return score(plan.job.app, plan.model, test)[0]
 
 
 def _pool(parts: list[Examples]) -> Examples:

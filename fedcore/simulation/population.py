@@ -10,7 +10,7 @@ from fedcore.aggregation import hooks
 from fedcore.aggregation.updates import NotFinite
 from fedcore.aggregation.weights import widen
 from fedcore.api.errors import InputError, blame
-from fedcore.api.job import Job, too_few
+from fedcore.api.job import Job, held_out, too_few
 from fedcore.api.randomness import expand
 from fedcore.api.sections import Simulation
 from fedcore.engine.effects import Work
@@ -43,9 +43,9 @@ def load(job: Job) -> Population:
     with blame(job.app, "load"):
         clients = _read(job, _options(job))
         population = {
-            name: examples.split(rows, job.app.test_fraction, job.seed, name) for name, rows in sorted(clients.items())
+            name: examples.split(rows, held_out(job), job.seed, name) for name, rows in sorted(clients.items())
         }
-    empty = [name for name, data in population.items() if not len(data.train)]
+    empty = [name for name, data in population.items() if not len(data.train if job.task == "train" else data.test)]
     if problem := too_few(job, len(population) - len(empty)):
         idle = f" ({len(empty)} more have no training rows: {', '.join(empty[:5])})" if empty else ""
         raise InputError(f"simulation: {problem}{idle}")
@@ -67,8 +67,9 @@ def fingerprint(population: Population) -> bytes:
 
 def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
     """Tries each task on a few rows and throws the result away, so that a plugin's mistake shows as bad input."""
-    name, data = max(population.items(), key=lambda item: len(item[1].train))
-    few = data.train.select(torch.arange(min(len(data.train), _REHEARSAL_ROWS)))
+    used = {name: data.train if plan.trains else data.test for name, data in population.items()}
+    name, rows = max(used.items(), key=lambda item: len(item[1]))
+    few = rows.select(torch.arange(min(len(rows), _REHEARSAL_ROWS)))
     shared = hooks.share(plan.job.strategy, hooks.init(plan.job.strategy, widen(plan.weights.trainable)))
 
     def complain(error: Exception) -> None:

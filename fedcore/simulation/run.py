@@ -33,6 +33,8 @@ class Run:
     """A dict for each round, as in metrics.jsonl."""
     summary: dict[str, Any]
     """As in summary.json."""
+    exhibits: list[dict[str, Any]]
+    """The report's curves and tables, as in exhibits.json."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -62,14 +64,16 @@ def simulate(job: Job, *, out: str | Path | None = None, baselines: bool = False
     return run(job, None if out is None else Path(out), baselines, resume, Progress())
 
 
-def run(job: Job, out: Path | None, baselines: bool, resume: bool, progress: Progress) -> Run:
+def run(
+    job: Job, out: Path | None, baselines: bool, resume: bool, progress: Progress, trained: nn.Module | None = None
+) -> Run:
     if resume and out is None:
         raise InputError("resume: there is no run folder to resume from.\nGive `out` as well.")
     folder = RunFolder(out) if out else None
     if folder:
         folder.check_free(resume)
     plan = Plan(population.complete(job))
-    job, first = plan.job, first_state(plan)
+    job, first = plan.job, first_state(plan, trained)
     clients = population.load(job)
     population.rehearse(plan, clients, first)
     if baselines:
@@ -100,7 +104,9 @@ def run(job: Job, out: Path | None, baselines: bool, resume: bool, progress: Pro
                 folder.write_checkpoint(saved)
         if saved.baselines:
             journal.add("baselines", json.loads(saved.baselines))
-    return Run(model=journal.model(), history=journal.history, summary=journal.summary)
+    return Run(
+        model=journal.model(), history=journal.history, summary=journal.summary, exhibits=journal.findings.exhibits
+    )
 
 
 def _carry_on(folder: RunFolder, job: Job, fresh: Checkpoint, resume: bool) -> Checkpoint:

@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 
 from torch import nn
 
-from fedcore.api.errors import RunError
+from fedcore.api.errors import PluginError, RunError
 from fedcore.engine.effects import RoundEnded
+from fedcore.engine.findings import Findings, find
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
 from fedcore.storage.runs import FORMAT, RunFolder, Traffic
@@ -42,6 +43,7 @@ class Journal:
         self._plan, self._folder, self._state, self._progress = plan, folder, state, progress
         self._clients, self._traffic, self._extras = clients, traffic, dict(extras)
         self._status: Status = "running"
+        self.findings = Findings()
         self.history = folder.begin(plan.job, self._rounds_done) if folder else []
 
     def __enter__(self) -> Self:
@@ -56,9 +58,12 @@ class Journal:
         self.history = [line for line in self.history if line["round"] <= self._rounds_done]
         # If the disk is what stopped the run, the first error says so already.
         with suppress(*([RunError] if error else [])):
-            if self._folder and self._state.updates:
+            has_model = self._state.updates or self._plan.job.task == "evaluate"
+            if self._folder and has_model:
                 self._folder.write_model(self.model())
             self._write_summary()
+            if error is None:
+                self._conclude()
 
     def record(self, ended: RoundEnded, checkpoint: object) -> None:
         line = {"format": FORMAT} | asdict(ended.record)
@@ -84,7 +89,7 @@ class Journal:
     def summary(self) -> dict[str, Any]:
         job = self._plan.job
         # Scores describe the saved model only if no later round has changed it.
-        latest = (line for line in reversed(self.history) if line["metrics"] or line["status"] == "updated")
+        latest = (line for line in reversed(self.history) if line["metrics"] or line["status"] != "skipped")
         scored: dict[str, Any] = next(latest, {})
         privacy = None
         if job.privacy:
@@ -99,13 +104,17 @@ class Journal:
         return {
             "format": FORMAT,
             "name": job.name,
+            "task": job.task,
             "status": self._status,
             "rounds": self._rounds_done,
-            "skipped_rounds": self._rounds_done - self._state.updates,
+            "skipped_rounds": self._rounds_done - self._state.updates if self._plan.trains else 0,
             "clients": self._clients,
             "aggregation": job.aggregation.method,
             "metrics": scored.get("metrics", {}),
             "metrics_noise": scored.get("metrics_noise", {}),
+            "intervals": self.findings.intervals,
+            "test_rows": scored.get("test_rows", 0),
+            "test_clients": scored.get("test_clients", 0),
             "privacy": privacy,
             "traffic": asdict(self._traffic),
         } | self._extras
@@ -113,6 +122,16 @@ class Journal:
     @property
     def _rounds_done(self) -> int:
         return max(self._state.record.round - 1, 0)
+
+    def _conclude(self) -> None:
+        summary = self.summary
+        try:
+            self.findings = find(self._plan, self._state, self.model(), summary["metrics"], summary["metrics_noise"])
+        except PluginError as error:
+            raise RunError(f"The run is complete, but its report is not. {error}") from error
+        if self._folder:
+            self._folder.write_exhibits(self.findings.exhibits)
+        self._write_summary()
 
     def _write_summary(self) -> None:
         if self._folder:

@@ -12,7 +12,6 @@ from torch import nn
 
 from fedcore.aggregation.weights import build_model, outline
 from fedcore.api import jobfile
-from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
@@ -29,6 +28,7 @@ JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
     "model.safetensors",
     "summary.json",
 )
+EXHIBITS = "exhibits.json"
 _LOCK = ".lock"
 
 
@@ -77,6 +77,7 @@ class RunFolder:
     def begin(self, job: Job, rounds_done: int) -> list[dict[str, Any]]:
         """Writes the job, and returns the lines of the rounds done, dropping any that the checkpoint missed."""
         history = [line for line in self.history() if line["round"] <= rounds_done]
+        (self.path / EXHIBITS).unlink(missing_ok=True)  # They describe a model that more rounds would replace.
         replace_file(self.path / JOB, jobfile.dumps(job).encode())
         replace_file(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in history).encode())
         return history
@@ -109,16 +110,21 @@ class RunFolder:
         except (OSError, ValueError, LookupError, TypeError):
             return True
 
-    def read_model(self) -> tuple[ClientApp, nn.Module]:
-        """The trained model and its app. It needs neither the data nor the strategy."""
+    def write_exhibits(self, exhibits: list[dict[str, Any]]) -> None:
+        replace_file(self.path / EXHIBITS, json.dumps({"format": FORMAT, "exhibits": exhibits}).encode() + b"\n")
+
+    def read_model(self) -> tuple[Job, nn.Module]:
+        """The trained model and its job. It needs neither the data nor the strategy, and the job has neither."""
         if not (self.path / JOB).is_file():
             raise InputError(
                 f"{self.path}: this is not a run folder, as it has no {JOB}.\nGive the run's --out folder."
             )
         job = Job.load(self.path / JOB, {"strategy": {}, "simulation": None})
+        if job.task == "stats":
+            raise InputError(f"{self.path}: this run holds statistics, and no model.\nGive a training run's folder.")
         model = build_model(job.app, job.seed)
         models.read_into(self.path / MODEL, model)
-        return job.app, model.eval()
+        return job, model.eval()
 
     def _check_contents(self, resume: bool) -> None:
         try:

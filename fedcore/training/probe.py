@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from fedcore.aggregation.survey import Survey
+from fedcore.aggregation.survey import HOOKS, Survey
 from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import FedcoreError, PluginError, blame
@@ -54,11 +54,12 @@ def check_app(plan: Plan, examples: Examples) -> None:
             param.detach().add_(torch.randn_like(param), alpha=0.3 / math.sqrt(param.shape[1:].numel()))
         precision = max(torch.finfo(param.dtype).eps for param in params.values())
         probe = _Probe(app, model, list(_made_up(like)), 3 * math.sqrt(max(precision, 2**-23)))
-        with unchanged(app, model, parameters=True):
-            probe.training(params)
+        if plan.trains:
+            with unchanged(app, model, parameters=True):
+                probe.training(params)
         for task, survey in plan.surveys.items():
             with unchanged(app, model, parameters=True), torch.no_grad():
-                probe.survey("statistics" if task == "statistics" else "metrics", survey)
+                probe.survey(HOOKS[task], survey)
     passed.add(form)
 
 

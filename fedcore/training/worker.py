@@ -6,8 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
 from fedcore.aggregation import hooks
+from fedcore.aggregation.survey import HOOKS
 from fedcore.aggregation.updates import NotFinite, Trained, require_finite
 from fedcore.aggregation.weights import snapshot, widen
 from fedcore.api.errors import FedcoreError, blame
@@ -35,10 +37,10 @@ class Worker:
         """A failure becomes a code in the outcome. Its text may quote the data, so it goes only to `complain`."""
         plan = self.plan
         # Under DP, sitting out for want of training rows would tell which side of the split a lone row is on.
-        if not len(self.data.train) and not (len(self.data.test) and (plan.budget or work.task == "evaluation")):
+        if not len(self.data.train) and not (len(self.data.test) and (plan.budget or work.task == plan.closing)):
             return Outcome(failure="no_rows")
         noise, count = Noise(entropy), work.count
-        if plan.budget and count is None and work.task != "evaluation":
+        if plan.budget and count is None and work.task != plan.closing:
             count = float(noise.add(torch.tensor(self.data.train.unit_count), plan.budget.sigma(plan.budget.count)))
         plan.weights.load(work.model | (work.memory.buffers if work.memory else plan.first_local))
         isolation = Isolation(plan.job.app, plan.model)
@@ -88,11 +90,8 @@ class Worker:
 
     def _survey(self, work: Work, noise: Noise, count: float | None, isolation: Isolation) -> Outcome:
         app, survey = self.plan.job.app, self.plan.surveys[work.task]
-        forward: tally.Forward
-        if work.task == "statistics":
-            hook, examples, forward = "statistics", self.data.train, lambda inputs: inputs
-        else:
-            hook, examples, forward, count = "metrics", self.data.test, self.plan.model.eval(), None
+        hook, forward = HOOKS[work.task], self.plan.model.eval() if work.task == "evaluation" else nn.Identity()
+        examples, count = (self.data.train, count) if work.task == "statistics" else (self.data.test, None)
         if self.plan.budget:
             return Outcome(tally.noisy(app, hook, survey, examples, forward, noise, count, isolation))
         values = tally.exact(app, hook, survey, examples, forward)

@@ -6,9 +6,11 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from fedcore.api import jobfile, plugins
 from fedcore.api.errors import InputError, RunError
@@ -48,6 +50,8 @@ class Checkpoint:
     """Those of the roster who accepted."""
     server: ServerState
     traffic: Traffic
+    refused: dict[str, str] = field(default_factory=dict)
+    """Why others of the roster did not."""
 
 
 def enrol_only(home: ServerHome, metrics: str | None) -> None:
@@ -58,7 +62,13 @@ def enrol_only(home: ServerHome, metrics: str | None) -> None:
 
 
 def host(
-    home: ServerHome, job: Job, out: Path, resume: bool, metrics: str | None, progress: Progress
+    home: ServerHome,
+    job: Job,
+    out: Path,
+    resume: bool,
+    metrics: str | None,
+    progress: Progress,
+    trained: nn.Module | None = None,
 ) -> dict[str, Any]:
     """Returns the run's summary."""
     job = job.model_copy(update={"simulation": None})
@@ -66,24 +76,29 @@ def host(
     folder = RunFolder(out)
     folder.check_free(resume)
     plan = Plan(job)
+    first = first_state(plan, trained)
     with _serving(home, metrics, job) as lobby, folder.claim(resume):
         saved = folder.read_checkpoint(Checkpoint)
         if saved is None:
             terms = _draw_up(lobby, plan)
-            saved = Checkpoint(job_options(job), terms, [], first_state(plan), Traffic())
+            saved = Checkpoint(job_options(job), terms, [], first, Traffic())
         else:
             if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
                 cure = f"Resume with --set rounds={agreed}, or choose another --out."
                 raise InputError(f"{out}: the clients agreed to {agreed} rounds, and the job has {job.rounds}.\n{cure}")
             require_same_job(out, saved.job, job, 0)
             folder.require_fit(saved.server.model, plan.weights.shared)
-            log.info("Resuming after round %d of %d.", max(saved.server.record.round - 1, 0), job.rounds)
+            lobby.refused |= saved.refused
+            lobby.admit_only(saved.clients)
+            lobby.update(round=max(saved.server.record.round - 1, 0))
+            log.info("Resuming after round %d of %d.", lobby.status.round, job.rounds)
         lobby.gateway.limit(limits_for(plan, len(saved.terms.roster)))
         if saved.server.record.round <= job.rounds:
             accepted = _gather(lobby, plan, saved)
             if not saved.clients:
-                saved = replace(saved, clients=accepted)
+                saved = replace(saved, clients=accepted, refused=dict(lobby.refused))
                 folder.write_checkpoint(saved)
+                lobby.admit_only(accepted)
         summary = _train(lobby, plan, folder, saved, progress)
         _hand_out(lobby, plan, folder, saved)
     return summary
@@ -160,22 +175,28 @@ def _gather(lobby: Lobby, plan: Plan, saved: Checkpoint) -> list[str]:
     lobby.wait(settled, timeout)
     if len(accepted()) >= plan.smallest:
         return accepted()
-    lobby.end(terms.run, set(asked), "Too few clients accepted the job.")
     lines = [f"The run cannot start: {len(accepted())} clients accepted the job, and it needs {plan.smallest}."]
     for name in sorted(set(asked) - set(accepted())):
-        late = "has not approved it yet" if name in lobby.undecided else "did not answer"
-        lines.append(f"  {name} refused: {lobby.refused[name]}." if name in lobby.refused else f"  {name} {late}.")
+        lines.append(f"  {name} {_why_not(lobby, name)}.")
+    lobby.end(terms.run, set(asked), "Too few clients accepted the job.")
     if lobby.refused:
         raise InputError("\n".join([*lines, "Change the job, or ask those clients' owners."]))
     raise RunError("\n".join([*lines, "Start the run again when they are ready, or raise cohort.timeout."]))
 
 
+def _why_not(lobby: Lobby, name: str) -> str:
+    if name in lobby.refused:
+        return f"refused: {lobby.refused[name]}"
+    if lobby.is_out(name):
+        return "has been revoked, or has a new identity"
+    return "has not approved it yet" if name in lobby.undecided else "did not answer"
+
+
 def _train(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progress: Progress) -> dict[str, Any]:
     terms, clients, traffic = saved.terms, saved.clients, saved.traffic
-    lobby.update(phase="training", accepted=clients, round=max(saved.server.record.round - 1, 0))
-    lobby.end(terms.run, (lobby.ready | lobby.undecided) - set(clients), "The run has started without this client.")
+    lobby.update(phase="training")
     server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server)
-    extras = {"simulated": False, "roster": fingerprint(terms.roster), "refused": lobby.refused}
+    extras = {"simulated": False, "run": terms.run.hex(), "roster": fingerprint(terms.roster), "refused": lobby.refused}
     with Journal(plan, folder, saved.server, len(clients), traffic, progress, extras) as journal:
         for effect in Driver(lobby, plan, server, clients, traffic).run():
             if isinstance(effect, RunEnded):
@@ -192,9 +213,9 @@ def _train(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progr
 
 def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) -> None:
     registry, run = lobby.home.registry, saved.terms.run
-    lobby.withdraw_offer()
     lobby.update(phase="completed", bytes_up=saved.traffic.bytes_up, bytes_down=saved.traffic.bytes_down)
     registry.owe(run, folder.path, [name for name in saved.clients if not lobby.is_out(name)])
+    lobby.withdraw_offer()
     due = {name for name in saved.clients if run in registry.owed(name)}
     for name in due & lobby.connected:
         lobby.hand_out(name)

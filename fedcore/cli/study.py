@@ -1,0 +1,103 @@
+"""`fedcore stats` and `fedcore evaluate`: jobs that train nothing, simulated or deployed, and scoring at home."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fedcore.api import jobfile
+from fedcore.api.errors import InputError
+from fedcore.api.job import Job
+from fedcore.cli import closing
+from fedcore.cli.console import log_with_times, out, plain, say
+from fedcore.cli.predict import read_trained
+from fedcore.cli.simulate import following, load_job
+from fedcore.engine.findings import of_model
+from fedcore.simulation.run import run
+from fedcore.storage.runs import EXHIBITS, JOB
+from fedcore.training import examples
+from fedcore.training.scoring import score
+
+
+def show_stats(
+    job: Path, assignments: list[str] | None, server: Path | None, folder: Path | None, resume: bool
+) -> None:
+    summary, exhibits = _carry_out(load_job(job, assignments, {"task": "stats"}), None, server, folder, resume)
+    closing.print_heading(summary)
+    for table in exhibits:
+        closing.print_table(table)
+    _close(summary, folder)
+
+
+def evaluate(
+    trained: Path,
+    job: Path | None,
+    assignments: list[str] | None,
+    server: Path | None,
+    folder: Path | None,
+    resume: bool,
+) -> None:
+    """The model's own app reads the data, whatever app the job names: with other columns the weights mean nothing."""
+    for key in assignments or []:
+        if key.strip().startswith(("app.", "seed")) and not key.strip().startswith(
+            ("app.reading.", "app.missing", "app.patient")
+        ):
+            cure = "Of [app], only reading, missing and patient may be set."
+            raise InputError(f'--set "{key}": the model keeps the app and the seed that it was trained with.\n{cure}')
+    model = read_trained(trained)[1]
+    origin = jobfile.parse(jobfile.read_text(trained / JOB), str(trained / JOB))
+    fixed = {"task": "evaluate", "app": origin["app"], "seed": origin.get("seed", 0), "strategy": {}}
+    loaded = load_job(job or trained / JOB, assignments, fixed)
+    if job is None and server is None and not any(key.startswith("simulation") for key in assignments or []):
+        say(
+            "Scoring every row of the run's own data, its training rows too. For other data, give a JOB or --data.",
+            "yellow",
+        )
+    summary, _ = _carry_out(loaded, model, server, folder, resume)
+    closing.print_heading(summary)
+    closing.print_scores(summary["metrics"], summary["intervals"], summary["test_rows"])
+    _close(summary, folder)
+
+
+def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
+    """On every row of the data; for a client of the run, on the rows that it held out of training."""
+    job, model = read_trained(trained)
+    rows, notes = examples.load(job.app, data)
+    for note in notes:
+        say(note, "yellow")
+    if client is not None and job.task == "train":
+        if job.app.test_fraction:
+            rows = examples.split(rows, job.app.test_fraction, job.seed, client).test
+            say("These are the rows that this client held out of training.")
+        else:
+            say("The job held no rows out, so the model has seen these and the scores flatter it.", "yellow")
+    if not len(rows):
+        raise InputError(f"{data}: there are no rows to score.\nCheck that the rows have labels.")
+    scores, totals = score(job.app, model, rows)
+    out.print(plain(f"\n{job.name}, on {data}", "bold"), soft_wrap=True)
+    closing.print_scores(scores, of_model(job.app, model, totals, scores, {}).intervals, len(rows))
+    out.print("Computed on this machine, without noise. Nothing was sent.")
+
+
+def _carry_out(
+    job: Job, model: nn.Module | None, server: Path | None, folder: Path | None, resume: bool
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    if folder is None and (server or resume):
+        raise InputError("--out: with --server or --resume, the run needs a folder.\nAdd --out RUN.")
+    with following(folder) as progress:
+        if server is None or folder is None:
+            result = run(job, folder, False, resume, progress, model)
+            return result.summary, result.exhibits
+        from fedcore.network.server import hosting
+        from fedcore.network.server.home import ServerHome
+
+        log_with_times()
+        summary = hosting.host(ServerHome(server), job, folder, resume, None, progress, model)
+        return summary, json.loads((folder / EXHIBITS).read_bytes())["exhibits"]
+
+
+def _close(summary: dict[str, Any], folder: Path | None) -> None:
+    closing.print_protection(summary)
+    if folder:
+        out.print(plain(f"The results are in {folder}"), soft_wrap=True)

@@ -1,0 +1,66 @@
+"""What the last sums of a run show, beyond its scores: their intervals, and the app's curves and tables."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.exhibits import Curve, Table
+from fedcore.api.totals import Totals
+from fedcore.engine.plan import Plan
+from fedcore.engine.state import ServerState
+
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class Findings:
+    intervals: dict[str, list[float]] = field(default_factory=dict)
+    exhibits: list[dict[str, Any]] = field(default_factory=list)
+    """Plain data, each with a `kind` of "curve" or "table"."""
+
+
+def find(
+    plan: Plan, state: ServerState, model: nn.Module, scores: dict[str, float], noise: dict[str, float]
+) -> Findings:
+    app, totals = plan.job.app, None
+    if state.totals_clients:
+        totals = plan.surveys[plan.closing].totals(state.totals, state.totals_clients)
+    if plan.job.task == "stats":
+        with blame(app, "tabulate"):
+            tables = app.tabulate(totals, plan.job.stats.min_cell) if totals else ()
+            return Findings(exhibits=[_plain(app, "tabulate", table) for table in tables])
+    return of_model(app, model, totals, scores, noise)
+
+
+def of_model(
+    app: ClientApp, model: nn.Module, totals: Totals | None, scores: dict[str, float], noise: dict[str, float]
+) -> Findings:
+    intervals = {}
+    with blame(app, "intervals"):
+        for name, (low, high) in (app.intervals(totals) if totals else {}).items():
+            if name in scores and math.isfinite(low) and math.isfinite(high):
+                # Sampling and DP noise are independent, so their errors add in quadrature.
+                score, blur = scores[name], _Z * noise.get(name, 0.0)
+                intervals[name] = [score - math.hypot(score - low, blur), score + math.hypot(high - score, blur)]
+    with blame(app, "exhibits"):
+        return Findings(intervals, [_plain(app, "exhibits", exhibit) for exhibit in app.exhibits(model, totals)])
+
+
+def _plain(app: ClientApp, hook: str, exhibit: object) -> dict[str, Any]:
+    if isinstance(exhibit, Curve):
+        points = [(float(x), float(y)) for x, y in zip(exhibit.x, exhibit.y, strict=True) if math.isfinite(x + y)]
+        return {"kind": "curve"} | asdict(exhibit) | {"x": [x for x, _ in points], "y": [y for _, y in points]}
+    if isinstance(exhibit, Table):
+        rows = [[_cell(cell) for cell, _ in zip(row, exhibit.columns, strict=True)] for row in exhibit.rows]
+        return {"kind": "table"} | asdict(exhibit) | {"columns": list(exhibit.columns), "rows": rows}
+    raise PluginError(app, hook, f"returned a {type(exhibit).__name__}. Return a list of Curve and Table objects.")
+
+
+def _cell(cell: str | float | None) -> str | float | None:
+    if cell is None or isinstance(cell, str | int):
+        return cell
+    return float(cell) if math.isfinite(cell) else None
