@@ -71,7 +71,7 @@ def test_slight_noise_gives_nearly_the_true_means_and_deviations(patients, add_u
     model = prepared(add_up(APP.statistics(True), *patients, noise=0.5))
     assert model.encoder.centre[0] == pytest.approx(30, abs=0.3)
     assert model.encoder.centre[2:5].tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.02)
-    deviations = model.encoder(patients[0]).std(0)
+    deviations = model.encoder(patients[0]).std(0).tolist()
     assert deviations[0] == pytest.approx(deviations[1], rel=0.05)
 
 
