@@ -7,14 +7,17 @@ from typing import Any, Literal, Self
 
 from torch import nn
 
-from fedcore.api.errors import PluginError, RunError
+from fedcore.api.errors import PluginError, RunError, blame
 from fedcore.engine.effects import RoundEnded
 from fedcore.engine.findings import Findings, find
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
+from fedcore.privacy.disclosure import what_leaves
 from fedcore.storage.runs import FORMAT, RunFolder, Traffic
 
 Status = Literal["running", "completed", "interrupted", "failed"]
+
+_NAMED_COLUMNS = 100
 
 
 class Progress:
@@ -43,6 +46,7 @@ class Journal:
         self._plan, self._folder, self._state, self._progress = plan, folder, state, progress
         self._clients, self._traffic, self._extras = clients, traffic, dict(extras)
         self._status: Status = "running"
+        self._disclosure = _disclosure(plan)
         self.findings = Findings()
         self.history = folder.begin(plan.job, self._rounds_done) if folder else []
 
@@ -116,6 +120,7 @@ class Journal:
             "test_rows": scored.get("test_rows", 0),
             "test_clients": scored.get("test_clients", 0),
             "privacy": privacy,
+            "disclosure": self._disclosure,
             "traffic": asdict(self._traffic),
         } | self._extras
 
@@ -136,3 +141,26 @@ class Journal:
     def _write_summary(self) -> None:
         if self._folder:
             self._folder.write_summary(self.summary)
+
+
+def _disclosure(plan: Plan) -> dict[str, Any]:
+    """What the report must say and cannot work out later, because it runs no plugin."""
+    with blame(plan.job.app, "reads"):
+        columns = [str(name) for name in plan.job.app.reads() or ()]
+    return {
+        "columns": columns[:_NAMED_COLUMNS],
+        "more_columns": len(columns[_NAMED_COLUMNS:]),
+        "leaves": what_leaves(plan.job),
+        "smallest_sum": plan.smallest,
+        "shares": _shares(plan),
+    }
+
+
+def _shares(plan: Plan) -> dict[str, float]:
+    """Each release's part of the budget. The training rows and the test rows each have the whole of it."""
+    if plan.budget is None:
+        return {}
+    costs = {"count": plan.budget.count.train, "statistics": plan.budget.statistics.train}
+    costs["update"] = plan.budget.update.train * plan.job.rounds
+    shares = {name: round(cost / sum(costs.values()), 6) for name, cost in costs.items() if cost and plan.trains}
+    return shares | ({plan.closing: 1.0} if plan.closing in plan.surveys else {})

@@ -18,7 +18,7 @@ from fedcore.api.tensors import Tensors
 from fedcore.engine.codec import Malformed, T, validate
 from fedcore.engine.state import Record
 from fedcore.storage import checkpoint, models
-from fedcore.storage.files import PARTIAL, append_line, replace_file
+from fedcore.storage.files import PARTIAL, append_line, replace_file, writing
 
 FORMAT = 1
 JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
@@ -28,7 +28,7 @@ JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
     "model.safetensors",
     "summary.json",
 )
-EXHIBITS = "exhibits.json"
+EXHIBITS, REPORT = "exhibits.json", "report.html"
 _LOCK = ".lock"
 
 
@@ -77,7 +77,9 @@ class RunFolder:
     def begin(self, job: Job, rounds_done: int) -> list[dict[str, Any]]:
         """Writes the job, and returns the lines of the rounds done, dropping any that the checkpoint missed."""
         history = [line for line in self.history() if line["round"] <= rounds_done]
-        (self.path / EXHIBITS).unlink(missing_ok=True)  # They describe a model that more rounds would replace.
+        for stale in (EXHIBITS, REPORT):  # They describe a model that more rounds would replace.
+            with writing(self.path / stale):
+                (self.path / stale).unlink(missing_ok=True)
         replace_file(self.path / JOB, jobfile.dumps(job).encode())
         replace_file(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in history).encode())
         return history
