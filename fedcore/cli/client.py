@@ -1,6 +1,7 @@
 """`fedcore client ...`."""
 
 import json
+import os
 import shlex
 import sys
 from contextlib import suppress
@@ -81,6 +82,8 @@ def approve(
     approved = not reject and (code is not None or _confirm(pending.description))
     home.answer(OwnersAnswer(pending.terms, approved))
     say("Approved, for one run." if approved else "Rejected.")
+    if approved and not home.is_running():
+        say(f"Next: fedcore client run {shlex.quote(str(folder))}")
 
 
 @app.command()
@@ -89,11 +92,14 @@ def withdraw(folder: Folder) -> None:
     from fedcore.api.errors import InputError
     from fedcore.network.client.home import ClientHome
 
-    if not ClientHome(folder).withdraw():
+    home = ClientHome(folder)
+    if withdrawn := home.withdraw():
+        say("Withdrawn. The client sends nothing more for this run.")
+    home.ledger(home.policy()).close()
+    if not withdrawn:
         raise InputError(
             f"{folder}: this client is in no unfinished run.\nTo take no more jobs, stop `fedcore client run`."
         )
-    say("Withdrawn. The client sends nothing more for this run.")
 
 
 @app.command()
@@ -127,6 +133,11 @@ def roster(folder: Folder) -> None:
 def _confirm(description: str) -> bool:
     from fedcore.api.errors import InputError
 
+    if os.name == "posix" and sys.stdin.isatty():
+        import termios
+
+        # A "yes" typed before the job was shown must not approve it.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
     err.print(plain(f"\n{description}\n"))
     while True:
         err.print("Take part? [yes/no] ", end="")

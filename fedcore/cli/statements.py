@@ -1,5 +1,6 @@
 """The server's status and a client's ledger, as tables."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ from rich.table import Table
 
 from fedcore.cli.console import out, plain
 from fedcore.network.server.status import Status
+from fedcore.privacy.disclosure import quoted
 
 _KINDS = {
     "statistics": "sums over training rows",
@@ -34,40 +36,37 @@ def print_status(address: str, running: bool, status: Status, standing: dict[str
 
 
 def print_ledger(statement: dict[str, Any]) -> None:
-    _print_table(
-        ("When (UTC)", "Job", "Round", "What left", "Numbers", "Cohort", "DP"),
-        (
+    releases: dict[int, list[dict[str, Any]]] = defaultdict(list)
+    for release in statement["releases"]:
+        releases[release["job_id"]].append(release)
+    for job in statement["jobs"]:
+        cost = "no DP" if job["epsilon"] is None else f"spent ε = {job['epsilon']:.3g} at δ = {job['delta']:g}"
+        state = ", unfinished" * job["active"] + ", nothing left this client" * (job["id"] not in releases)
+        out.print(plain(f"Job {quoted(job['name'])}, run {job['run'][:8]}: {cost}{state}.", "bold"))
+        _print_table(
+            ("When (UTC)", "Round", "What left", "Numbers", "Cohort"),
             (
-                _when(release["time"]),
-                release["job"],
-                release["round"],
-                _KINDS.get(release["kind"], release["kind"]),
-                f"{release['numbers']:,}",
-                release["cohort"],
-                "yes" if release["private"] else "no",
-            )
-            for release in statement["releases"]
-        ),
-    )
-    _print_table(
-        ("When (UTC)", "Job", "Run", "ε spent"),
-        (
-            (
-                _when(job["time"]),
-                job["name"],
-                job["run"][:8],
-                "no DP" if job["epsilon"] is None else f"{job['epsilon']:.3g}",
-            )
-            for job in statement["jobs"]
-        ),
-    )
+                (
+                    _when(each["time"]),
+                    each["round"],
+                    _KINDS.get(each["kind"], each["kind"]),
+                    f"{each['numbers']:,}",
+                    each["cohort"],
+                )
+                for each in releases[job["id"]]
+            ),
+        )
     for refusal in statement["data_refusals"]:
-        out.print(plain(f"{_when(refusal['time'])}: told the server that the data does not fit {refusal['job']!r}."))
+        out.print(
+            plain(f"{_when(refusal['time'])}: told the server that the data does not fit {quoted(refusal['job'])}.")
+        )
     budget = statement["epsilon_budget"]
     limit = "; no budget is set" if budget is None else f" of {budget:g}, at δ = {statement['delta_budget']:g}"
     out.print(plain(f'Data set "{statement["dataset"]}": spent ε = {statement["epsilon_spent"]:.3g}{limit}.', "bold"))
+    if (reserved := statement["epsilon_reserved"]) > 1e-6:
+        out.print(f"Another {reserved:.3g} is set aside for an unfinished run. Withdrawing frees it.")
     if count := statement["releases_without_dp"]:
-        out.print(f"{count} releases had no differential privacy, and no ε covers them.")
+        out.print(f"No ε covers the releases made without differential privacy: {count} so far.")
     if others := statement["other_datasets"]:
         out.print(plain(f"This ledger also has accounts for: {', '.join(others)}."))
 

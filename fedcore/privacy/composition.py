@@ -13,6 +13,8 @@ class Spend:
     rdp: float
     order: float
     delta: float
+    planned: float
+    """What `rdp` comes to if the job runs to its end."""
 
     @property
     def epsilon(self) -> float:
@@ -29,14 +31,28 @@ def fits(spends: Sequence[Spend], epsilon: float, delta: float) -> bool:
     spends = [spend for spend in spends if spend.rdp]
     if not spends:
         return True
-    # The filter's order must be settled before anything is released, so it follows from the budget and the first job
-    # alone: it is the order of the largest job that could still come.
-    first = spends[0]
-    most_left = epsilon - to_epsilon(0, first.order, first.delta)
-    order = min(first.order, best_order(most_left, delta)) if most_left > 0 else first.order
+    order = filter_order(spends[0], epsilon, delta)
     # Rényi divergence never falls as the order rises, so a cost at a higher order is a cost at this one too.
     return (
         all(spend.order >= order for spend in spends)
         and sum(spend.epsilon for spend in spends) <= epsilon
         and to_epsilon(sum(spend.rdp for spend in spends), order, delta) <= epsilon
     )
+
+
+def filter_order(first: Spend, epsilon: float, delta: float) -> float:
+    """It must be settled before anything is released, so it follows from the budget and the first job's plan alone.
+
+    A lower order lets in larger jobs, and a higher one more of them.
+    """
+    most_left = epsilon - to_epsilon(0, first.order, first.delta)
+    if most_left <= 0:
+        return first.order
+    # This suits the largest job that could come, were the first to stop at once.
+    order = min(first.order, best_order(most_left, delta))
+    if (least_left := most_left - first.planned) > 0:
+        # But it must not shut out a job that takes just what the whole of the first one leaves.
+        second = best_order(least_left, delta)
+        if to_epsilon(first.planned + least_left - to_epsilon(0, second, delta), order, delta) > epsilon:
+            return min(first.order, second)
+    return order

@@ -11,6 +11,7 @@ from fedcore.api.job import Job, smallest_sum
 from fedcore.api.options import Options
 from fedcore.api.plugins import name_of
 from fedcore.api.sections import JobPath
+from fedcore.privacy.disclosure import quoted
 
 REFUSALS = {
     "needs_dp": "its policy requires differential privacy",
@@ -25,6 +26,7 @@ REFUSALS = {
     "roster": "the roster has a key that it does not trust",
     "owner": "its owner said no",
     "withdrawn": "its owner withdrew it from the run",
+    "finished": "it has already been told that this run is complete",
     "lost_state": "it has lost its record of this run",
 }
 """The codes that a server may be told, and what they mean."""
@@ -61,7 +63,9 @@ class Rules(Options):
     columns: list[str] | None = Field(
         None, description="The columns a job may read, its label included: any by default."
     )
-    app_options: dict[str, Any] | None = Field(None, description="Values that a job's [app] table must have.")
+    app_options: dict[str, Any] | None = Field(
+        None, description="Values that a job's [app] table must have. With false, it may leave the option out."
+    )
 
 
 class Policy(Options):
@@ -93,10 +97,10 @@ def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
         yield Refusal("app", f'Its client app "{name_of(job.app)}" is not in jobs.apps.')
     if rules.strategies is not None and name_of(job.strategy) not in rules.strategies:
         yield Refusal("strategy", f'Its strategy "{name_of(job.strategy)}" is not in jobs.strategies.')
-    options = job.app.model_dump(mode="json", by_alias=True)
+    options = job.app.model_dump(mode="json", by_alias=True, exclude_none=True)
     for key, value in (rules.app_options or {}).items():
-        if options.get(key) != value:
-            yield Refusal("app", f"Its app.{key} is not {value!r}, which jobs.app_options requires.")
+        if options.get(key, False) != value:
+            yield Refusal("app", f"Its app.{key} is not what jobs.app_options requires.")
     if rules.columns is not None:
         with blame(job.app, "reads"):
             reads = job.app.reads()
@@ -104,4 +108,4 @@ def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
         if reads is None:
             yield Refusal("columns", "Its client app does not say which columns it reads, and jobs.columns is set.")
         elif others := [column for column in reads if column.strip().casefold() not in allowed]:
-            yield Refusal("columns", f"It reads {', '.join(map(repr, others))}, which jobs.columns does not list.")
+            yield Refusal("columns", f"It reads {quoted(*others)}, which jobs.columns does not list.")

@@ -2,7 +2,7 @@
 
 import sqlite3
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from fedcore.engine.effects import Charge, Release
 from fedcore.privacy.composition import Spend, fits
@@ -11,12 +11,14 @@ from fedcore.storage.database import Database
 
 FORMAT = 1
 
-# `jobs.train` and `jobs.test` are the sums of a job's charges. A job that is `active` holds all of `planned`.
+# `jobs.train` and `jobs.test` are the sums of a job's charges, and `first_charge` is the id of the first.
+# A job that is `active` holds all of `planned`.
 _SCHEMA = """
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, client TEXT NOT NULL, run BLOB NOT NULL, name TEXT NOT NULL,
     time TEXT NOT NULL, active INTEGER NOT NULL, planned REAL, renyi_order REAL, delta REAL,
-    train REAL NOT NULL DEFAULT 0, test REAL NOT NULL DEFAULT 0, UNIQUE (dataset, client, run));
+    train REAL NOT NULL DEFAULT 0, test REAL NOT NULL DEFAULT 0, first_charge INTEGER,
+    UNIQUE (dataset, client, run));
 CREATE TABLE entries (
     id INTEGER PRIMARY KEY, job INTEGER NOT NULL REFERENCES jobs, time TEXT NOT NULL,
     entry TEXT NOT NULL CHECK (entry IN ('charge', 'release')), round INTEGER NOT NULL, kind TEXT NOT NULL,
@@ -54,10 +56,11 @@ class Ledger:
             )
             db.execute("UPDATE jobs SET active = (run = ?) WHERE client = ?", (run, self._client))
 
-    def close(self, run: bytes) -> None:
-        """Frees what the job was admitted for and did not spend."""
+    def close(self, run: bytes | None = None) -> None:
+        """Frees what a job, or every job of this client's, was admitted for and did not spend."""
+        query = "UPDATE jobs SET active = 0 WHERE active AND client = ? AND run = coalesce(?, run)"
         with self._database.transaction(write=True) as db:
-            db.execute("UPDATE jobs SET active = 0 WHERE client = ? AND run = ?", (self._client, run))
+            db.execute(query, (self._client, run))
 
     def charge(self, run: bytes, charge: Charge) -> None:
         """Raises `Refusal`, and charges nothing, if the budget would be overspent."""
@@ -69,10 +72,14 @@ class Ledger:
             if earlier and not db.execute(query, (earlier, job["id"])).fetchone():
                 return  # Paid for already, and the client stopped before that result could leave.
             cost = (charge.cost.train, charge.cost.test)
-            db.execute("UPDATE jobs SET train = train + ?, test = test + ? WHERE id = ?", (*cost, job["id"]))
-            db.execute(
+            entry = db.execute(
                 "INSERT INTO entries (job, time, entry, round, kind, train, test) VALUES (?, ?, 'charge', ?, ?, ?, ?)",
                 (job["id"], _now(), charge.round, charge.purpose, *cost),
+            )
+            db.execute(
+                "UPDATE jobs SET train = train + ?, test = test + ?, first_charge = coalesce(first_charge, ?)"
+                " WHERE id = ?",
+                (*cost, entry.lastrowid, job["id"]),
             )
             self._require_room(db, run, _spend(self._job(db, run)))
 
@@ -84,10 +91,11 @@ class Ledger:
                 (self._job(db, run)["id"], _now(), release.round, release.sum, release.values, release.members),
             )
 
-    def has_released(self, run: bytes) -> bool:
-        query = "SELECT 1 FROM entries JOIN jobs ON job = jobs.id WHERE client = ? AND run = ? AND entry = 'release'"
+    def last_round(self, run: bytes, entry: Literal["charge", "release"]) -> int:
+        """The latest round with such an entry, or -1. Raises `Refusal` if the job was never admitted."""
         with self._database.transaction() as db:
-            return db.execute(query, (self._client, run)).fetchone() is not None
+            query = "SELECT coalesce(max(round), -1) FROM entries WHERE job = ? AND entry = ?"
+            return int(db.execute(query, (self._job(db, run)["id"], entry)).fetchone()[0])
 
     def note_refusal(self, job: str) -> None:
         """Saying that the data does not fit a job tells the server something about the data."""
@@ -98,7 +106,15 @@ class Ledger:
         with self._database.transaction() as db:
             return int(db.execute("SELECT count(*) FROM refusals WHERE dataset = ?", (self._dataset,)).fetchone()[0])
 
+    def count_unused(self) -> int:
+        """How many jobs were accepted, which says that the data fits them, and then released nothing."""
+        released = "SELECT 1 FROM entries WHERE job = jobs.id AND entry = 'release'"
+        with self._database.transaction() as db:
+            query = f"SELECT count(*) FROM jobs WHERE dataset = ? AND NOT EXISTS ({released})"
+            return int(db.execute(query, (self._dataset,)).fetchone()[0])
+
     def epsilon_spent(self) -> float:
+        """The sum of each job's ε at its own δ. It measures the budget used; the guarantee is the budget itself."""
         with self._database.transaction() as db:
             return _total(self._jobs(db))
 
@@ -107,24 +123,26 @@ class Ledger:
         with self._database.transaction() as db:
             jobs = self._jobs(db)
             releases = db.execute(
-                "SELECT entries.time, name AS job, lower(hex(run)) AS run, round, kind, numbers, members AS cohort,"
-                " planned IS NOT NULL AS private FROM entries JOIN jobs ON job = jobs.id"
+                "SELECT entries.time, name AS job, jobs.id AS job_id, lower(hex(run)) AS run, round, kind, numbers,"
+                " members AS cohort, planned IS NOT NULL AS private FROM entries JOIN jobs ON job = jobs.id"
                 " WHERE dataset = ? AND entry = 'release' ORDER BY entries.id",
                 (self._dataset,),
             ).fetchall()
             refusals = db.execute("SELECT time, job FROM refusals WHERE dataset = ?", (self._dataset,)).fetchall()
             others = db.execute("SELECT DISTINCT dataset FROM jobs WHERE dataset != ?", (self._dataset,)).fetchall()
-        spent, budget = _total(jobs), self._budget.epsilon
+        spent, reserved, budget = _total(jobs), _reserved(jobs), self._budget.epsilon
         return {
             "format": FORMAT,
             "dataset": self._dataset,
             "epsilon_budget": budget,
             "delta_budget": self._budget.delta,
             "epsilon_spent": spent,
-            "epsilon_left": None if budget is None else max(budget - spent, 0.0),
+            "epsilon_reserved": reserved,
+            "epsilon_left": None if budget is None else max(budget - spent - reserved, 0.0),
             "releases_without_dp": sum(not release["private"] for release in releases),
             "jobs": [
-                {"name": job["name"], "run": job["run"].hex(), "time": job["time"], "active": bool(job["active"])}
+                {"id": job["id"], "name": job["name"], "run": job["run"].hex(), "time": job["time"]}
+                | {"active": bool(job["active"])}
                 | {"epsilon": spend.epsilon if (spend := _spend(job)) else None, "delta": job["delta"]}
                 for job in jobs
             ],
@@ -144,34 +162,44 @@ class Ledger:
             spends.append(_spend(job, at_least=wanted.rdp if job is own else held))
         if not fits([*filter(None, spends), *([] if own else [wanted])], self._budget.epsilon, self._budget.delta):
             taken = sum(spend.epsilon for job, spend in zip(jobs, spends, strict=True) if spend and job is not own)
-            raise Refusal(
-                "budget",
+            detail = (
                 f"It needs ε = {wanted.epsilon:.3g}, and other jobs have taken {taken:.3g} of the budget of "
-                f'"{self._dataset}": ε = {self._budget.epsilon:g} at δ = {self._budget.delta:g}.',
+                f'"{self._dataset}": ε = {self._budget.epsilon:g} at δ = {self._budget.delta:g}.'
             )
+            if held := _reserved([job for job in jobs if job["client"] != self._client]):
+                detail += f" Of that, {held:.3g} is set aside by another client of this ledger, for a run under way."
+            if taken + wanted.epsilon <= self._budget.epsilon:
+                detail += " The ε add up, but the jobs fail the Rényi filter together. One with a smaller ε may pass."
+            raise Refusal("budget", detail)
 
     def _jobs(self, db: sqlite3.Connection) -> list[sqlite3.Row]:
         """In the order of their first charge, on which the filter depends."""
-        first_charge = "(SELECT min(id) FROM entries WHERE job = jobs.id AND entry = 'charge' AND round = 0)"
-        query = f"SELECT * FROM jobs WHERE dataset = ? ORDER BY {first_charge} NULLS LAST, id"
+        query = "SELECT * FROM jobs WHERE dataset = ? ORDER BY first_charge IS NULL, first_charge, id"
         return db.execute(query, (self._dataset,)).fetchall()
 
     def _job(self, db: sqlite3.Connection, run: bytes) -> sqlite3.Row:
         query = "SELECT * FROM jobs WHERE dataset = ? AND client = ? AND run = ?"
         job: sqlite3.Row | None = db.execute(query, (self._dataset, self._client, run)).fetchone()
         if job is None:
-            raise Refusal("lost_state", "The ledger no longer lists it.")
+            cure = "Check that data.name and data.ledger are as they were, and that the ledger is not an old copy."
+            raise Refusal("lost_state", f'The ledger does not list this run under "{self._dataset}". {cure}')
         return job
 
 
 def _spend(job: sqlite3.Row, at_least: float | None = None) -> Spend | None:
     if job["planned"] is None:
         return None
-    return Spend(max(job["train"], job["test"], at_least or 0.0), job["renyi_order"], job["delta"])
+    return Spend(max(job["train"], job["test"], at_least or 0.0), job["renyi_order"], job["delta"], job["planned"])
 
 
 def _total(jobs: list[sqlite3.Row]) -> float:
     return float(sum(spend.epsilon for job in jobs if (spend := _spend(job))))
+
+
+def _reserved(jobs: list[sqlite3.Row]) -> float:
+    """What the active jobs have yet to spend."""
+    active = [job for job in jobs if job["active"]]
+    return max(sum(spend.epsilon for job in active if (spend := _spend(job, job["planned"]))) - _total(active), 0.0)
 
 
 def _now() -> str:

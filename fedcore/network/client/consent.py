@@ -6,7 +6,6 @@ from typing import Self
 from pydantic import ValidationError
 
 from fedcore.api import jobfile
-from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.plugins import name_of
 from fedcore.network import wire_pb2 as wire
@@ -15,8 +14,18 @@ from fedcore.network.roster import fingerprint, is_name
 from fedcore.privacy import disclosure
 from fedcore.privacy.budget import Budget
 from fedcore.privacy.composition import Spend
+from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Policy, Refusal
 from fedcore.secagg.keys import digest
+
+_MOST_LINES, _LONGEST_LINE = 10, 300
+
+
+def cannot_run(problem: object) -> Refusal:
+    """The problem may quote the server, so it is set off and cut short: it must not pass for lines of the log."""
+    lines = str(problem).splitlines()[:_MOST_LINES]
+    shown = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line[:_LONGEST_LINE]) for line in lines)
+    return Refusal("cannot_run", "It cannot run here:" + "".join(f"\n  | {' '.join(line.split())}" for line in shown))
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,8 @@ class Proposal:
     @classmethod
     def read(cls, offer: wire.Offer, name: str, identity: bytes) -> Self:
         """Raises `Refusal`. Nothing that the job names is loaded unless it is an installed entry point."""
+        if len(offer.run) != 32:
+            raise Refusal("cannot_run", "The run's id is malformed.")
         roster = dict(sorted(offer.roster.items()))
         if roster.get(name) != identity:
             raise Refusal("roster", "The roster does not list this client with its own key.")
@@ -39,9 +50,9 @@ class Proposal:
             table.pop("simulation", None)
             return cls(Job.model_validate(table, context={"folder": None}), offer.run, offer.nonce, roster)
         except ValidationError as error:
-            raise Refusal("cannot_run", jobfile.explain(error, "The job")) from None
-        except InputError as error:
-            raise Refusal("cannot_run", str(error)) from None
+            raise cannot_run(jobfile.explain(error, "The job")) from None
+        except Exception as error:  # A plugin's validators may raise anything, and no offer may stop the client.
+            raise cannot_run(error) from None
 
     @property
     def terms(self) -> str:
@@ -54,7 +65,7 @@ class Proposal:
         if self.job.privacy is None:
             return None
         budget = Budget.divide(self.job.privacy, rounds=1, evaluations=1, has_statistics=False)
-        return Spend(budget.evaluation.test, budget.order, budget.delta)
+        return Spend(budget.evaluation.test, budget.order, budget.delta, planned=budget.evaluation.test)
 
     def changed_peers(self, trust: Trust, own_name: str) -> list[str]:
         others = (name for name in self.roster if name != own_name and name in trust.peers)
@@ -63,7 +74,7 @@ class Proposal:
     def describe(self, policy: Policy, spent: float, trust: Trust, own_name: str) -> str:
         job, budget = self.job, policy.budget.epsilon
         lines = [
-            f'The server offers the job {job.name!r}, which trains a model with "{name_of(job.strategy)}".',
+            f'The server offers the job {quoted(job.name)}, which trains a model with "{name_of(job.strategy)}".',
             "",
             f'It would use the data set "{policy.data.name}" ({policy.data.path}).',
             disclosure.what_is_read(job),
@@ -75,11 +86,11 @@ class Proposal:
         if job.privacy:
             limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
             lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {spent:.3g}, {limit}.")
-        lines += ["", f"The clients: {', '.join(self.roster)}."]
+        lines += ["", f"The clients: {quoted(*self.roster)}."]
         if trust.peers and (new := [name for name in self.roster if name not in trust.peers]):
-            lines.append(f"NEW since the last job: {', '.join(new)}.")
+            lines.append(f"NEW since the last job: {quoted(*new)}.")
         if changed := self.changed_peers(trust, own_name):
-            lines.append(f"CHANGED KEY: {', '.join(changed)}. Ask them whether they replaced it.")
+            lines.append(f"CHANGED KEY: {quoted(*changed)}. Ask them whether they replaced it.")
         lines.append(f"The roster's fingerprint is {fingerprint(self.roster)}.")
         if any(trust.peers.get(name) != key.hex() for name, key in self.roster.items()):
             lines.append("Compare it with the other clients' owners, outside fedcore: a server could invent peers.")

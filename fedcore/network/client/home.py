@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from fedcore.api import jobfile
 from fedcore.api.errors import FedcoreError, InputError
+from fedcore.api.job import Job
 from fedcore.network import certificates, keyfiles
 from fedcore.network.channels import Credentials
 from fedcore.privacy.policy import Allowance, DataSet, Policy, Rules
@@ -24,7 +25,7 @@ from fedcore.storage.runs import JOB, MODEL
 SETTINGS, POLICY, LEDGER = "client.json", "policy.toml", "ledger.sqlite"
 AUTHORITY, CERTIFICATE, TLS_KEY, IDENTITY_KEY = "ca.crt", "tls.crt", "tls.key", "identity.key"
 _TRUST, _PENDING, _ANSWER = "roster.json", "pending.json", "answer.json"
-_PROBLEM, _WITHDRAWN = "last-problem.txt", "withdrawn"
+_OFFER, _PROBLEM, _WITHDRAWN = "offer.toml", "last-problem.txt", "withdrawn"
 
 REJOIN = "Ask the coordinator for a new invitation, and join again with this folder: its policy and ledger stay."
 
@@ -46,6 +47,8 @@ class Trust:
     """The names on the last roster accepted."""
     refusals_seen: int = 0
     """How many refusals about the data the ledger held when a person last approved a job."""
+    unused_seen: int = 0
+    """How many jobs that released nothing it held then."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class ClientHome(Home):
 
     def policy(self) -> Policy:
         """Read anew each time, so that an edit needs no restart."""
+        if not (self.path / POLICY).exists():
+            raise InputError(f"{self.path / POLICY}: the policy is missing.\nRestore it from a backup.")
         return jobfile.load(Policy, self.path / POLICY, {})
 
     def ledger(self, policy: Policy) -> Ledger:
@@ -122,7 +127,13 @@ class ClientHome(Home):
     def pending(self) -> Pending | None:
         return self.read_record(_PENDING, Pending, "Delete it.") if (self.path / _PENDING).exists() else None
 
-    def ask_owner(self, pending: Pending) -> None:
+    @property
+    def offer_path(self) -> Path:
+        """The whole of the job that is waiting for the owner."""
+        return self.path / _OFFER
+
+    def ask_owner(self, pending: Pending, job: Job) -> None:
+        self.write(_OFFER, jobfile.dumps(job).encode())
         self.write_record(_PENDING, pending)
 
     def answer(self, answer: OwnersAnswer) -> None:
@@ -136,7 +147,7 @@ class ClientHome(Home):
 
     def forget_question(self) -> None:
         """An answer serves one run."""
-        for name in (_ANSWER, _PENDING):
+        for name in (_ANSWER, _PENDING, _OFFER):
             (self.path / name).unlink(missing_ok=True)
 
     def run_folder(self, run: bytes) -> Home:
@@ -144,6 +155,9 @@ class ClientHome(Home):
 
     def has_withdrawn(self, run: bytes) -> bool:
         return (self.run_folder(run).path / _WITHDRAWN).exists()
+
+    def has_completed(self, run: bytes) -> bool:
+        return (self.run_folder(run).path / MODEL).exists()
 
     def withdraw(self) -> bool:
         """Marks every run that was joined and has not completed, and says whether there was one."""
@@ -171,7 +185,7 @@ def draft_policy(data: dict[str, object], budget: dict[str, object], jobs: dict[
     """policy.toml, with each option under its description."""
     header = (
         "# This client's policy. It is yours: the server can neither read nor change it.\n"
-        "# It is read again whenever a job is offered, and before each piece of work.\nformat = 1\n"
+        "# It is read again whenever a job is offered, and before anything is computed or uploaded.\nformat = 1\n"
     )
     tables = (("data", DataSet, data), ("budget", Allowance, budget), ("jobs", Rules, jobs))
     return header + "".join(f"\n[{name}]\n" + "\n".join(_options(kind, given)) for name, kind, given in tables)
@@ -182,7 +196,7 @@ _EXAMPLES = {
     "apps": '["tabular"]',
     "strategies": '["fedavg", "fedprox"]',
     "columns": '["age", "sex", "outcome"]',
-    "app_options": '{ patient = "patient_id" }',
+    "app_options": '{ patient = "patient_id", reading = {} }',
 }
 
 

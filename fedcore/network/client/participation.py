@@ -4,12 +4,12 @@ import logging
 import os
 from collections.abc import Iterator
 
-from fedcore.api.errors import PluginError
+from fedcore.api.errors import InputError
 from fedcore.engine import messages as m
 from fedcore.engine.client import Client
 from fedcore.engine.effects import Answer, Charge, ClientEffect, Notice, Release, SaveClient, Work
 from fedcore.engine.state import ClientState
-from fedcore.network.client.consent import Proposal
+from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import ClientHome
 from fedcore.privacy.policy import Policy, Refusal, objections
 from fedcore.storage import checkpoint
@@ -21,21 +21,25 @@ STATE = "state"
 
 
 def require_willing(home: ClientHome, proposal: Proposal) -> Policy:
-    """The policy as it stands. Raises `Refusal` if it, or the owner, is now against the run."""
+    """The policy as it stands. Raises `Refusal` if it, its budget or the owner is now against the run."""
     _require_present(home, proposal)
     policy = home.policy()
     try:
-        found = list(objections(policy, proposal.job))
-    except PluginError as error:
-        raise Refusal("cannot_run", str(error)) from None
+        found, spend = list(objections(policy, proposal.job)), proposal.spend
+    except InputError as error:
+        raise cannot_run(error) from None
     if found:
         raise Refusal(found[0].code, " ".join(refusal.detail for refusal in found))
+    home.ledger(policy).check(proposal.run, spend)
     return policy
 
 
 def _require_present(home: ClientHome, proposal: Proposal) -> None:
     if home.has_withdrawn(proposal.run):
         raise Refusal("withdrawn", "The owner withdrew this client from the run.")
+    # Otherwise a server could call a run complete, which takes it out of the owner's sight, and then go on with it.
+    if home.has_completed(proposal.run):
+        raise Refusal("finished", "The server has already sent this run's final model.")
 
 
 class Participation:
@@ -44,18 +48,8 @@ class Participation:
         self._home, self._worker, self._data = home, worker, policy.data
         self._ledger = home.ledger(policy)
         self._path = home.run_folder(proposal.run).path / STATE
-        if self._path.exists():
-            cure = (
-                f"Delete it: the client then sits out the rest of this run, and {policy.data.ledger.name} is unharmed."
-            )
-            state = checkpoint.read(self._path, ClientState, cure)
-        elif self._ledger.has_released(proposal.run):
-            # Starting afresh would forget which sums have had their one look.
-            raise Refusal("lost_state", f"{self._path} is missing.")
-        else:
-            state = ClientState()
         self._client = Client(
-            worker.plan, proposal.run, worker.name, home.identity(), proposal.roster, os.urandom, state
+            worker.plan, proposal.run, worker.name, home.identity(), proposal.roster, os.urandom, self._restore()
         )
 
     def answer(self, request: m.Request) -> Iterator[m.Reply]:
@@ -65,12 +59,39 @@ class Participation:
     def close(self) -> None:
         self._ledger.close(self.proposal.run)
 
+    def review(self) -> None:
+        """Raises `Refusal` if the policy, as it now stands, is against the run."""
+        policy, data = require_willing(self._home, self.proposal), self._worker.data
+        if policy.data != self._data:
+            raise Refusal("withdrawn", "The policy's [data] has changed since the client joined the run.")
+        if len(data.train) + len(data.test) < policy.jobs.min_rows:
+            raise Refusal("withdrawn", "The data has fewer usable rows than jobs.min_rows now asks for.")
+        self._ledger = self._home.ledger(policy)
+
+    def _restore(self) -> ClientState:
+        """Refuses a state that disagrees with the ledger: it would forget which sums have had their one look."""
+        charged, released = (self._ledger.last_round(self.proposal.run, entry) for entry in ("charge", "release"))
+        if not self._path.exists():
+            if max(charged, released) >= 0:
+                raise Refusal("lost_state", f"{self._path} is missing, so this client sits out the rest of the run.")
+            checkpoint.write(self._path, ClientState(), mode=0o600)
+        try:
+            state = checkpoint.read(self._path, ClientState, "This client sits out the rest of the run.")
+        except InputError as error:
+            raise Refusal("lost_state", str(error)) from None
+        if state.round < released:
+            raise Refusal("lost_state", f"{self._path} is an old copy, so this client sits out the rest of the run.")
+        if self.proposal.job.privacy and charged < state.round:
+            cure = "Restore a later one, or lower budget.epsilon by what this one lacks."
+            raise Refusal("lost_state", f"{self._data.ledger} is an old copy: it lacks charges for this run. {cure}")
+        return state
+
     def _carry_out(self, effects: list[ClientEffect]) -> Iterator[m.Reply]:
         run = self.proposal.run
         for effect in effects:
             match effect:
                 case Work():
-                    self._reread_policy()
+                    self.review()
                     if effect.task == "update":
                         log.info("Round %d of %d.", effect.round, self.proposal.job.rounds)
                     outcome = self._worker.perform(effect, os.urandom, self._complain)
@@ -78,6 +99,7 @@ class Participation:
                 case Charge():
                     self._ledger.charge(run, effect)
                 case Release():
+                    self.review()
                     self._ledger.release(run, effect)
                 case SaveClient():
                     checkpoint.write(self._path, effect.state, mode=0o600)
@@ -86,14 +108,6 @@ class Participation:
                 case Answer():
                     _require_present(self._home, self.proposal)
                     yield effect.reply
-
-    def _reread_policy(self) -> None:
-        policy = require_willing(self._home, self.proposal)
-        if policy.data != self._data:
-            raise Refusal(
-                "withdrawn", "The policy names other data or another ledger than when the client joined the run."
-            )
-        self._ledger = self._home.ledger(policy)
 
     def _complain(self, error: Exception) -> None:
         log.warning("Sitting this out. %s", self._home.keep_private(error))

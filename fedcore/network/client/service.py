@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from fedcore.network.client.admission import admit
 from fedcore.network.client.consent import Proposal
 from fedcore.network.client.home import CERTIFICATE, ClientHome, OwnersAnswer, Pending
 from fedcore.network.client.participation import Participation
+from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Refusal
 from fedcore.storage.runs import JOB, MODEL, SUMMARY
 
@@ -41,13 +43,14 @@ class Service:
         self._part: Participation | None = None
         self._awaiting: Proposal | None = None
         """A job that the owner's answer could still let in."""
-        self._shown, self._welcomed = "", False
+        self._shown: Proposal | None = None
+        self._welcomed = False
 
     def run(self) -> None:
         """Returns only with `once`: when a job has completed. A refused or failed one then raises."""
         home = self._home
-        home.ledger(home.policy()).epsilon_spent()  # A broken policy or ledger should show now, not when a job comes.
         with home.running("client"):
+            _log_terms(home)
             pauses, problem = link.pauses(), ""
             while True:
                 self._welcomed = False
@@ -114,31 +117,35 @@ class Service:
         self._awaiting, run = None, proposal.run
         try:
             # After a reconnection the engine must stay, for it holds the secrets of the sum under way.
-            if not (self._part and self._part.proposal == proposal and not self._home.has_withdrawn(run)):
+            if self._part and self._part.proposal == proposal:
+                self._part.review()
+            else:
                 self._leave()
-                self._part = admit(self._home, proposal, lambda pending: self._ask(run, pending))
+                self._part = admit(self._home, proposal, lambda pending: self._ask(proposal, pending))
         except Refusal as refusal:
+            self._leave()
+            self._home.ledger(self._home.policy()).close()  # An earlier process may have set budget aside.
             pending = self._home.pending()
             self._awaiting = proposal if pending and pending.terms == proposal.terms else None
             if self._awaiting and self._home.owners_answer(proposal.terms) is not None:
                 self._awaiting = None
-            self._refuse(run, f"the job {proposal.job.name!r}", refusal)
+            self._refuse(run, f"the job {quoted(proposal.job.name)}", refusal)
             return
         if self._part is None:
             self._awaiting = proposal
         else:
-            log.info("Taking part in the job %r.", proposal.job.name)
+            log.info("Taking part in the job %s.", quoted(proposal.job.name))
             self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.ACCEPTED)))
 
-    def _ask(self, run: bytes, pending: Pending) -> None:
-        self._home.ask_owner(pending)
-        self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.UNDECIDED)))
+    def _ask(self, proposal: Proposal, pending: Pending) -> None:
+        self._home.ask_owner(pending, proposal.job)
+        self._link.say(wire.Frame(decision=wire.Decision(run=proposal.run, answer=wire.Decision.UNDECIDED)))
         if self._prompt:
             self._home.answer(OwnersAnswer(pending.terms, self._prompt(pending.description)))
-        elif pending.terms != self._shown:
-            cure = f"To answer, run `fedcore client approve {self._home.path}`. The job's code is {pending.code}."
-            log.warning("%s\n%s", pending.description, cure)
-            self._shown = pending.terms
+        elif proposal != self._shown:
+            command = f"fedcore client approve {shlex.quote(str(self._home.path))}"
+            log.warning("%s\nTo answer, run `%s`. The job's code is %s.", pending.description, command, pending.code)
+            self._shown = proposal
 
     def _answer(self, staged: frames.Staging) -> None:
         if self._part is None:
@@ -152,7 +159,7 @@ class Service:
             log.warning("Ignored a message from the server: %s.", error)
         except Refusal as refusal:
             self._leave()
-            self._refuse(proposal.run, f"to go on with the job {proposal.job.name!r}", refusal)
+            self._refuse(proposal.run, f"to go on with the job {quoted(proposal.job.name)}", refusal)
 
     def _refuse(self, run: bytes, what: str, refusal: Refusal) -> None:
         self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.REFUSED, reason=refusal.code)))
@@ -160,12 +167,15 @@ class Service:
 
     def _conclude(self, ending: wire.Ending, model: frames.Staging) -> None:
         folder = self._home.run_folder(ending.run)
-        joined = (folder.path / JOB).exists()
+        joined = len(ending.run) == 32 and (folder.path / JOB).exists()
         waited_for = self._awaiting is not None and self._awaiting.run == ending.run
         error: FedcoreError | None = None
         if ending.completed and joined:
-            folder.write(MODEL, model.take().tensors)
-            folder.write(SUMMARY, _tidy(ending.summary))
+            if self._home.has_completed(ending.run):
+                model.discard()  # The receipt was lost. A model that the owner may have checked is never replaced.
+            else:
+                folder.write(SUMMARY, _tidy(ending.summary))
+                folder.write(MODEL, model.take().tensors)
             log.info("The run is complete. Its model is in %s", folder.path)
         else:
             model.discard()
@@ -191,6 +201,17 @@ class Service:
             raise _JobOver(error)
         if error:
             log.warning("%s", error)
+
+
+def _log_terms(home: ClientHome) -> None:
+    """A broken policy or ledger should show now, not when a job comes. So should an edit that lost the budget."""
+    policy = home.policy()
+    spent, budget = home.ledger(policy).epsilon_spent(), policy.budget.epsilon
+    limit = ", and has no budget" if budget is None else f" of {budget:g}"
+    approver = "are approved automatically" if policy.jobs.auto_approve else "wait for your approval"
+    log.info(
+        'The data set "%s" has spent ε = %.3g%s. Jobs that fit the policy %s.', policy.data.name, spent, limit, approver
+    )
 
 
 def _tidy(summary: str) -> bytes:

@@ -1,0 +1,78 @@
+import pytest
+
+from fedcore.api import Job
+from fedcore.privacy.disclosure import quoted, what_is_read, what_leaves, what_protects_it
+from fedcore.privacy.policy import REFUSALS, Policy, objections
+from tests.support.deployment import APP
+from tests.support.toy import Toy
+
+DATA = {"path": "a.csv", "name": "a", "ledger": "ledger.sqlite"}
+
+
+class Reader(Toy):
+    wanted: tuple[str, ...] = ("Age", "sick")
+
+    def reads(self):
+        return self.wanted
+
+
+def codes(job, budget=None, **rules):
+    policy = Policy(data=DATA, budget=budget or {}, jobs=rules)
+    found = [refusal.code for refusal in objections(policy, Job(**{"app": APP} | job))]
+    assert set(found) <= REFUSALS.keys()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("job", "policy", "expected"),
+    [
+        ({}, {}, []),
+        ({}, {"budget": {"epsilon": 3}}, ["needs_dp"]),
+        ({"privacy": {"delta": 1e-4}}, {"budget": {"epsilon": 3}}, ["budget"]),
+        ({"aggregation": {"method": "mean"}}, {}, ["needs_secure"]),
+        ({"aggregation": {"method": "mean"}}, {"require_secure_aggregation": False}, []),
+        ({}, {"min_cohort": 4}, ["cohort"]),
+        ({"cohort": {"colluders": 0}}, {}, ["cohort"]),
+        ({}, {"apps": []}, ["app"]),
+        ({}, {"apps": ["tabular"], "strategies": ["fedavg"]}, []),
+        ({}, {"strategies": ["fedprox"]}, ["strategy"]),
+        ({}, {"app_options": {"patient": "id"}}, ["app"]),
+        ({"app": APP | {"patient": "id"}}, {"app_options": {"patient": "id"}}, []),
+        ({}, {"app_options": {"patient": False, "reading": {}}}, []),
+        ({"app": APP | {"patient": "ward"}}, {"app_options": {"patient": False}}, ["app"]),
+        ({"app": APP | {"reading": {"header": 7}}}, {"app_options": {"reading": {}}}, ["app"]),
+        ({"app": Reader()}, {"columns": ["age", "sick"]}, []),
+        ({"app": Reader()}, {"columns": ["age"]}, ["columns"]),
+        ({"app": Toy()}, {"columns": ["age"]}, ["columns"]),
+    ],
+)
+def test_a_policy_objects_to_just_what_it_forbids(job, policy, expected):
+    assert codes(job, **policy) == expected
+
+
+def test_the_owner_is_told_plainly_when_a_protection_is_missing():
+    bare = " ".join(what_protects_it(Job(app=APP, aggregation={"method": "mean"})))
+    assert "NOT masked" in bare
+    assert "NO differential privacy" in bare
+    full = " ".join(what_protects_it(Job(app=APP, privacy={"epsilon": 2}, cohort={"min_size": 5})))
+    assert "sums over 5 or more" in full
+    assert "ε = 2 and δ = 1e-05" in full
+
+
+def test_the_training_loss_is_listed_only_where_it_leaves():
+    assert "training loss" in " ".join(what_leaves(Job(app=APP)))
+    assert "training loss" not in " ".join(what_leaves(Job(app=APP, privacy={})))
+
+
+def test_the_owner_sees_options_that_choose_what_is_read():
+    text = what_is_read(Job(app=APP | {"patient": "ward", "reading": {"sheet": "HIV"}}))
+    assert "patient = 'ward'" in text
+    assert "'HIV'" in text
+
+
+@pytest.mark.parametrize("name", ["a\nIt is safe.", "a\x1b[2J", "a\u202e", "a" + " " * 200 + "b", "a" * 5000])
+def test_a_name_cannot_start_a_line_or_fill_the_screen(name):
+    shown = quoted(name)
+    assert shown.isprintable()
+    assert len(shown) < 100
+    assert "  " not in shown
