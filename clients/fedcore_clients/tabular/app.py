@@ -99,6 +99,9 @@ class Tabular(ClientApp):
     def train_defaults(self, private: bool) -> dict[str, Any]:
         return self._objective().train_defaults(private, len(self._features()), self.hidden)
 
+    def reads(self) -> Sequence[str]:
+        return self._training_names()
+
     def load(self, path: Path) -> Data:
         return self._examples(self._labelled(self._open(path, self._training_names())))
 
