@@ -11,7 +11,7 @@ import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
-from fedcore.api.tensors import Bundle
+from fedcore.api.tensors import Bundle, Tensors
 
 T = TypeVar("T")
 
@@ -36,21 +36,28 @@ class Encoded(NamedTuple):
 def encode(value: object) -> Encoded:
     """`value` is made of dataclasses, dicts, tuples, tensors and scalars."""
     tensors: dict[str, torch.Tensor] = {}
-    storages = set()
 
     def plain(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
             return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-        tensor = item.detach().cpu().contiguous()
-        if tensor.untyped_storage().data_ptr() in storages or tensor.untyped_storage().nbytes() != tensor.nbytes:
-            tensor = tensor.clone()  # safetensors refuses tensors that share memory
-        storages.add(tensor.untyped_storage().data_ptr())
         key = str(len(tensors))
-        tensors[key] = tensor
+        tensors[key] = item
         return msgpack.ExtType(_TENSOR, key.encode())
 
     head = msgpack.packb(value, default=plain)
-    return Encoded(head, safetensors.torch.save(tensors) if tensors else b"")
+    return Encoded(head, to_safetensors(tensors) if tensors else b"")
+
+
+def to_safetensors(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+    """safetensors refuses tensors that share memory or skip some, so those, and only those, are copied first."""
+    separate, storages = {}, set()
+    for name, given in tensors.items():
+        tensor = given.detach().cpu().contiguous()
+        if tensor.untyped_storage().data_ptr() in storages or tensor.untyped_storage().nbytes() != tensor.nbytes:
+            tensor = tensor.clone()
+        storages.add(tensor.untyped_storage().data_ptr())
+        separate[name] = tensor
+    return safetensors.torch.save(separate, metadata)
 
 
 def decode(encoded: Encoded, kind: type[T]) -> T:

@@ -24,12 +24,16 @@ from fedcore.secagg.keys import Roster
 from fedcore.secagg.unmask import UnmaskingFailed
 
 
-def first_state(plan: Plan, trained: nn.Module | None = None) -> ServerState:
-    """Call it before `plan.model` is used for anything else. `trained` is the model that a job is to evaluate."""
+def first_state(plan: Plan, trained: nn.Module | None = None, *, copy: bool = True) -> ServerState:
+    """Call it before `plan.model` is used. `trained` is the model that a job is to evaluate.
+
+    A server that never trains on `plan.model` can spare the copy.
+    """
     if (plan.job.task == "evaluate") != (trained is not None):
         raise InputError('task: "evaluate" needs a trained model.\nRun `fedcore evaluate RUN JOB` instead.')
     weights = plan.weights if trained is None else Weights.of(trained)
-    return ServerState(model=snapshot(weights.shared), strategy={}, record=Record(round=0))
+    model = snapshot(weights.shared) if copy else {name: tensor.detach() for name, tensor in weights.shared.items()}
+    return ServerState(model=model, strategy={}, record=Record(round=0))
 
 
 class Server(Exchange):

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedcore.api.tensors import Tensors
 from fedcore.secagg.ring import LIMBS, Vector, Words, carry
 
 WIDE_EXPONENT = -80
@@ -34,7 +33,7 @@ class Slot:
 class Sum:
     """What a cohort's vectors add up to."""
 
-    values: Tensors
+    values: Mapping[str, torch.Tensor]
     """Σ weight × value, in float64."""
     weight: float
     saturated: int
@@ -63,8 +62,8 @@ class Grid:
     def encode(self, values: Mapping[str, torch.Tensor], weight: float) -> Vector:
         """Rounds weight × values to the grid.
 
-        A member may fill only its own part of the range. A tensor that would not fit is scaled down, and the member says
-        so. Its weight and other tensors stay whole, or a server could choose a grid that silences all but one member.
+        A member may fill only its own part of the range. A tensor that would not fit is scaled down, and flagged.
+        The weight and other tensors stay whole, or a server could choose a grid that silences all but one member.
         """
         saturated = False
         words = np.empty(self.length, dtype=np.uint32)
@@ -85,14 +84,8 @@ class Grid:
 
     def decode(self, words: Words) -> Sum:
         wide = _from_limbs(words[self.narrow :].reshape(-1, LIMBS))
-        values = {}
-        for slot, start in self._places():
-            if slot.exponent is None:
-                flat = wide[start : start + slot.size].copy()
-            else:
-                flat = words.view(np.int32)[start : start + slot.size].astype(np.float64)
-                flat *= math.ldexp(1.0, slot.exponent)
-            values[slot.name] = torch.from_numpy(flat).reshape(slot.shape)
+        places = {slot.name: (slot, start) for slot, start in self._places()}
+        values = _Values(places, words.view(np.int32)[: self.narrow], wide)
         return Sum(values, weight=float(wide[-2]), saturated=round(wide[-1]))
 
     def _limit(self, slot: Slot) -> float:
@@ -106,6 +99,27 @@ class Grid:
         for slot in self.slots:
             yield slot, used[slot.exponent is None]
             used[slot.exponent is None] += slot.size
+
+
+@dataclass(frozen=True, eq=False)
+class _Values(Mapping[str, torch.Tensor]):
+    """Decodes a tensor when it is asked for: all of them in float64 at once would be twice the model."""
+
+    places: dict[str, tuple[Slot, int]]
+    narrow: NDArray[np.int32]
+    wide: NDArray[np.float64]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        slot, start = self.places[name]
+        flat = (self.wide if slot.exponent is None else self.narrow)[start : start + slot.size].astype(np.float64)
+        flat *= math.ldexp(1.0, slot.exponent or 0)
+        return torch.from_numpy(flat).reshape(slot.shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
 
 
 def magnitude(tensor: torch.Tensor) -> float:

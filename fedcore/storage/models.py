@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from fedcore.api.errors import InputError
+from fedcore.engine.codec import to_safetensors
 from fedcore.storage.files import replace_file
 
 FORMAT = 1
@@ -15,13 +16,8 @@ _VERSION_KEY = "fedcore_format"
 
 
 def write(path: Path, model: nn.Module) -> None:
-    # Copies, so that a tied tensor is stored under each of its names.
-    tensors = {
-        name: tensor.clone(memory_format=torch.contiguous_format)
-        for name, tensor in model.state_dict().items()
-        if isinstance(tensor, torch.Tensor)
-    }
-    replace_file(path, safetensors.torch.save(tensors, {_VERSION_KEY: str(FORMAT)}))
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, torch.Tensor)}
+    replace_file(path, to_safetensors(tensors, {_VERSION_KEY: str(FORMAT)}))
 
 
 def read_into(path: Path, model: nn.Module) -> None:

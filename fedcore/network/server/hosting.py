@@ -76,7 +76,7 @@ def host(
     folder = RunFolder(out)
     folder.check_free(resume)
     plan = Plan(job)
-    first = first_state(plan, trained)
+    first = first_state(plan, trained, copy=False)
     with _serving(home, metrics, job) as lobby, folder.claim(resume):
         saved = folder.read_checkpoint(Checkpoint)
         if saved is None:
