@@ -1,9 +1,8 @@
 """`fedcore server ...`."""
 
-import json
+import math
 import shlex
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -42,6 +41,8 @@ def invite(
     """Print a one-use invitation for a client. Send it as you would a password."""
     from fedcore.network.server.home import ServerHome
 
+    if math.isnan(hours):
+        raise typer.BadParameter("give a number.", param_hint="--hours")
     home = ServerHome(folder)
     print(home.invite(name, timedelta(hours=hours)).to_token())
     if name in home.registry.members():
@@ -68,19 +69,21 @@ def run(
 ) -> None:
     """Enrol clients, and run a job with them."""
     from fedcore.api.errors import InputError
-    from fedcore.cli.simulate import following, load_job, print_result
-    from fedcore.network.server import hosting
     from fedcore.network.server.home import ServerHome
 
+    if (job or out or resume or overrides) and not (job and out):
+        raise InputError("A run needs both a job and a folder.\nWrite: fedcore server run DIR JOB --out RUN")
     home = ServerHome(folder)
+
+    from fedcore.cli.simulate import following, load_job, print_result
+    from fedcore.network.server import hosting
+
     log_with_times()
     if job and out:
         loaded = load_job(job, overrides)
         with following(out) as progress:
             summary = hosting.host(home, loaded, out, resume, metrics, progress)
         print_result(summary, out)
-    elif job or out or resume or overrides:
-        raise InputError("A run needs both a job and a folder.\nWrite: fedcore server run DIR JOB --out RUN")
     else:
         with suppress(KeyboardInterrupt):
             hosting.enrol_only(home, metrics)
@@ -89,16 +92,6 @@ def run(
 @app.command()
 def status(folder: Folder, as_json: JsonOption = False) -> None:
     """Show who is connected, how far the run is, and who refused it and why."""
-    from fedcore.cli.statements import print_status
-    from fedcore.network.server.home import ServerHome
-    from fedcore.network.server.status import read
+    from fedcore.cli.status import print_status
 
-    home = ServerHome(folder)
-    current, running = read(home)
-    standing = dict.fromkeys(home.registry.invited(), "invited")
-    for name, member in home.registry.members().items():
-        standing[name] = "revoked" if member.revoked else "connected" if name in current.connected else "not connected"
-    if as_json:
-        print(json.dumps({"format": 1, "running": running, "clients": standing} | asdict(current), indent=2))
-    else:
-        print_status(home.settings.address, running, current, standing)
+    print_status(folder, as_json)

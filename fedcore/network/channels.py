@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import grpc
 
 from fedcore.api.errors import InputError
-from fedcore.network.frames import CHUNK
 
 KEEPALIVE_SECONDS = 20.0
+CHUNK = 1 << 20
 LARGEST_FRAME = 16 * CHUNK
 """An offer, with its job and roster, travels in one frame. Only a server may send one this large."""
 
@@ -27,7 +27,7 @@ class Credentials:
 
 def host_of(address: str, option: str = "address") -> str:
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_][A-Za-z0-9_.-]{0,252})):([0-9]{1,5})", address)
-    if match is None or not 0 < int(match[3]) < 2**16:
+    if match is None or not 0 < int(match[3]) < 2**16 or (match[1] and not ip_of(match[1])):
         raise InputError(f'{option}: "{address}" is not HOST:PORT.\nWrite it as in fl.example.org:8443 or [::1]:8443.')
     return match[1] or match[2]
 
@@ -37,6 +37,11 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
+
+
+def is_loopback(host: str) -> bool:
+    ip = ip_of(host)
+    return ip.is_loopback if ip else host.lower() == "localhost"
 
 
 def server_settings(keepalive: float = KEEPALIVE_SECONDS) -> Settings:
@@ -52,12 +57,10 @@ def server_settings(keepalive: float = KEEPALIVE_SECONDS) -> Settings:
 
 
 def client_settings(host: str, keepalive: float = KEEPALIVE_SECONDS) -> Settings:
-    ip = ip_of(host)
-    loopback = ip.is_loopback if ip else host.lower() == "localhost"
     return [
         *_keepalive(keepalive),
         # gRPC honours https_proxy and no_proxy, but would send loopback through the proxy too.
-        ("grpc.enable_http_proxy", int(not loopback)),
+        ("grpc.enable_http_proxy", int(not is_loopback(host))),
         ("grpc.max_receive_message_length", LARGEST_FRAME),
         # A new channel must really dial again, and must not keep sent chunks in case it has to.
         ("grpc.use_local_subchannel_pool", 1),
@@ -81,7 +84,9 @@ def dial(
 def _keepalive(seconds: float) -> Settings:
     return [
         ("grpc.keepalive_time_ms", int(seconds * 1000)),
-        ("grpc.keepalive_timeout_ms", int(seconds * 2000)),
+        # A ping may queue behind megabytes on a slow line. Newer gRPC heeds only the second of these.
+        ("grpc.keepalive_timeout_ms", int(seconds * 3000)),
+        ("grpc.http2.ping_timeout_ms", int(seconds * 3000)),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
     ]

@@ -1,15 +1,18 @@
 """Cuts large messages into chunks, and puts them together again."""
 
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from fedcore.engine.codec import Encoded
 from fedcore.network import wire_pb2 as wire
+from fedcore.network.channels import CHUNK
 
 PROTOCOL = 1
 SERVICE = "fedcore.v1.Federation"
-CHUNK = 1 << 20
 _IN_MEMORY = 1 << 20
 
 
@@ -35,6 +38,8 @@ class Staging:
         self.size = self.missing = head_size + tensors_size
         self._head_size = head_size
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder))  # noqa: SIM115
+        # A message may be dropped in any queue, when its connection ends.
+        weakref.finalize(self, _close, self._file)
 
     def add(self, frame: wire.Frame) -> None:
         chunk = frame.chunk
@@ -52,7 +57,10 @@ class Staging:
             return Encoded(self._file.read(self._head_size), self._file.read())
 
     def discard(self) -> None:
-        try:
-            self._file.close()
-        except OSError:
-            return  # Closing flushes, which fails again on a full disk; the file is gone all the same.
+        _close(self._file)
+
+
+def _close(file: IO[bytes]) -> None:
+    # Closing flushes, which fails again on a full disk; the file is gone all the same.
+    with suppress(OSError):
+        file.close()

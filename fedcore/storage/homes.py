@@ -4,17 +4,20 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import ConfigDict, TypeAdapter
 
 from fedcore.api.errors import InputError
-from fedcore.engine.codec import Malformed, T, validate
 from fedcore.storage.files import replace_file, writing
 
 FORMAT = 1
 _LOCK = ".lock"
+
+T = TypeVar("T")
 
 
 class Home:
@@ -22,6 +25,12 @@ class Home:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        try:
+            (path / _LOCK).stat()
+        except PermissionError:
+            raise InputError(f"{path}: this folder is another user's.\nRun the command as its owner.") from None
+        except OSError:
+            pass
 
     def holds_only(self, names: set[str]) -> bool:
         """Whether the folder is missing, or holds nothing but these and what a crash may leave."""
@@ -60,8 +69,9 @@ class Home:
                 raise InputError(
                     f"{self.path / name}: this file has format {version}, from a later release.\nUpgrade fedcore."
                 )
-            return validate(fields, kind)
-        except (ValueError, KeyError, TypeError, AttributeError, Malformed):
+            record: T = _adapter(kind).validate_python((fields,))[0]  # type: ignore[arg-type]
+            return record
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{self.path / name}: this file is damaged.\n{cure}") from None
 
     @contextmanager
@@ -77,11 +87,20 @@ class Home:
             lock.release()
 
     def is_running(self) -> bool:
+        # A lock file made by an administrator's command would keep the folder's owner out.
+        if not (self.path / _LOCK).exists():
+            return False
         try:
             with FileLock(self.path / _LOCK, mode=0o600).acquire(blocking=False):
                 return False
         except Timeout:
             return True
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    # Inside a tuple, because pydantic passes a config on to a dataclass only from around it.
+    return TypeAdapter(tuple[kind], config=ConfigDict(extra="forbid"))
 
 
 @contextmanager

@@ -75,7 +75,7 @@ class Registry:
         if row is None:
             raise Denied("This certificate belongs to no enrolled client, or a newer one has replaced it.")
         if row["revoked"]:
-            raise Denied("This client's certificate has been revoked.")
+            raise Denied(f'The certificate of "{row["name"]}" has been revoked.')
         return str(row["name"])
 
     def revoke(self, name: str) -> None:
@@ -113,4 +113,4 @@ class Registry:
 
     def delivered(self, run: bytes, name: str) -> None:
         with self._database.transaction(write=True) as db:
-            db.execute("UPDATE deliveries SET done = 1 WHERE run = ? AND name = ?", (run, name))
+            db.execute("UPDATE deliveries SET done = 1 WHERE run = ? AND name = ? AND NOT done", (run, name))

@@ -44,6 +44,8 @@ def explained(address: str) -> Iterator[None]:
         if code == grpc.StatusCode.PERMISSION_DENIED:
             cure = "Ask the coordinator for a new invitation if this client should take part."
             raise InputError(f"{address} turned this client away. {details}\n{cure}") from None
+        if code == grpc.StatusCode.FAILED_PRECONDITION:
+            raise InputError(f"{address} turned this client away. {details}") from None
         if code == grpc.StatusCode.UNIMPLEMENTED:
             raise InputError(f"{address} does not speak protocol {PROTOCOL}.\nInstall matching releases.") from None
         if "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification Check failed" in details:
@@ -125,7 +127,9 @@ class Link:
         staging = Staging(head, tensors, self._folder)
         try:
             while staging.missing:
-                staging.add(next(self._call, wire.Frame()))
+                if (frame := next(self._call, None)) is None:
+                    raise Unreachable("the server closed the connection")
+                staging.add(frame)
         except BaseException:
             staging.discard()
             raise

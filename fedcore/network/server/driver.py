@@ -1,10 +1,12 @@
 """Drives the server's engine with the messages of real clients and a real clock."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 
+from fedcore.api.errors import RunError
 from fedcore.engine import messages as m
 from fedcore.engine.codec import Encoded, Malformed
 from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer, Send, ServerEffect, Wait
@@ -13,7 +15,7 @@ from fedcore.engine.server import Server
 from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.server.lobby import TICK, Lobby
-from fedcore.network.server.sessions import Disconnected, Limits
+from fedcore.network.server.sessions import Disconnected, Limits, NoRoom
 from fedcore.storage.runs import Traffic
 
 log = logging.getLogger("fedcore")
@@ -34,6 +36,8 @@ class Driver:
         self._lobby, self._server, self._clients, self._traffic = lobby, server, clients, traffic
         self._smallest, self._grace = plan.smallest, min(GRACE_SECONDS, plan.job.cohort.timeout)
         self._deadline = self._next_review = 0.0
+        self._last_short = -math.inf
+        """When there were last too few clients present for a round."""
         self._encoded: tuple[m.Request, Encoded] | None = None
 
     def run(self) -> Iterator[SaveServer | RoundEnded | RunEnded]:
@@ -74,11 +78,12 @@ class Driver:
                 return self._receive(name, event.what)
             case Disconnected(rejected=True):
                 return self._server.give_up(name, "malformed")
-            case wire.Decision() if name in self._lobby.ready:
-                if name not in self._clients:
-                    self._lobby.end(event.what.run, {name}, "The run has started without this client.")
-                elif request := self._server.outstanding(name):
-                    self._send({name: request})
+            case NoRoom(reason):
+                # Going on would blame one client after another, and spend their budgets on rounds that cannot end.
+                cure = "Make room, then resume; what was saved before is intact."
+                raise RunError(f"{self._lobby.home.path}: cannot hold an upload from {name} ({reason}).\n{cure}")
+            case wire.Decision() if request := self._server.outstanding(name):
+                self._send({name: request})
         return []
 
     def _receive(self, name: str, staged: frames.Staging) -> list[ServerEffect]:
@@ -92,7 +97,7 @@ class Driver:
 
     def _send(self, requests: Mapping[str, m.Request]) -> None:
         for name, request in requests.items():
-            if name in self._lobby.ready:
+            if name in self._lobby.ready and not self._lobby.is_out(name):
                 if self._encoded is None or self._encoded[0] is not request:
                     self._encoded = request, m.encode(request)
                 self._traffic.bytes_down += self._encoded[1].size
@@ -100,8 +105,11 @@ class Driver:
 
     def _stop_waiting_for_the_absent(self) -> list[ServerEffect]:
         lobby = self._lobby
-        # With too few present, giving up early would only burn through the retries.
-        can_go_on = sum(name in lobby.ready for name in self._clients) >= self._smallest
+        # With too few present, giving up early would only burn through the retries. And when an outage ends, the
+        # first to come back must not shut out those who are a moment behind.
+        if sum(name in lobby.ready for name in self._clients) < self._smallest:
+            self._last_short = time.monotonic()
+        can_go_on = time.monotonic() - self._last_short > max(self._grace, TICK)
         effects: list[ServerEffect] = []
         for name in self._clients:
             if lobby.is_out(name):

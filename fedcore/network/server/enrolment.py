@@ -23,6 +23,10 @@ log = logging.getLogger("fedcore")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+class Conflict(Denied):
+    """A denial that no new invitation would cure. The message says what would."""
+
+
 class Enrolment:
     def __init__(self, home: ServerHome) -> None:
         self._home = home
@@ -35,7 +39,11 @@ class Enrolment:
                 key = certificates.requested_key(request.request)
             except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
                 raise BadFrame("the request for a certificate is not valid") from None
-            if not keys.verify(request.identity, request.signature, keys.digest("enrolment", request.request)):
+            # `verify` remembers its arguments, so it must not be given megabytes.
+            sized = (len(request.identity), len(request.signature)) == (32, 64)
+            if not (
+                sized and keys.verify(request.identity, request.signature, keys.digest("enrolment", request.request))
+            ):
                 raise BadFrame("the request is not signed by the identity key")
             invitation = certificates.key_id(caller_key(context))
             name = self._home.registry.enrol(invitation, certificates.key_id(key), request.identity)
@@ -58,7 +66,7 @@ def caller_key(context: Context) -> certificates.PublicKey:
 
 def require_protocol(version: int) -> None:
     if version != PROTOCOL:
-        raise Denied(f"The server speaks protocol {PROTOCOL}, and this client {version}. Install matching releases.")
+        raise Conflict(f"The server speaks protocol {PROTOCOL}, and this client {version}. Install matching releases.")
 
 
 @asynccontextmanager
@@ -67,6 +75,8 @@ async def turning_away(context: Context, who: str = "A caller") -> AsyncIterator
     try:
         yield
         return
+    except Conflict as conflict:
+        code, text = grpc.StatusCode.FAILED_PRECONDITION, str(conflict)
     except Denied as denial:
         code, text = grpc.StatusCode.PERMISSION_DENIED, str(denial)
     except (BadFrame, DecodeError) as error:

@@ -1,8 +1,10 @@
 """The gRPC server. It runs on a thread of its own, turns calls into events, and lets no one in but members."""
 
 import asyncio
-import logging
+import errno
+import os
 import queue
+import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -19,8 +21,6 @@ from fedcore.network.frames import SERVICE
 from fedcore.network.server.enrolment import Enrolment
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.sessions import Event, Limits, Sessions
-
-log = logging.getLogger("fedcore")
 
 _FAREWELL_SECONDS = 1.0
 
@@ -70,6 +70,10 @@ class Gateway:
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
     async def _start(self) -> grpc.aio.Server:
+        bind = self._home.settings.bind
+        obstacle = _obstacle(bind)
+        if obstacle and obstacle.errno == errno.EADDRINUSE:
+            raise self._cannot_listen("the port is in use")
         server = grpc.aio.server(options=channels.server_settings(self._keepalive))
         enrolment, answer = Enrolment(self._home), wire.Certificate.SerializeToString
         handlers: dict[str, Any] = {
@@ -82,16 +86,33 @@ class Gateway:
         status = health.aio.HealthServicer()
         await status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(status, server)
-        bind = self._home.settings.bind
         try:
             server.add_secure_port(bind, _tls(self._home))
         except RuntimeError:
-            raise InputError(
-                f"Cannot listen on {bind}: the port is in use, or the address is not this machine's.\n"
-                f'Stop what holds the port, or change "bind" in {self._home.path / "server.json"}.'
-            ) from None
+            raise self._cannot_listen(str(obstacle.strerror).lower() if obstacle else "the port is in use") from None
         await server.start()
         return server
+
+    def _cannot_listen(self, reason: str) -> InputError:
+        cure = f'Free the port, or change "bind" in {self._home.path / "server.json"} to an address of this machine.'
+        return InputError(f"Cannot listen on {self._home.settings.bind}: {reason}.\n{cure}")
+
+
+def _obstacle(bind: str) -> OSError | None:
+    """gRPC gives no reason when it cannot listen, and is content with just one of a name's addresses."""
+    obstacle = None
+    try:
+        places = socket.getaddrinfo(channels.host_of(bind, "bind"), bind.rpartition(":")[2], type=socket.SOCK_STREAM)
+    except OSError as error:
+        return error
+    for family, *_, place in places:
+        try:
+            socket.create_server(place, family=family).close()
+        except OSError as error:
+            obstacle = OSError(error.errno, os.strerror(error.errno or 0))
+            if error.errno == errno.EADDRINUSE:
+                break
+    return obstacle
 
 
 def _tls(home: ServerHome) -> grpc.ServerCredentials:

@@ -26,6 +26,7 @@ from fedcore.network.server.driver import GRACE_SECONDS, Driver, limits_for
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.lobby import Lobby
+from fedcore.report import reporting
 from fedcore.storage.journal import Journal, Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
 
@@ -197,7 +198,10 @@ def _train(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progr
     lobby.update(phase="training")
     server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server)
     extras = {"simulated": False, "run": terms.run.hex(), "roster": fingerprint(terms.roster), "refused": lobby.refused}
-    with Journal(plan, folder, saved.server, len(clients), traffic, progress, extras) as journal:
+    with (
+        reporting(folder.path),
+        Journal(plan, folder, saved.server, len(clients), traffic, progress, extras) as journal,
+    ):
         for effect in Driver(lobby, plan, server, clients, traffic).run():
             if isinstance(effect, RunEnded):
                 if effect.failure:

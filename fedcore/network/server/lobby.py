@@ -12,7 +12,8 @@ from typing import Any
 
 from fedcore.api.errors import RunError
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.frames import CHUNK, Staging
+from fedcore.network.channels import CHUNK
+from fedcore.network.frames import Staging
 from fedcore.network.roster import fingerprint
 from fedcore.network.server import status
 from fedcore.network.server.gateway import Gateway
@@ -30,14 +31,14 @@ class Lobby:
     def __init__(self, home: ServerHome, gateway: Gateway) -> None:
         self.home, self.gateway = home, gateway
         self.status = status.Status()
-        self.members = home.registry.members()
-        self.invited = home.registry.invited()
+        self._read_registry()
         self.connected: set[str] = set()
         self.ready: set[str] = set()
         """Those who have accepted the offer on their present connection."""
         self.undecided: set[str] = set()
         self.refused: dict[str, str] = {}
         self._offer: wire.Offer | None = None
+        self._admitted: set[str] | None = None
         self._away_since: dict[str, float] = {}
         self._opened = time.monotonic()
         self._refreshed = 0.0
@@ -49,11 +50,18 @@ class Lobby:
         for name in self.connected:
             self._greet(name)
 
+    def admit_only(self, names: list[str]) -> None:
+        """Settles who is in the run. Anyone else who answers the offer, unless to refuse it, is too late."""
+        self._admitted = set(names)
+        self.update(accepted=names)
+        self._send_away_latecomers()
+
     def withdraw_offer(self) -> None:
         self._offer = None
 
     def end(self, run: bytes, names: set[str], reason: str) -> None:
         """Tells clients that a run is over for them, with no model."""
+        self.undecided -= names
         for name in names:
             self.gateway.send(name, iter([wire.Frame(ending=wire.Ending(run=run, summary=reason))]))
 
@@ -63,11 +71,15 @@ class Lobby:
             try:
                 self.gateway.send(name, _result(run, folder, more))
             except (OSError, ValueError):
-                log.warning("%s is due the model in %s, which cannot be read.", name, folder)
+                log.warning("%s is due the model in %s, which is gone or holds another run.", name, folder)
 
     def is_out(self, name: str) -> bool:
         """Whether there is no point in waiting for a client."""
-        return name in self.refused or name not in self.members or self.members[name].revoked
+        member = self.members.get(name)
+        if name in self.refused or member is None or member.revoked:
+            return True
+        # The peers agreed to the identity on the roster, not to whoever holds the name now.
+        return self._offer is not None and self._offer.roster.get(name) != member.identity
 
     def away_for(self, name: str) -> float:
         return 0.0 if name in self.ready else time.monotonic() - self._away_since.get(name, self._opened)
@@ -97,7 +109,7 @@ class Lobby:
         match event.what:
             case Connected():
                 log.info("%s is connected.", name)
-                self.members = self.home.registry.members()
+                self._read_registry()
                 self._leave(name)
                 self.connected.add(name)
                 self.hand_out(name)
@@ -107,20 +119,37 @@ class Lobby:
                 self._leave(name)
             case wire.Decision() if self._offer and event.what.run == self._offer.run and name in self._offer.roster:
                 self._decide(name, event.what)
+                self._send_away_latecomers()
             case wire.Receipt():
-                self.home.registry.delivered(event.what.run, name)
+                # At worst the client gets the model twice.
+                with suppress(RunError):
+                    self.home.registry.delivered(event.what.run, name)
         event.handled.set_result(None)
         return event
 
     def refresh(self) -> None:
         """Reads the registry, which other commands change, and publishes the status."""
-        self.members, self.invited = self.home.registry.members(), self.home.registry.invited()
+        self._read_registry()
+        if self._admitted is None:
+            self.update(accepted=sorted(self.ready))
         self.update(connected=sorted(self.connected), undecided=sorted(self.undecided), refused=dict(self.refused))
         if self.status != self._written:
             # A stale status is no reason to stop a run.
             with suppress(RunError):
                 self.home.write_record(status.FILE, self.status)
-        self._refreshed, self._written = time.monotonic(), self.status
+                self._written = self.status
+        self._refreshed = time.monotonic()
+
+    def _read_registry(self) -> None:
+        # In this order, a client that enrols between the two reads is in both lists and not in neither.
+        self.invited = self.home.registry.invited()
+        self.members = self.home.registry.members()
+
+    def _send_away_latecomers(self) -> None:
+        if self._offer and self._admitted is not None:
+            late = (self.ready | self.undecided) - self._admitted
+            self.ready -= late
+            self.end(self._offer.run, late, "The run has started without this client.")
 
     def _greet(self, name: str) -> None:
         if self._offer and name in self._offer.roster:
@@ -150,8 +179,10 @@ class Lobby:
 
 
 def _result(run: bytes, folder: Path, more_to_come: bool) -> Iterator[wire.Frame]:
-    """Raises at once if the folder is unreadable. The model is read as it is sent."""
+    """Raises at once if the folder is unreadable or has been reused. The model is read as it is sent."""
     summary = json.loads((folder / SUMMARY).read_bytes())
+    if not isinstance(summary, dict) or summary.get("run") != run.hex():
+        raise ValueError("another run")
     summary.pop("refused", None)
     size = (folder / MODEL).stat().st_size
     ending = wire.Ending(

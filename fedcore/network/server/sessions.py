@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from fedcore.api.errors import FedcoreError
 from fedcore.network import certificates
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import BadFrame, Staging
-from fedcore.network.server.enrolment import Context, caller_key, require_protocol, turning_away
+from fedcore.network.server.enrolment import Conflict, Context, caller_key, require_protocol, turning_away
 from fedcore.network.server.home import ServerHome
 from fedcore.storage.registry import Denied
 
@@ -44,9 +45,16 @@ class Disconnected:
 
 
 @dataclass(frozen=True)
+class NoRoom:
+    """The server could not stage what the client sent."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Event:
     client: str
-    what: Connected | Disconnected | wire.Decision | wire.Receipt | Staging
+    what: Connected | Disconnected | NoRoom | wire.Decision | wire.Receipt | Staging
     handled: Future[None] = field(default_factory=Future)
     """The client's next message is not read until this is set, so no client can fill the queue or the disk."""
 
@@ -54,13 +62,15 @@ class Event:
 class _Session:
     def __init__(self, key: bytes) -> None:
         self.key = key
+        self.known = False
+        """Whether the reader of events has heard of it. Until then a request was meant for an earlier session."""
         self.outbox: deque[tuple[Iterator[wire.Frame], bool]] = deque()
         self.wake = asyncio.Event()
-        self.ended: asyncio.Future[None] = asyncio.Future()
+        self.ended: asyncio.Future[Denied | None] = asyncio.Future()
 
     def end(self, denial: Denied | None = None) -> None:
         if not self.ended.done():
-            self.ended.set_exception(denial) if denial else self.ended.set_result(None)
+            self.ended.set_result(denial)
 
 
 class Sessions:
@@ -76,7 +86,10 @@ class Sessions:
         async with turning_away(context):
             name = self._home.registry.authenticate(key)
         async with turning_away(context, name):
-            frame = await asyncio.wait_for(_read(context), HELLO_SECONDS)
+            try:
+                frame = await asyncio.wait_for(_read(context), HELLO_SECONDS)
+            except TimeoutError:
+                frame = None
             if frame is None or not frame.HasField("hello"):
                 raise BadFrame("a session must start with Hello")
             require_protocol(frame.hello.protocol)
@@ -85,7 +98,7 @@ class Sessions:
             await self._converse(name, _Session(key), context)
 
     def send(self, name: str, frames: Iterator[wire.Frame], request: bool) -> None:
-        if session := self._open.get(name):
+        if (session := self._open.get(name)) and (session.known or not request):
             if request:
                 session.outbox = deque(item for item in session.outbox if not item[1])
             session.outbox.append((frames, request))
@@ -111,20 +124,23 @@ class Sessions:
 
     async def _converse(self, name: str, session: _Session, context: Context) -> None:
         if earlier := self._open.get(name):
-            earlier.end(Denied("Another process has connected with this client's certificate."))
+            cure = "Run one copy of a client's folder. If the other is not yours, tell the coordinator now."
+            earlier.end(Conflict(f"Another process has connected with this client's certificate. {cure}"))
         self._open[name] = session
         self.send(name, iter([wire.Frame(welcome=wire.Welcome())]), request=False)
         tasks = [asyncio.create_task(work) for work in (self._listen(name, session, context), _speak(session, context))]
+        endings: list[asyncio.Future[Any]] = [*tasks, session.ended]
         rejected = False
         try:
-            done, _ = await asyncio.wait([*tasks, session.ended], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
-                task.result()
-        except (BadFrame, OSError):
+                if denial := task.result():
+                    raise denial
+        except (BadFrame, DecodeError):
             rejected = True
             raise
         finally:
-            for task in (*tasks, session.ended):
+            for task in endings:
                 task.cancel()
             if self._open.get(name) is session:
                 del self._open[name]
@@ -137,8 +153,13 @@ class Sessions:
             self._post(event)
             earliest = time.monotonic() + 1 / MESSAGES_A_SECOND
             await asyncio.shield(asyncio.wrap_future(event.handled))
+            session.known = True
             await asyncio.sleep(earliest - time.monotonic())
-            what = await self._next_message(context)
+            try:
+                what = await self._next_message(context)
+            except OSError as error:
+                self._post(Event(name, NoRoom(str(error.strerror))))
+                raise
             self._home.registry.authenticate(session.key)
 
     async def _next_message(self, context: Context) -> wire.Decision | wire.Receipt | Staging | None:
@@ -169,10 +190,7 @@ class Sessions:
         except BaseException:
             staging.discard()
             raise
-        if staging.missing:
-            staging.discard()
-            return None
-        return staging
+        return None if staging.missing else staging
 
 
 async def _read(context: Context) -> wire.Frame | None:

@@ -33,7 +33,11 @@ def read(home: ServerHome) -> tuple[Status, bool]:
     """The latest status, and whether the server is running."""
     running = home.is_running()
     status = home.read_record(FILE, Status, "Delete it.") if (home.path / FILE).exists() else Status()
-    return status if running else replace(status, connected=[]), running
+    if not running:
+        # A server that was killed could not say so.
+        phase = "interrupted" if status.phase in ("waiting", "training") else status.phase
+        status = replace(status, phase=phase, connected=[], undecided=[])
+    return status, running
 
 
 @contextmanager
