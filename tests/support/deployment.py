@@ -32,6 +32,7 @@ from fedcore.network.server import home, hosting, status
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.lobby import Lobby
 from fedcore.storage.journal import Progress
+from fedcore.storage.runs import RunFolder
 from fedcore.training.worker import Worker
 
 PATIENCE = 120
@@ -90,6 +91,21 @@ class Task(threading.Thread):
         self.stopping = True
         self.join(PATIENCE)
         assert not self.is_alive()
+
+
+class Pause(Progress):
+    """Holds the server after a round, until `go` is set."""
+
+    def __init__(self, round):
+        self._round, self._reached, self.go = round, threading.Event(), threading.Event()
+
+    def rounds(self, done, total, line):
+        if line and done == self._round:
+            self._reached.set()
+            until(_stoppable(self.go.is_set))
+
+    def wait(self):
+        assert self._reached.wait(PATIENCE)
 
 
 class Process(subprocess.Popen):
@@ -180,6 +196,19 @@ class Federation:
 
     def client(self, name):
         return ClientHome(self.folder / name)
+
+    def edit(self, name, file, old, new):
+        path = self.folder / name / file
+        text = path.read_text()
+        assert old in text
+        path.write_text(text.replace(old, new))
+
+    def models(self, name):
+        """The bytes of each model that a client has received."""
+        return [path.read_bytes() for path in (self.folder / name).glob("runs/*/model.safetensors")]
+
+    def history(self, out="run"):
+        return RunFolder(self.folder / out).history()
 
     def status(self):
         return status.read(self.home)[0]

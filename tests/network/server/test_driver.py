@@ -1,0 +1,36 @@
+from types import SimpleNamespace
+from unittest import mock
+
+from fedcore.engine.effects import RunEnded, Wait
+from fedcore.network.server import driver
+from fedcore.storage.runs import Traffic
+
+
+def when_given_up(monkeypatch, present):
+    """The second at which the server stops waiting for d, which left at 0. `present` says who is there when."""
+    now = 0
+
+    def tick():
+        nonlocal now
+        now += 1
+        lobby.ready = present(now)
+
+    monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: now))
+    lobby = mock.Mock(ready=present(0), next=tick, is_out=lambda _: False)
+    lobby.away_for = lambda name: now * (name not in lobby.ready)
+    server = mock.Mock(start=lambda: [Wait(600)], give_up=lambda *_: [RunEnded()], time_out=lambda: [RunEnded()])
+    plan = mock.Mock(smallest=3, **{"job.cohort.timeout": 600})
+    list(driver.Driver(lobby, plan, server, list("abcd"), Traffic()).run())
+    return now
+
+
+def test_a_round_that_can_do_without_a_lost_client_waits_30_seconds(monkeypatch):
+    assert when_given_up(monkeypatch, lambda _: set("abc")) == 31
+
+
+def test_a_round_that_cannot_waits_out_the_timeout(monkeypatch):
+    assert when_given_up(monkeypatch, lambda _: set("ab")) == 600
+
+
+def test_after_an_outage_the_slower_clients_get_30_seconds_too(monkeypatch):
+    assert when_given_up(monkeypatch, lambda now: set("abc" if now > 200 else "")) == 231
