@@ -10,9 +10,14 @@ import numpy as np
 import torch
 from sklearn.datasets import load_breast_cancer
 
+from fedcore.api.errors import InputError
 from fedcore.api.job import Job
+from fedcore.cli.closing import print_closing
 from fedcore.cli.console import out, say
-from fedcore.cli.simulate import run_simulation
+from fedcore.cli.report import point_to_report
+from fedcore.cli.simulate import following
+from fedcore.simulation.run import run
+from fedcore.storage.runs import CHECKPOINT
 
 # Each hospital's part of the benign and of the malignant cases.
 CASE_MIX = {
@@ -27,7 +32,10 @@ ROUNDS = 60
 TEST_FRACTION = 0.3
 
 
-def run_demo() -> None:
+def run_demo(keep: Path | None) -> None:
+    """Leaves no file behind, unless `keep` names a run folder."""
+    if keep and (keep / CHECKPOINT).exists():
+        raise InputError(f"{keep}: this folder already holds a run.\nRemove it, or choose another --out.")
     # On a model this small, more threads only wait for each other.
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -43,8 +51,16 @@ def run_demo() -> None:
             }
         )
         say(f"\nTraining with secure aggregation and differential privacy (ε = {EPSILON:g}).")
-        run = run_simulation(job, None, baselines=True, resume=False)
-    _print_lesson(run.summary["baselines"])
+        # The table goes with this folder, so an interrupted demo cannot be resumed.
+        with following(None) as progress:
+            summary = run(job, keep, True, False, progress).summary
+    print_closing(summary)
+    _print_lesson(summary["baselines"])
+    out.print()
+    if keep:
+        point_to_report(keep)
+    else:
+        out.print("To keep the model and a report of the study: fedcore demo --out runs/demo")
 
 
 def _print_lesson(baselines: dict[str, Any]) -> None:

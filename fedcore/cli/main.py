@@ -18,11 +18,11 @@ app.add_typer(client.app, name="client")
 
 
 @app.command()
-def demo() -> None:
+def demo(out: OutOption = None) -> None:
     """Train privately across simulated hospitals. Needs no files and no network."""
     from fedcore.cli.demo import run_demo
 
-    run_demo()
+    run_demo(out)
 
 
 @app.command()
@@ -89,6 +89,20 @@ def evaluate(
         raise InputError("--data scores one table here, and takes no job or other option.\nLeave them, or --data, out.")
     else:
         study.score_at_home(run, data)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run's folder, or several to compare.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to write it: RUN/report.html or comparison.html by default."),
+    ] = None,
+) -> None:
+    """Write a run's report again, or compare several runs, as one HTML file."""
+    from fedcore.cli.report import write
+
+    write(runs, out)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from fedcore.api.jobfile import parse_value
 from fedcore.cli import console
 from fedcore.cli.closing import print_closing
 from fedcore.cli.progress import show_progress
+from fedcore.cli.report import point_to_report
 from fedcore.simulation.run import Run, run
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import CHECKPOINT
@@ -53,3 +54,4 @@ def print_result(summary: dict[str, Any], out: Path | None) -> None:
     print_closing(summary)
     if out:
         console.out.print(console.plain(f"The model and its metrics are in {out}"), soft_wrap=True)
+        point_to_report(out)

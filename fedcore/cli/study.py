@@ -12,6 +12,7 @@ from fedcore.api.job import Job
 from fedcore.cli import closing
 from fedcore.cli.console import log_with_times, out, plain, say
 from fedcore.cli.predict import read_trained
+from fedcore.cli.report import point_to_report
 from fedcore.cli.simulate import following, load_job
 from fedcore.engine.findings import of_model
 from fedcore.simulation.run import run
@@ -101,3 +102,4 @@ def _close(summary: dict[str, Any], folder: Path | None) -> None:
     closing.print_protection(summary)
     if folder:
         out.print(plain(f"The results are in {folder}"), soft_wrap=True)
+        point_to_report(folder)

@@ -14,6 +14,7 @@ from fedcore.api.job import Job
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
 from fedcore.engine.state import ClientState, ServerState
+from fedcore.report import reporting
 from fedcore.simulation import baselines as comparison
 from fedcore.simulation import population
 from fedcore.simulation.federation import Federation
@@ -84,7 +85,7 @@ def run(
             "simulation.seeded_noise is on: anyone with the seed can remove the noise. This run is NOT private."
         )
 
-    with folder.claim(resume) if folder else nullcontext():
+    with folder.claim(resume) if folder else nullcontext(), reporting(out):
         saved = Checkpoint(job_options(job), population.fingerprint(clients) if folder else b"", first, {}, Traffic())
         if folder:
             saved = _carry_on(folder, job, saved, resume)

@@ -1,0 +1,129 @@
+"""What a run guarantees and what it does not. docs/threat-model.md and docs/privacy.md give the grounds."""
+
+import math
+
+from fedcore.report import notation as write
+from fedcore.report.charts import Chart, Line
+from fedcore.report.grids import Grid, grid
+from fedcore.report.records import RunRecord, Spent
+
+_RELEASES = {
+    "count": "The number of rows",
+    "statistics": "Statistics before training",
+    "update": "Changes to the model",
+    "evaluation": "Scores",
+    "description": "Descriptive statistics",
+}
+_WEAK_EPSILON = 10
+
+
+def what_left(run: RunRecord) -> list[str]:
+    releases = run.summary.disclosure.leaves or ["sums computed from its rows, which this run's summary does not list"]
+    return [*releases, "its name, its public keys, whether and when it took part, and a short code if it declined"]
+
+
+def guaranteed(run: RunRecord) -> list[str]:
+    summary = run.summary
+    found = ["No row and no error text is sent. A client runs only code that its owner installed."]
+    if summary.aggregation == "secure":
+        fewest, allies = summary.disclosure.smallest_sum, run.options.get("cohort.colluders", "the agreed number")
+        found.append(
+            f"Every upload is masked. Even a server that cheats can open only sums over {fewest or 'several'}"
+            f"{' or more' * bool(fewest)} clients, provided that no more than {allies} of them side with it,"
+            " and that the clients hold each other's true keys."
+        )
+    if summary.privacy and run.private:
+        found.append(_differential_privacy(summary.privacy))
+    return found
+
+
+def _differential_privacy(spent: Spent) -> str:
+    text = (
+        f"All that a client sends in this run is differentially private for each {spent.unit},"
+        f" with ε = {write.epsilon(spent.epsilon)} and δ = {write.delta(spent.delta)}."
+    )
+    if spent.epsilon <= _WEAK_EPSILON:
+        text += (
+            f" Adding or removing one {spent.unit} makes no outcome more than"
+            f" {write.epsilon(math.exp(spent.epsilon))} times as likely, apart from a probability of δ."
+        )
+    if spent.noise == "local":
+        return f"{text} Each client adds its own noise, so this holds whatever the server and the others do."
+    return f"{text} The noise is {spent.noise}, so this rests on others adding it honestly."
+
+
+def not_guaranteed(run: RunRecord) -> list[str]:
+    summary, found = run.summary, []
+    if summary.simulated:
+        found.append("Anything against whoever ran this simulation: they held all the data.")
+    if summary.aggregation != "secure":
+        found.append("Secrecy of a client's own figures. They are not masked, and the server sees each upload.")
+    if summary.privacy and run.private:
+        found += _limits_of_noise(run, summary.privacy)
+    else:
+        results = " and these tables" if summary.task == "stats" else ", the model and its scores"
+        reason = "the noise can be removed" if summary.privacy else "no noise is added"
+        found.append(f"Any limit on what the sums{results} reveal about a person: {reason}.")
+        if summary.aggregation == "secure":
+            found.append(
+                "That a sum always hides a client. One that dwarfs the rest is close to the sum, and a server can"
+                " learn about one by comparing sums with and without it, or by sending a crafted model."
+            )
+    if summary.task == "stats":
+        found.append("That small counts are hidden from the server. They are suppressed only in what is shown.")
+    return [
+        *found,
+        "That the results are right. A client can send false figures, and the server can report false results.",
+        "Protection if a client's own computer is compromised, or against what timing reveals.",
+        "That the software has no faults. It has had no outside audit.",
+    ]
+
+
+def _limits_of_noise(run: RunRecord, spent: Spent) -> list[str]:
+    found = ["More than this one run. Every other run on the same data, trials included, spends its own ε on top."]
+    if spent.unit == "record":
+        patient = run.options.get("app.patient")
+        record = f"all the rows with one “{patient}”" if patient else "one row, unless the client app groups them"
+        found.append(f"The same ε for a person with several records, or at several clients. A record is {record}.")
+    if spent.epsilon > _WEAK_EPSILON:
+        found.append(f"Much in practice: at an ε above {_WEAK_EPSILON} the bound is very weak.")
+    if run.summary.baselines:
+        found.append("The baselines. They read the rows directly, without noise.")
+    if run.summary.task == "evaluate":
+        found.append("The people whose data trained the model. This ε is only for the rows scored here.")
+    return found
+
+
+def budget_sentence(run: RunRecord) -> str:
+    if (spent := run.summary.privacy) is None:
+        return ""
+    allowed = run.options.get("privacy.epsilon")
+    of = f" of the {allowed:g} that the job allows" if isinstance(allowed, int | float) else ""
+    figure = f"ε = {write.epsilon(spent.epsilon)}{of}"
+    if not run.private:
+        return f"This run has no guarantee. Had its noise been secret, it would have spent {figure}."
+    return f"A client that took part throughout has spent {figure}. A smaller ε means stronger privacy."
+
+
+def budget_grid(run: RunRecord) -> Grid | None:
+    shares, trains = run.summary.disclosure.shares, run.summary.task == "train"
+    if not (run.summary.privacy and shares and trains):
+        return None
+    rows = [
+        [_RELEASES.get(name, name), "Test" if name == "evaluation" else "Training", f"{share:.0%}"]
+        for name, share in shares.items()
+    ]
+    note = (
+        "Shares are of the Rényi budget behind ε. No record is both a training and a test row, so each side has 100%."
+    )
+    return grid("How the budget is divided", ["Release", "Rows", "Share"], rows, (0, 1), note)
+
+
+def spending(run: RunRecord) -> list[tuple[float, float]]:
+    return [(line.round, line.epsilon) for line in run.history if line.epsilon is not None]
+
+
+def budget_chart(run: RunRecord) -> Chart | None:
+    if len(points := spending(run)) < 2:
+        return None
+    return Chart("Budget spent", "Round", "ε so far", [Line("", points)], by_round=True, from_zero=True)

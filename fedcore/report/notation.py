@@ -1,0 +1,95 @@
+"""How numbers and names are written."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from rich.filesize import decimal
+
+_METRICS = {
+    "auroc": ("AUROC", "How often a case is ranked above a non-case. 0.5 is chance, and 1 is perfect."),
+    "auprc": ("AUPRC", "The area under the precision-recall curve. Chance is the share of cases."),
+    "average_precision": ("Average precision", "Precision averaged over recall. Chance is the share of cases."),
+    "accuracy": ("Accuracy", "The share of rows classified correctly."),
+    "balanced_accuracy": ("Balanced accuracy", "The share classified correctly, averaged over the classes."),
+    "sensitivity": ("Sensitivity", "The share of cases that are found."),
+    "specificity": ("Specificity", "The share of non-cases that are cleared."),
+    "brier": ("Brier score", "The mean squared error of the predicted risk. Lower is better."),
+    "c_index": ("C-index", "How often the earlier event has the higher risk. 0.5 is chance, and 1 is perfect."),
+    "rmse": ("RMSE", "The root of the mean squared error. Lower is better."),
+    "mae": ("MAE", "The mean absolute error. Lower is better."),
+    "r2": ("R²", "The share of the variance that is explained."),
+    "loss": ("Loss", "What training minimises. Lower is better."),
+}
+_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def metric(name: str) -> str:
+    return _METRICS.get(name, (name, ""))[0]
+
+
+def meaning(name: str) -> str:
+    return _METRICS.get(name, (name, ""))[1]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        text = f"{value:,}"
+    elif value and not 0.001 <= abs(value) < 1e9:
+        text = f"{value:.2g}"
+    else:
+        text = f"{value:,.{3 if abs(value) < 10 else 2 if abs(value) < 100 else 1}f}"
+    return text.replace("-", "−")
+
+
+def interval(bounds: tuple[float, float] | None) -> str:
+    return f"{number(bounds[0])} to {number(bounds[1])}" if bounds else ""
+
+
+def epsilon(value: float) -> str:
+    """Rounded up, so that no guarantee reads as stronger than it is."""
+    if not 0 < value < 1e6:
+        return f"{value:g}"
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return f"{math.ceil(value / unit - 1e-6) * unit:g}"
+
+
+def delta(value: float) -> str:
+    return f"{value:.15f}".rstrip("0").rstrip(".")
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def size(amount: float) -> str:
+    return decimal(round(amount))
+
+
+def listing(phrases: Sequence[str]) -> str:
+    return " and ".join([", ".join(phrases[:-1]), phrases[-1]]) if len(phrases) > 1 else "".join(phrases)
+
+
+def option(key: str, value: Any) -> str:
+    """A job option's value. Folders are left out: a report travels, and they say who ran it and where."""
+    is_plugin_file = key in ("app.name", "strategy.name") and ":" in str(value)
+    if is_plugin_file or key == "simulation.data" or key.startswith("simulation.files."):
+        return re.split(r"[/\\]", str(value))[-1]
+    return value if isinstance(value, str) and value else _inline(value)
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} = {_inline(each)}" for key, each in value.items() if each != [])
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def visible(text: str) -> str:
+    """Shows control characters, and those that would reverse the text around them."""
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,0 +1,136 @@
+"""The first screen of a report: what was done, what came of it, and what a reader must not miss."""
+
+from dataclasses import dataclass
+
+from fedcore.report import notation as write
+from fedcore.report.records import RunRecord
+
+TASKS = {"train": "Model training", "stats": "Descriptive statistics", "evaluate": "Model evaluation"}
+STATUSES = {"completed": "Completed", "failed": "Failed", "interrupted": "Interrupted", "running": "Unfinished"}
+
+
+@dataclass(frozen=True)
+class Caution:
+    lead: str
+    text: str
+    grave: bool = False
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str = ""
+
+
+def cautions(run: RunRecord) -> list[Caution]:
+    summary, found = run.summary, []
+    done = f"It had done {write.count(summary.rounds, 'round')}, and this report shows those."
+    if summary.status == "failed":
+        found.append(Caution("The run failed.", f"{done}\n{summary.error or ''}".strip(), True))
+    elif summary.status == "interrupted":
+        found.append(Caution("The run was stopped before its end.", f"{done} It can be resumed.", True))
+    elif summary.status == "running":
+        found.append(Caution("The run has not ended.", "It is under way, or was killed. These figures lag it.", True))
+    if summary.not_private:
+        text = f"Noise was added, but {summary.not_private}, so anyone who knows the job can remove it."
+        found.append(Caution("This run is not private.", text, True))
+    if summary.simulated:
+        text = (
+            "One computer held every client's data and played all the parts, so nothing was kept from whoever ran it."
+            " What this report says of clients and the server is what the same job does when it is deployed."
+        )
+        found.append(Caution("This was a simulation.", text))
+    if summary.baselines and run.private:
+        text = "They read the data directly. This report shows them, so it is not differentially private as a whole."
+        found.append(Caution("The baselines are outside the privacy guarantee.", text))
+    if run.is_copy:
+        text = (
+            "Its figures are the server's word, and it has no record of single rounds."
+            " The client's ledger is its own record of what it released."
+        )
+        found.append(Caution("This is a client's copy.", text))
+    return found + [Caution("A file could not be used.", gap, True) for gap in run.gaps]
+
+
+def figures(run: RunRecord) -> list[Figure]:
+    summary, found = run.summary, []
+    for name, score in list(summary.metrics.items())[:1]:
+        detail = f"95% interval {write.interval(summary.intervals[name])}" if name in summary.intervals else ""
+        found.append(Figure(write.metric(name), write.number(score), detail or ("with noise" * bool(summary.privacy))))
+    if summary.task == "stats" and summary.test_rows:
+        found.append(Figure("Rows described", f"{summary.test_rows:,}", "with noise" * bool(summary.privacy)))
+    took_part = write.count(summary.rounds, "round") if summary.task == "train" else f"{summary.test_clients} answered"
+    found.append(Figure("Clients", f"{summary.clients:,}", took_part))
+    if summary.aggregation == "secure":
+        found.append(Figure("Secure aggregation", "On", "the server sees only sums"))
+    else:
+        found.append(Figure("Secure aggregation", "Off", "the server sees each upload"))
+    if summary.privacy and run.private:
+        spent = f"ε = {write.epsilon(summary.privacy.epsilon)}"
+        return [*found, Figure("Differential privacy", spent, f"δ = {write.delta(summary.privacy.delta)}")]
+    detail = "the noise was seeded" if summary.privacy else "no noise was added"
+    return [*found, Figure("Differential privacy", "None", detail)]
+
+
+def paragraphs(run: RunRecord) -> list[str]:
+    return [" ".join(filter(None, [_deed(run), _outcome(run), _against_baselines(run)])), _protection(run)]
+
+
+def rows_scored(run: RunRecord) -> str:
+    summary = run.summary
+    rows = write.count(summary.test_rows, "test row" if summary.task == "train" else "row")
+    return f"{'about ' * bool(summary.privacy)}{rows} at {write.count(summary.test_clients, 'client')}"
+
+
+def _deed(run: RunRecord) -> str:
+    summary, label = run.summary, run.options.get("app.label")
+    clients = write.count(summary.clients, "simulated client" if summary.simulated else "client")
+    model = f"model of “{label}”" if isinstance(label, str) else "model"
+    done = summary.status == "completed"
+    if summary.task == "stats":
+        return f"{clients} {'described' if done else 'set out to describe'} their data together."
+    if summary.task == "evaluate":
+        return f"{clients} {'scored' if done else 'set out to score'} an existing {model}, without training it."
+    if not done:
+        return f"{clients} set out to train one {model} together."
+    return f"{clients} trained one {model} together, in {write.count(summary.rounds, 'round')}."
+
+
+def _outcome(run: RunRecord) -> str:
+    summary = run.summary
+    if summary.task == "stats":
+        return f"The statistics cover {rows_scored(run)}." if summary.test_rows else "No statistics were gathered."
+    if not summary.metrics:
+        return "The model has no scores, so this report cannot say how good it is."
+    name, score = next(iter(summary.metrics.items()))
+    bounds = f" (95% interval {write.interval(summary.intervals[name])})" if name in summary.intervals else ""
+    text = f"On {rows_scored(run)}, the model's {write.metric(name)} is {write.number(score)}{bounds}."
+    if name in summary.metrics_noise:
+        return f"{text} That figure carries privacy noise of about ±{write.number(summary.metrics_noise[name])}."
+    return f"{text} That figure carries privacy noise." if summary.privacy else text
+
+
+def _against_baselines(run: RunRecord) -> str:
+    baselines, name = run.summary.baselines, next(iter(run.summary.metrics), "")
+    if baselines is None:
+        return ""
+    others = {
+        "for this model scored without noise": baselines.federated if run.summary.privacy else {},
+        "with all the data pooled": baselines.pooled,
+        "for the average client training alone": baselines.alone,
+    }
+    phrases = [f"{write.number(scores[name])} {how}" for how, scores in others.items() if name in scores]
+    return f"It compares with {write.listing(phrases)}." if phrases else ""
+
+
+def _protection(run: RunRecord) -> str:
+    summary = run.summary
+    text = "In this job a client sends no rows, only figures computed from them. "
+    if summary.aggregation == "secure":
+        text += "They are masked, so that the server can read only their sum over several clients. "
+    else:
+        text += "They are not masked: the server reads each client's own. "
+    if summary.privacy and run.private:
+        return text + f"Added noise limits what they can reveal about any one {summary.privacy.unit}."
+    return text + "There is no differential privacy, so nothing limits what the results may reveal about a person."

@@ -1,0 +1,51 @@
+"""Fills the templates. Every value is escaped on its way in."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from fedcore.report import conduct, guarantees, notation, overview, results
+from fedcore.report.charts import Easel
+from fedcore.report.comparison import Comparison
+from fedcore.report.grids import exhibit_grid
+from fedcore.report.records import RunRecord
+
+
+def run_page(run: RunRecord) -> str:
+    return _render(
+        "run.html",
+        run=run,
+        summary=run.summary,
+        overview=overview,
+        results=results,
+        guarantees=guarantees,
+        conduct=conduct,
+        curves=[results.exhibit_chart(curve) for curve in run.curves],
+        tables=[exhibit_grid(table) for table in run.tables],
+    )
+
+
+def comparison_page(runs: Sequence[RunRecord]) -> str:
+    return _render("comparison.html", comparison=Comparison(runs))
+
+
+def _render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values, easel=Easel())
+
+
+@cache
+def _environment() -> Environment:
+    return Environment(
+        loader=PackageLoader("fedcore.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_legible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
+def _legible(value: object) -> object:
+    return notation.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
