@@ -89,12 +89,15 @@ def approve(
 @app.command()
 def withdraw(folder: Folder) -> None:
     """Leave the run under way, for good. What has been sent already cannot be taken back."""
+    from fedcore.network.client import withdrawal
+
+    if withdrawn := withdrawal.withdraw(folder):
+        say("Withdrawn. The client sends nothing more for this run.")
+
     from fedcore.api.errors import InputError
     from fedcore.network.client.home import ClientHome
 
     home = ClientHome(folder)
-    if withdrawn := home.withdraw():
-        say("Withdrawn. The client sends nothing more for this run.")
     home.ledger(home.policy()).close()
     if not withdrawn:
         raise InputError(

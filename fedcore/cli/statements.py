@@ -1,4 +1,4 @@
-"""The server's status and a client's ledger, as tables."""
+"""A client's ledger, as tables."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,7 +8,6 @@ from rich import box
 from rich.table import Table
 
 from fedcore.cli.console import out, plain
-from fedcore.network.server.status import Status
 from fedcore.privacy.disclosure import quoted
 
 _KINDS = {
@@ -17,22 +16,6 @@ _KINDS = {
     "update": "model update",
     "evaluation": "sums over test rows",
 }
-
-
-def print_status(address: str, running: bool, status: Status, standing: dict[str, str]) -> None:
-    out.print(plain(f"The server at {address} is {'running' if running else 'not running'}."))
-    if status.job is not None:
-        phase = status.phase if running or status.phase not in ("waiting", "training") else "interrupted"
-        out.print(plain(f"Job {status.job!r}: {phase}, {status.round} of {status.rounds} rounds done."))
-    if status.fingerprint:
-        out.print(f"Roster fingerprint: {status.fingerprint}")
-
-    def answer(name: str) -> str:
-        if name in status.refused:
-            return f"refused: {status.refused[name]}"
-        return "awaits its owner's approval" if name in status.undecided else "accepted" * (name in status.accepted)
-
-    _print_table(("Client", "State", "Job"), ((name, state, answer(name)) for name, state in sorted(standing.items())))
 
 
 def print_ledger(statement: dict[str, Any]) -> None:

@@ -16,16 +16,17 @@ from fedcore.api.errors import FedcoreError, InputError
 from fedcore.api.job import Job
 from fedcore.network import certificates, keyfiles
 from fedcore.network.channels import Credentials
+from fedcore.network.client.withdrawal import RUNS, WITHDRAWN
 from fedcore.privacy.policy import Allowance, DataSet, Policy, Rules
 from fedcore.secagg.keys import Identity
 from fedcore.storage.homes import Home
 from fedcore.storage.ledger import Ledger
-from fedcore.storage.runs import JOB, MODEL
+from fedcore.storage.runs import MODEL
 
 SETTINGS, POLICY, LEDGER = "client.json", "policy.toml", "ledger.sqlite"
 AUTHORITY, CERTIFICATE, TLS_KEY, IDENTITY_KEY = "ca.crt", "tls.crt", "tls.key", "identity.key"
 _TRUST, _PENDING, _ANSWER = "roster.json", "pending.json", "answer.json"
-_OFFER, _PROBLEM, _WITHDRAWN = "offer.toml", "last-problem.txt", "withdrawn"
+_OFFER, _PROBLEM = "offer.toml", "last-problem.txt"
 
 REJOIN = "Ask the coordinator for a new invitation, and join again with this folder: its policy and ledger stay."
 
@@ -151,21 +152,13 @@ class ClientHome(Home):
             (self.path / name).unlink(missing_ok=True)
 
     def run_folder(self, run: bytes) -> Home:
-        return Home(self.path / "runs" / run.hex()[:32])
+        return Home(self.path / RUNS / run.hex()[:32])
 
     def has_withdrawn(self, run: bytes) -> bool:
-        return (self.run_folder(run).path / _WITHDRAWN).exists()
+        return (self.run_folder(run).path / WITHDRAWN).exists()
 
     def has_completed(self, run: bytes) -> bool:
         return (self.run_folder(run).path / MODEL).exists()
-
-    def withdraw(self) -> bool:
-        """Marks every run that was joined and has not completed, and says whether there was one."""
-        joined = [Home(job.parent) for job in self.path.glob(f"runs/*/{JOB}")]
-        unfinished = [run for run in joined if not any((run.path / name).exists() for name in (MODEL, _WITHDRAWN))]
-        for run in unfinished:
-            run.write(_WITHDRAWN, b"")
-        return bool(unfinished)
 
     def keep_private(self, error: Exception) -> str:
         """Puts an error that may quote the data into a file of the owner's, and returns what a log may say instead."""

@@ -115,10 +115,11 @@ class Service:
 
     def _decide(self, proposal: Proposal) -> None:
         self._awaiting, run = None, proposal.run
+        under_way = self._part if self._part and self._part.proposal == proposal else None
         try:
             # After a reconnection the engine must stay, for it holds the secrets of the sum under way.
-            if self._part and self._part.proposal == proposal:
-                self._part.review()
+            if under_way:
+                under_way.review()
             else:
                 self._leave()
                 self._part = admit(self._home, proposal, lambda pending: self._ask(proposal, pending))
@@ -129,7 +130,8 @@ class Service:
             self._awaiting = proposal if pending and pending.terms == proposal.terms else None
             if self._awaiting and self._home.owners_answer(proposal.terms) is not None:
                 self._awaiting = None
-            self._refuse(run, f"the job {quoted(proposal.job.name)}", refusal)
+            what = "to go on with the job" if under_way else "the job"
+            self._refuse(run, f"{what} {quoted(proposal.job.name)}", refusal)
             return
         if self._part is None:
             self._awaiting = proposal
@@ -206,12 +208,19 @@ class Service:
 def _log_terms(home: ClientHome) -> None:
     """A broken policy or ledger should show now, not when a job comes. So should an edit that lost the budget."""
     policy = home.policy()
-    spent, budget = home.ledger(policy).epsilon_spent(), policy.budget.epsilon
+    statement = home.ledger(policy).statement()
+    spent, budget = statement["epsilon_spent"], policy.budget.epsilon
     limit = ", and has no budget" if budget is None else f" of {budget:g}"
     approver = "are approved automatically" if policy.jobs.auto_approve else "wait for your approval"
     log.info(
         'The data set "%s" has spent ε = %.3g%s. Jobs that fit the policy %s.', policy.data.name, spent, limit, approver
     )
+    if not statement["jobs"] and (others := statement["other_datasets"]):
+        log.warning(
+            "That name is new to the ledger, so its budget is whole. If it is %s, correct data.name.", quoted(*others)
+        )
+    if not policy.data.path.exists():
+        log.warning("%r does not exist, so every job will be refused. Correct data.path.", str(policy.data.path))
 
 
 def _tidy(summary: str) -> bytes:

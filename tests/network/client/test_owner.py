@@ -2,6 +2,9 @@
 
 import io
 import json
+import subprocess
+import sys
+from unittest import mock
 
 import pytest
 
@@ -116,6 +119,17 @@ def test_withdrawing_stops_a_result_that_is_ready_and_outlasts_a_restart(server)
     assert fedcore("client", "withdraw", server.folder).status == 2
 
 
+def test_a_completed_run_is_nothing_to_withdraw_from(server):
+    server.offer()
+    server.end(b"model")
+    assert "no unfinished run" in fedcore("client", "withdraw", server.folder).err
+
+
+def test_withdrawing_does_not_wait_for_torch_to_load():
+    code = "import sys, fedcore.cli.main, fedcore.network.client.withdrawal; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
 def test_the_ledger_fits_eighty_columns_with_a_line_for_each_release(server, monkeypatch):
     server.offer(name="a long name\n" * 5, **DP)
     server.look(1)
@@ -126,6 +140,16 @@ def test_the_ledger_fits_eighty_columns_with_a_line_for_each_release(server, mon
     assert [line.split()[2:5] for line in lines if "model update" in line] == [[n, "model", "update"] for n in "12"]
     statement = json.loads(fedcore("client", "ledger", server.folder, "--json").out)
     assert statement["epsilon_spent"] + statement["epsilon_reserved"] == pytest.approx(1)
+
+
+def test_the_client_says_at_the_start_what_its_policy_amounts_to(server, monkeypatch):
+    server.offer()
+    server.edit(data={"path": "C:\new\table.csv", "name": "Patients"}, budget={"epsilon": 3.0})
+    monkeypatch.setattr("fedcore.network.client.service.Service._connect", mock.Mock(side_effect=KeyboardInterrupt))
+    said = fedcore("client", "run", server.folder).err
+    assert "has spent ε = 0 of 3" in said
+    assert "Correct data.path" in said
+    assert "If it is 'patients', correct data.name" in said
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
