@@ -53,7 +53,8 @@ class ColumnReader:
             if name in numbers:
                 read[name] = self._settle(name, column, numbers.pop(name), habit)
             else:
-                read[name] = self.choices(name, [[value] for value in column.values or ()], column.missing)
+                spellings = [[value] for value in column.values or ()]
+                read[name] = self.choices(name, spellings, column.missing, lenient=bool(column.others))
         return read
 
     def present(self, name: str, column: Column) -> NDArray[np.bool_]:
@@ -62,15 +63,23 @@ class ColumnReader:
             return np.ones(len(self.table), np.bool_)
         cells = self.table.columns[name]
         if column.values is None:
-            absent = self._parse(name, column).marks
+            numbers = self._parse(name, column)
+            absent, others = numbers.marks, numbers.bad
         else:
             values, marks = Vocabulary(column.values), self._marks(column.missing)
-            absent = [code for code, text in cells.used() if values.find(text) is None and _is_mark(text, marks)]
-        self._note_marks(name, absent)
-        return ~np.isin(cells.codes, absent)
+            unknown = {code: _is_mark(text, marks) for code, text in cells.used() if values.find(text) is None}
+            absent, others = ([code for code in unknown if unknown[code] == marked] for marked in (True, False))
+        others = others if column.others else []
+        self._note_missing(name, absent, others)
+        return ~np.isin(cells.codes, absent + others)
 
     def choices(
-        self, name: str, spellings: Sequence[Sequence[Value]], missing: Sequence[Value] | None = None, cure: str = ""
+        self,
+        name: str,
+        spellings: Sequence[Sequence[Value]],
+        missing: Sequence[Value] | None = None,
+        cure: str = "",
+        lenient: bool = False,
     ) -> Floats:
         """Which of `spellings` holds each row's text. A declared value wins over a mark for missing."""
         if name not in self.table.columns:
@@ -91,8 +100,8 @@ class ColumnReader:
         cure = cure or 'Correct the cell, add it to the column\'s values, or to app.missing if it means "unknown".'
         if self.table.guessed_encoding and not all(cells.texts[code].isascii() for code in bad):
             cure += " If its letters look wrong, set app.reading.encoding."
-        self._refuse(name, bad, f"is not one of {listing(map(spell, words))}.", cure)
-        self._note_marks(name, marked)
+        self._refuse(name, [] if lenient else bad, f"is not one of {listing(map(spell, words))}.", cure)
+        self._note_missing(name, marked, bad if lenient else [])
         return values[cells.codes]
 
     def names(self, name: str, missing: Sequence[Value] | None = None) -> tuple[list[str], NDArray[np.intp]]:
@@ -152,7 +161,8 @@ class ColumnReader:
     def _settle(self, name: str, column: Column, numbers: _Numbers, habit: Habit) -> Floats:
         cells, values = self.table.columns[name], numbers.values
         semicolons = self.table.separator == ";"
-        decimals = {mark: self.decimal or decimal_mark(mark, numbers.habit, habit, semicolons) for mark in ".,"}
+        stated = self.table.decimal or self.decimal
+        decimals = {mark: stated or decimal_mark(mark, numbers.habit, habit, semicolons) for mark in ".,"}
         unsettled = []
         for code, number in numbers.two_ways.items():
             if decimals[number.mark] is None:
@@ -160,19 +170,17 @@ class ColumnReader:
             else:
                 values[code] = number.as_decimal if decimals[number.mark] == number.mark else number.as_grouped
         cure = 'Correct the cell, or add it to app.missing if it means "unknown".'
-        self._refuse(name, numbers.bad, "is not a number.", cure)
+        self._refuse(name, [] if column.others else numbers.bad, "is not a number.", cure)
         cure = 'Set app.reading.decimal to "," or ".", whichever is the decimal mark.'
         self._refuse(name, unsettled, "may have three decimals, or may be in the thousands.", cure, most=1)
-        self._note_marks(name, numbers.marks)
+        self._note_missing(name, numbers.marks, numbers.bad if column.others else [])
         low, high = -math.inf if column.min is None else column.min, math.inf if column.max is None else column.max
-        for outside, change in (
-            (values < low, f"below {low:g}, and raised to it"),
-            (values > high, f"above {high:g}, and lowered to it"),
-        ):
+        for outside, change in ((values < low, f"below {low:g}"), (values > high, f"above {high:g}")):
             if outside.any():
                 rows = np.flatnonzero(outside[cells.codes])
                 first = f"{quote(tidy(cells.texts[cells.codes[rows[0]]]))} on line {self.table.lines[rows[0]]}"
-                self.table.findings.note(f"{count_of(len(rows), 'value')} {change} (first: {first}).", name)
+                clamped = f"{count_of(len(rows), 'value')} {change} in {quote(name)} (first: {first})"
+                self.table.findings.tally("clamped", clamped)
         values = values.clip(low, high)
         huge = np.abs(values) > MAX_NUMBER
         self._refuse(name, np.flatnonzero(huge).tolist(), f"is beyond ±{MAX_NUMBER:g}.", "Use a larger unit.")
@@ -191,14 +199,19 @@ class ColumnReader:
             text = quote(tidy(cells.texts[cells.codes[row]]))
             self.table.findings.problem(f"{text} {what}{more}", cure, int(self.table.lines[row]), name)
 
-    def _note_marks(self, name: str, codes: list[int]) -> None:
-        cells = self.table.columns[name]
-        if written := [code for code in codes if tidy(cells.texts[code])]:
-            marks = listing(sorted({tidy(cells.texts[code]) for code in written}), 5)
-            count = count_of(int(cells.counts()[written].sum()), "cell")
-            self.table.findings.note(f"read {marks} as missing, in {count}.", name)
-        elif codes and np.isin(cells.codes, codes).all():
-            self.table.findings.note("is empty in every row.", name)
+    def _note_missing(self, name: str, marked: list[int], others: list[int]) -> None:
+        cells, findings = self.table.columns[name], self.table.findings
+        counts = cells.counts()
+        for code in marked:
+            mark = cells.blanked.get(code, tidy(cells.texts[code]))
+            findings.count_missing(quote(mark) if mark else "empty cells", name, int(counts[code]))
+        if others:
+            row = np.isin(cells.codes, others).argmax()
+            first = f"{quote(tidy(cells.texts[cells.codes[row]]))} on line {self.table.lines[row]}"
+            count = count_of(int(counts[others].sum()), "cell")
+            findings.tally("read other values as missing:", f"{count} in {quote(name)} (first: {first})")
+        if len(cells.codes) and counts[marked + others].sum() == len(cells.codes):
+            findings.tally("has no value in any row of", quote(name))
 
 
 def _is_mark(text: str, marks: set[str]) -> bool:

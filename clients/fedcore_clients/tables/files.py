@@ -4,12 +4,15 @@ import gzip
 import io
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from fedcore.api import InputError
 from fedcore_clients.tables import limits
 from fedcore_clients.tables.delimited import read_delimited
+from fedcore_clients.tables.findings import shown
 from fedcore_clients.tables.options import Reading
+from fedcore_clients.tables.sidecar import advice, path_beside, read_sidecar
 from fedcore_clients.tables.table import Request, Table
 
 _UNREADABLE = {
@@ -26,14 +29,33 @@ _UNREADABLE = {
 
 
 def read_table(
-    path: Path, names: Sequence[str] = (), reading: Reading | None = None, words: Sequence[str] = ()
+    path: Path,
+    names: Sequence[str] = (),
+    reading: Reading | None = None,
+    words: Sequence[str] = (),
+    *,
+    everything: bool = False,
 ) -> Table:
-    """Reads the named columns, or all of them, as text. `words` that the file may hold help to tell its encoding.
+    """Reads the named columns as text; with `everything` or no names, all of them. It follows the table's sidecar.
 
-    A file that cannot be read at all raises `InputError`. Lesser problems are left in the table's findings.
+    `words` that the file may hold help to tell its encoding. A file that cannot be read at all raises `InputError`.
+    Lesser problems are left in the table's findings.
     """
-    request, reading = Request(path, list(dict.fromkeys(names)), words), reading or Reading()
-    raw = _contents(path)
+    path, reading = Path(shown(path)), reading or Reading()
+    raw, sidecar = _contents(path), read_sidecar(path)
+    own = list(names)
+    if sidecar:
+        own, words = list(sidecar.own_names(names).values()), [*words, *sidecar.codes()]
+        reading = sidecar.settle(reading)
+    try:
+        table = _read(raw, Request(path, list(dict.fromkeys(own)), words, everything), reading)
+    except InputError as error:
+        raise InputError(f"{error}{advice(path, sidecar, str(error))}") from None
+    table.findings.advice = partial(advice, path, sidecar)
+    return sidecar.translate(table, names, everything or not names, path_beside(path).name) if sidecar else table
+
+
+def _read(raw: bytes, request: Request, reading: Reading) -> Table:
     if raw.startswith(b"PK\x03\x04"):
         from fedcore_clients.tables.workbook import read_workbook
 
@@ -44,7 +66,7 @@ def read_table(
         return read_parquet(raw, request)
     for start, kind in _UNREADABLE.items():
         if raw.startswith(start):
-            raise InputError(f"{path}: this is {kind}.\nSave the table as CSV, xlsx or Parquet.")
+            raise InputError(f"{request.path}: this is {kind}.\nSave the table as CSV, xlsx or Parquet.")
     return read_delimited(raw, request, reading)
 
 

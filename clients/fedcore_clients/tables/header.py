@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+from fedcore_clients.tables.findings import Findings
 from fedcore_clients.tables.numerals import parse
 from fedcore_clients.tables.spelling import key, listing, quote, tidy
-from fedcore_clients.tables.table import Findings
+from fedcore_clients.tables.table import Request
 
 Row = tuple[int, list[str]]
 """The line on which a row begins, and its cells."""
@@ -47,13 +48,13 @@ def find_header(sample: Sequence[Row], names: Sequence[str], line: int | None) -
     return Header(best[0], best[1], matches(best), regular)
 
 
-def locate(cells: Sequence[str], names: Sequence[str], findings: Findings, line: int | None) -> dict[str, int]:
-    """The position of each of `names` in a header, or of every named column if none is asked for."""
-    found = [tidy(cell) for cell in cells]
+def locate(cells: Sequence[str], request: Request, findings: Findings, line: int | None) -> dict[str, int]:
+    """The position in a header of each column that is asked for."""
+    found, names = [tidy(cell) for cell in cells], request.names
     by_key: dict[str, list[int]] = {}
     for position, name in enumerate(found):
         by_key.setdefault(key(name), []).append(position)
-    if names and not any(key(name) in by_key for name in names):
+    if names and not request.everything and not any(key(name) in by_key for name in names):
         findings.problem(
             f"none of the job's columns ({listing(names, 4)}) is named here; the row holds {listing(found, 6)}.",
             "Check that this is the right file and that a row names its columns. If so, set separator, encoding or "
@@ -61,7 +62,6 @@ def locate(cells: Sequence[str], names: Sequence[str], findings: Findings, line:
             line,
         )
         return {}
-    names = names or list(dict.fromkeys(filter(None, found)))
     claims = Counter(map(key, names))
     spare = {folded: found[positions[0]] for folded, positions in by_key.items() if folded and folded not in claims}
     located = {}
@@ -77,8 +77,14 @@ def locate(cells: Sequence[str], names: Sequence[str], findings: Findings, line:
         else:
             near = get_close_matches(key(name), spare, n=1)
             hint = f"Is it {quote(spare[near[0]])}?" if near else f"The file has {listing(filter(None, found))}."
-            findings.problem(f"there is no column {quote(name)}.", f"{hint} Make the file and the job agree.", line)
-    return located
+            findings.problem(f"there is no column {quote(name)}.", f"{hint} Correct the name.", line)
+    if names and not request.everything:
+        return located
+    copies, taken = Counter(found), set(located.values())
+    if repeated := [name for name, count in copies.items() if name and count > 1]:
+        findings.note(f"left out the columns that share a name: {listing(repeated)}.")
+    located |= {name: at for at, name in enumerate(found) if name and copies[name] == 1 and at not in taken}
+    return dict(sorted(located.items(), key=lambda item: item[1]))
 
 
 def _filled(cells: Sequence[str]) -> int:

@@ -24,8 +24,13 @@ class Column(Options):
 
     min: float | None = Field(None, description="A number's least value. Smaller ones are raised to it.")
     max: float | None = Field(None, description="A number's greatest value. Larger ones are lowered to it.")
-    values: tuple[Value, ...] | None = Field(None, description="A category's values. Any other is an error.")
+    values: tuple[Value, ...] | None = Field(
+        None, description="A category's values. Any other is an error, unless `others` is set."
+    )
     missing: tuple[Value, ...] | None = Field(None, description="More marks for a missing value in this column.")
+    others: Literal["missing"] | None = Field(
+        None, description="Reads an undeclared category, or text among numbers, as missing instead of refusing it."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +80,11 @@ class Reading(Options):
     short_rows: bool | None = Field(
         None, description="Reads the cells that a short row lacks as empty ones at its end, instead of refusing it."
     )
+
+    @field_validator("sheet", mode="before")
+    @classmethod
+    def _take_a_year_as_a_name(cls, given: Any) -> Any:
+        return str(given) if type(given) is int else given
 
     @field_validator("separator")
     @classmethod

@@ -5,10 +5,11 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from fedcore.api import InputError
+from fedcore_clients.tables.findings import Findings
 from fedcore_clients.tables.header import locate
 from fedcore_clients.tables.limits import check_bytes, check_shape
 from fedcore_clients.tables.spelling import spell
-from fedcore_clients.tables.table import Cells, Findings, Request, Table
+from fedcore_clients.tables.table import Cells, Request, Table
 
 
 def read_parquet(raw: bytes, request: Request) -> Table:
@@ -17,7 +18,7 @@ def read_parquet(raw: bytes, request: Request) -> Table:
     try:
         file = pq.ParquetFile(pa.BufferReader(raw))
         rows, stored = file.metadata.num_rows, file.schema_arrow.names
-        positions = locate(stored, request.names, findings, None)
+        positions = locate(stored, request, findings, None)
         check_shape(request.path, rows, len(positions))
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
         check_bytes(request.path, sum(group.total_byte_size for group in groups))

@@ -9,12 +9,13 @@ from itertools import chain, islice
 import numpy as np
 
 from fedcore.api import InputError
+from fedcore_clients.tables.findings import Findings
 from fedcore_clients.tables.header import SEARCHED_ROWS, Header, Row, locate
 from fedcore_clients.tables.limits import check_shape
 from fedcore_clients.tables.numerals import parse
 from fedcore_clients.tables.options import Reading
 from fedcore_clients.tables.spelling import count_of, key, quote
-from fedcore_clients.tables.table import CellsBuilder, Findings, Request, Table
+from fedcore_clients.tables.table import CellsBuilder, Request, Table
 
 _BATCH_CELLS = 2**12  # Larger batches live long enough to set off the garbage collector's full passes.
 _FOOTNOTES = 10
@@ -32,7 +33,7 @@ def build_table(
         raise InputError(f"{source}: the table is empty.\nExport it again, with a row that names the columns.")
     check_shape(request.path, 0, len(header.cells))
     findings = Findings(source)
-    positions = locate(header.cells, request.names, findings, header.line)
+    positions = locate(header.cells, request, findings, header.line)
     builders = {name: CellsBuilder() for name in positions}
     lines = array("q")
     body = _Body(header, reading, findings, separator)
@@ -66,7 +67,7 @@ class _Body:
     def report(self) -> None:
         for kind, count in self.skipped.items():
             where = "on" if count == 1 else "the first on"
-            self.findings.note(f"skipped {count_of(count, kind)}, {where} line {self.first_skipped[kind]}.")
+            self.findings.tally("skipped", f"{count_of(count, kind)}, {where} line {self.first_skipped[kind]}")
         if self.bad_rows > _BAD_ROWS_SHOWN:
             rest = count_of(self.bad_rows - _BAD_ROWS_SHOWN, "more row")
             self.findings.problem(f"the cells of {rest} do not line up with the header.", "Correct them likewise.")

@@ -1,7 +1,7 @@
-"""A table as text, whatever file it came from, and what was found while reading it."""
+"""A table as text, whatever file it came from."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -10,34 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcore.api import InputError
+from fedcore_clients.tables.findings import Findings
 
-_PROBLEMS_SHOWN = 20
 _BLOCK = 2**15
-
-
-@dataclass
-class Findings:
-    """All of a file's problems, so that its owner can correct them in one go, and notes on what was done to it."""
-
-    source: str
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def place(self, line: int | None = None, column: str | None = None) -> str:
-        return self.source + (f", line {line}" if line else "") + ("" if column is None else f', column "{column}"')
-
-    def problem(self, what: str, cure: str, line: int | None = None, column: str | None = None) -> None:
-        self.problems.append(f"{self.place(line, column)}: {what}\n{cure}")
-
-    def note(self, what: str, column: str | None = None) -> None:
-        self.notes.append(f"{self.place(None, column)}: {what}")
-
-    def raise_problems(self) -> None:
-        if self.problems:
-            rest = len(self.problems) - _PROBLEMS_SHOWN
-            more = [f"{self.source}: and {rest:,} more like these."] if rest > 0 else []
-            raise InputError("\n".join(self.problems[:_PROBLEMS_SHOWN] + more))
 
 
 @dataclass(frozen=True)
@@ -46,6 +21,8 @@ class Cells:
 
     texts: NDArray[Any]
     codes: NDArray[np.int32]
+    blanked: Mapping[int, str] = field(default_factory=dict)
+    """What the file holds where a sidecar's mark for missing has emptied the text, by code."""
 
     def counts(self) -> NDArray[np.intp]:
         """How many rows hold each text."""
@@ -92,6 +69,8 @@ class Request:
     """The columns to read; every one if this is empty."""
     words: Sequence[str] = ()
     """Other text that the file is likely to hold, which shows its encoding."""
+    everything: bool = False
+    """Whether to read the other named columns too."""
 
 
 @dataclass(frozen=True)
@@ -103,10 +82,12 @@ class Table:
     findings: Findings
     separator: str | None = None
     guessed_encoding: str | None = None
+    decimal: str | None = None
+    """The decimal mark, if the table's owner has stated it."""
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def select(self, rows: NDArray[np.bool_]) -> Self:
-        columns = {name: Cells(cells.texts, cells.codes[rows]) for name, cells in self.columns.items()}
+        columns = {name: replace(cells, codes=cells.codes[rows]) for name, cells in self.columns.items()}
         return replace(self, columns=columns, lines=self.lines[rows])

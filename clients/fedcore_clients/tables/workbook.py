@@ -61,6 +61,11 @@ def _choose_sheet(sheets: list[Any], request: Request, reading: Reading) -> tupl
             fits.append((sheet, header))
     most = max((header.matches for _, header in fits), default=0)
     best = [(sheet, header) for sheet, header in fits if header.matches == most]
+    if len(best) > 1 and request.names and not most:
+        raise InputError(
+            f"{request.path}: there is no column {quote(request.names[0])} on any sheet.\n"
+            f"Correct the name, or set app.reading.sheet to one of {listing(titles)} to see that sheet's columns."
+        )
     if len(best) > 1 and most == len(request.names):
         raise InputError(
             f"{request.path}: more than one sheet could be the table.\n"

@@ -87,7 +87,7 @@ def test_one_more_row_never_changes_another_rows_value(reader, text):
 def test_marks_for_missing_are_read_and_counted(reader):
     lab = reader(["", "NA", "?", "#DIV/0!", "-999.0", "0.0", "not done", "5"], missing=["Not done", -999])
     assert values(lab, missing=[0]) == [None] * 7 + [5]
-    assert "as missing, in 6 cells" in lab.table.findings.notes[0]
+    assert "as missing, in 7 cells" in lab.table.findings.notes[0]
 
 
 def test_a_declared_category_wins_over_a_mark_for_missing(reader):
@@ -107,7 +107,7 @@ def test_categories_that_differ_only_in_spelling_stay_apart(reader):
 def test_numbers_out_of_range_are_clamped_and_counted(reader):
     lab = reader(["5", "130", "-1", "999"])
     assert values(lab, min=0, max=100) == [5, 100, 0, 100]
-    assert '2 values above 100, and lowered to it (first: "130" on line 3)' in lab.table.findings.notes[1]
+    assert '; 2 values above 100 in "x" (first: "130" on line 3)' in lab.table.findings.notes[0]
 
 
 def test_a_number_too_large_to_train_on_is_refused(reader):
@@ -118,7 +118,7 @@ def test_a_number_too_large_to_train_on_is_refused(reader):
 def test_a_column_of_bad_cells_gives_a_short_message_that_counts_them(reader):
     with pytest.raises(InputError, match="97 more such cells") as error:
         values(reader([f"x{number}" for number in range(100)]))
-    assert len(str(error.value).splitlines()) == 6
+    assert len(str(error.value).splitlines()) == 8
 
 
 def test_long_identifiers_stay_distinct(reader):

@@ -92,7 +92,7 @@ def test_a_set_encoding_is_used_for_files_that_are_not_unicode(read):
 
 def test_skipped_rows_are_counted(read):
     assert "skipped 1 title row, on line 1" in (notes := read(SAVED["titles and empty rows"])[1])
-    assert "skipped 3 empty rows, the first on line 5" in notes
+    assert "; 3 empty rows, the first on line 5" in notes
 
 
 def test_lines_count_titles_empty_rows_and_breaks_inside_cells(read):

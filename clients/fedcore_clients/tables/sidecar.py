@@ -1,0 +1,179 @@
+"""The file in which a table's owner says how that table differs from what jobs expect. No job can see or set it."""
+
+import codecs
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from fedcore.api import InputError, Options
+from fedcore_clients.tables.findings import Findings, shown
+from fedcore_clients.tables.options import Reading, Value
+from fedcore_clients.tables.spelling import key, listing, quote, spell, tidy
+from fedcore_clients.tables.table import Cells, Table
+from fedcore_clients.tables.vocabulary import Vocabulary
+
+SUFFIX = ".fedcore.toml"
+_MAX_BYTES = 2**22
+
+
+class OwnColumn(Options):
+    """How the table holds one of a job's columns."""
+
+    name: str | None = Field(None, min_length=1, description="The column's name in the table.")
+    codes: dict[str, Value] = Field({}, description="For each of the table's codes, the job's value.")
+    missing: tuple[Value, ...] = Field((), description="The table's marks for a missing value in this column.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_text_as_the_name(cls, given: Any) -> Any:
+        if not isinstance(given, str | dict):
+            raise ValueError('write the table\'s name for it in quotes, or { name = "...", codes = { ... } }.')
+        return {"name": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        texts = Counter(tidy(spell(text)) for text in (*self.codes, *self.missing))
+        if twice := [text for text, count in texts.items() if count > 1]:
+            raise ValueError(f"{quote(twice[0])} is listed twice. Remove one.")
+        return self
+
+
+class Sidecar(Options):
+    format: Literal[1] = Field(1, description="The version of this file's format.")
+    missing: tuple[Value, ...] = Field((), description="The table's marks for a missing value, in every column.")
+    reading: Reading = Field(Reading(), description="Each setting here wins over the job's.")
+    columns: dict[str, OwnColumn] = Field({}, description="By the job's name for each.")
+
+    def settle(self, reading: Reading) -> Reading:
+        return reading.model_copy(update=self.reading.model_dump(exclude_none=True))
+
+    def own_names(self, names: Sequence[str]) -> dict[str, str]:
+        """The table's name for each of a job's."""
+        return {name: (entry.name if (entry := self._entry(name)) else None) or name for name in names}
+
+    def codes(self) -> list[str]:
+        return [spell(text) for entry in self.columns.values() for text in (*entry.codes, *entry.missing)]
+
+    def translate(self, table: Table, names: Sequence[str], everything: bool, source: str) -> Table:
+        """A table that was read under its own names, in the job's names and codes."""
+        own = self.own_names(names)
+        if everything:
+            known = {key(mine): name for name, mine in (self.own_names(list(self.columns)) | own).items()}
+            renamed = {known[key(mine)]: mine for mine in table.columns if key(mine) in known}
+            taken = {*map(key, renamed), *known}
+            others = {mine: mine for mine in table.columns if key(mine) not in taken}
+            order = list(table.columns)
+            own = dict(sorted((renamed | others).items(), key=lambda item: order.index(item[1])))
+        own = {name: mine for name, mine in own.items() if mine in table.columns}
+        findings = table.findings
+        findings.own_names = {name: mine for name, mine in own.items() if key(name) != key(mine)}
+        changes = [f"{quote(mine)} as {quote(name)}" for name, mine in findings.own_names.items()]
+        columns = {name: self._recode(name, table.columns[mine], findings, changes) for name, mine in own.items()}
+        # A misspelt entry would otherwise leave codes as they are, unnoticed.
+        if idle := [name for name in self.columns if key(name) not in map(key, (*own, *names))]:
+            changes.append(f"no use here for {listing(idle)}")
+        findings.note(f"followed {source}" + (f": {'; '.join(changes)}." if changes else "."))
+        return replace(table, columns=columns, decimal=self.reading.decimal)
+
+    def _entry(self, name: str) -> OwnColumn | None:
+        index = Vocabulary(self.columns).find(name)
+        return None if index is None else list(self.columns.values())[index]
+
+    def _recode(self, name: str, cells: Cells, findings: Findings, changes: list[str]) -> Cells:
+        entry = self._entry(name) or OwnColumn()
+        codes, values = Vocabulary(entry.codes), [spell(value) for value in entry.codes.values()]
+        marks = {key(spell(mark)) for mark in (*self.missing, *entry.missing)}
+        if not (values or marks):
+            return cells
+        texts, counts, recoded, marked = cells.texts.copy(), cells.counts(), 0, {}
+        for code, text in cells.used():
+            if values and (index := codes.find(text)) is not None:
+                texts[code] = values[index]
+                recoded += int(counts[code])
+            elif key(text) in marks:
+                texts[code] = ""
+                marked[code] = tidy(text)
+        if values:
+            changes.append(f"recoded {recoded:,} of {len(cells.codes):,} cells in {quote(name)}")
+        return Cells(texts, cells.codes, marked)
+
+
+def path_beside(table: Path) -> Path:
+    """Beside the file itself, since a job's paths lose their links and every command must find the same sidecar."""
+    real = table.resolve() if table.is_symlink() else table
+    return real.parent / (real.name + SUFFIX)
+
+
+def read_sidecar(table: Path) -> Sidecar | None:
+    path = path_beside(table)
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except FileNotFoundError:
+        _refuse_near_misses(table, path)
+        return None
+    except OSError as error:
+        raise InputError(f"{shown(path)}: cannot read this file ({error.strerror}).\nCheck its permissions.") from None
+    given = _parse(raw, shown(path))
+    if given.get("format", 1) != 1:
+        raise InputError(f"{shown(path)}: this fedcore reads format 1 only.\nWrite format = 1, or upgrade fedcore.")
+    try:
+        return Sidecar.model_validate(given)
+    except ValidationError as error:
+        problems = [
+            f"{shown(path)}: {'.'.join(map(str, each['loc']))}: "
+            + ("must be a list, in [brackets]." if each["type"] == "tuple_type" else each["msg"])
+            for each in error.errors()
+        ]
+        raise InputError("\n".join(problems).replace("Value error, ", "")) from None
+
+
+def advice(table: Path, sidecar: Sidecar | None, message: str) -> str:
+    """What to add to a message that tells an owner to change a job, which may not be theirs to change."""
+    settings = dict.fromkeys(re.findall(r"app\.reading\.(\w+)", message))
+    lines = []
+    if "there is no column" in message or "none of the job's columns" in message:
+        lines.append('under [columns], JOB_NAME = "NAME IN THIS FILE"')
+    if "is not one of" in message:
+        lines.append('under [columns], JOB_NAME = { codes = { "CODE IN THIS FILE" = "JOB\'S VALUE" } }')
+    if "app.missing" in message:
+        lines.append('at the top, missing = ["MARK"]')
+    if settings or "[app.reading]" in message:
+        lines.append(f"under [reading], {next(iter(settings), 'separator')} = ...")
+    if not lines:
+        return ""
+    ways = "".join(f"\n  {line}" for line in lines)
+    if sidecar is None:
+        return f"\nTo change neither the job nor the table, describe the table in {shown(path_beside(table))}:{ways}"
+    return f"\n{shown(path_beside(table))} describes this table, and wins over the job. It can hold:{ways}"
+
+
+def _refuse_near_misses(table: Path, path: Path) -> None:
+    """Notepad adds ".txt" unseen. A sidecar that was silently ignored could leave codes with the wrong meaning."""
+    for name in (table.name + SUFFIX, table.name + SUFFIX + ".txt", table.stem + SUFFIX):
+        near = table.parent / name
+        # The last may rightly belong to a table that has no extension.
+        if near.is_file() and (name != table.stem + SUFFIX or not (table.parent / table.stem).is_file()):
+            raise InputError(f"{shown(near)}: this is not where fedcore looks for it.\nRename it to {shown(path)}.")
+
+
+def _parse(raw: bytes, source: str) -> dict[str, Any]:
+    if len(raw) > _MAX_BYTES:
+        raise InputError(f"{source}: a settings file has at most {_MAX_BYTES >> 20} MiB.\nCheck that it is TOML.")
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{source}, line {line}: this is not UTF-8 text.\nSave the file as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{source}: not valid TOML: {error}.\n"
+            'Write each key once, as key = value. Put text, and keys with spaces or accents, in straight "quotes".'
+        ) from None
