@@ -100,6 +100,11 @@ class ClientApp(Options):
         """In a simulation without DP: fills in options that can be read off the data, and says which."""
         return self, ()
 
+    @classmethod
+    def draft(cls, path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
+        """For `fedcore new`: a job file's text, drafted from sample data and the keys already in `job`, and notes."""
+        raise InputError(f"{cls.__name__} cannot draft a job from data.\nWrite the job file by hand.")
+
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
         """For `fedcore predict`: columns of results, one named "prediction", and notes for the data's owner."""
         raise InputError(f"{type(self).__name__} has no `predict`. Load the run's model.safetensors in Python instead.")

@@ -26,6 +26,41 @@ def demo(out: OutOption = None) -> None:
 
 
 @app.command()
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder in which to write job.toml.")],
+    table: Annotated[Path, typer.Option("--from", metavar="TABLE", help="A sample of the data.")],
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="The column to predict.")],
+    objective: Annotated[
+        str | None, typer.Option(metavar="KIND", help="binary, multiclass, regression or survival; else it is guessed.")
+    ] = None,
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="For survival: the time to the event.")] = None,
+    patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="Says whose each row is.")] = None,
+    split_by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Names each row's simulated client.")] = None,
+    overrides: SetOption = None,
+) -> None:
+    """Draft a commented job from a sample table."""
+    from fedcore.cli.new import draft_from
+
+    named = {"app.label": label, "app.objective": objective, "app.time": time, "app.patient": patient}
+    draft_from(folder, table, named | {"simulation.split_by": split_by}, overrides)
+
+
+@app.command()
+def check(
+    job: JobArgument,
+    data: Annotated[
+        Path | None, typer.Option(metavar="TABLE", help="A client's table; the simulation's data by default.")
+    ] = None,
+    overrides: SetOption = None,
+) -> None:
+    """Check a job and its data without training, and say what would leave a client."""
+    from fedcore.cli.check import check_job
+    from fedcore.cli.simulate import load_job
+
+    check_job(job, load_job(job, overrides), data)
+
+
+@app.command()
 def simulate(
     job: JobArgument,
     out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the model, metrics and checkpoint.")],

@@ -9,20 +9,25 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from fedcore.api import ClientApp, Data, InputError, Tensors, Totals
+from fedcore.api import ClientApp, Curve, Data, InputError, Table, Tensors, Totals
+from fedcore_clients.drafting import draft_job
 from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table, spell
 from fedcore_clients.tables.spelling import count_of, key, listing, tidy
 from fedcore_clients.tabular.binary import Binary
+from fedcore_clients.tabular.coefficients import coefficients
+from fedcore_clients.tabular.description import Description
 from fedcore_clients.tabular.encoding import Encoding
 from fedcore_clients.tabular.multiclass import Multiclass
+from fedcore_clients.tabular.noisy_table_one import noisy_tables
 from fedcore_clients.tabular.objective import Objective, Sums, entry
 from fedcore_clients.tabular.regression import Regression
+from fedcore_clients.tabular.survival import Survival
+from fedcore_clients.tabular.table_one import exact_tables
 
-_OBJECTIVES: dict[str, type[Objective]] = {"binary": Binary, "multiclass": Multiclass, "regression": Regression}
 _MAX_WEIGHTS = 100_000_000
 _PREDICT_BATCH = 4096
 _UNDECLARED = Column()
@@ -32,7 +37,17 @@ class Tabular(ClientApp):
     """Predicts one column of a table from others, with a linear model or an MLP."""
 
     label: str = Field(min_length=1, description="The column to predict.")
-    objective: Literal["binary", "multiclass", "regression"] = Field("binary", description="The kind of label.")
+    objective: Literal["binary", "multiclass", "regression", "survival"] = Field(
+        "binary", description="The kind of label. For `survival` the label says whether the event happened."
+    )
+    time: str | None = Field(
+        None, min_length=1, description="For `survival`: the column with the time to the event, or to the last contact."
+    )
+    class_weights: Literal["balanced"] | tuple[float, ...] | None = Field(
+        None,
+        description="How much each class's rows count in training, in the classes' order; `balanced` makes every "
+        "class count equally. The predicted probabilities are then no longer risks.",
+    )
     hidden: tuple[Annotated[int, Field(ge=1)], ...] = Field(
         (), description="The widths of an MLP's hidden layers. With none, the model is linear."
     )
@@ -44,9 +59,19 @@ class Tabular(ClientApp):
     )
     missing: tuple[Value, ...] = Field((), description="More marks for a missing value, in every column.")
     columns: dict[str, Column] = Field(
-        description="The agreed columns; no other is used. The label may be among them, to give its classes or range."
+        description="The agreed columns; no other is used. The label may be among them, to give its classes or range, "
+        "and so may the time."
     )
     reading: Reading = Field(Reading(), description="Settles what cannot be told from a file.")
+
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _check_weights(cls, given: Any) -> Any:
+        # Left to pydantic, a mistake gives one message for each member of the union.
+        listed = isinstance(given, list | tuple) and all(type(each) in (int, float) for each in given)
+        if given not in (None, "balanced") and not (listed and given and all(1e-6 <= each <= 1e6 for each in given)):
+            raise ValueError('write "balanced", or a weight from 0.000001 to 1000000 for each class, as in [1, 10].')
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -56,6 +81,14 @@ class Tabular(ClientApp):
             raise ValueError("app.columns has nothing to predict from. Add a line like age = { min = 0, max = 110 }.")
         if self.patient and key(self.patient) in map(key, (self.label, *self.columns)):
             raise ValueError(f'"{self.patient}" identifies patients, so it cannot also be the label or in app.columns.')
+        if self.objective == "survival" and self.time is None:
+            raise ValueError('a survival job needs the column that holds each row\'s time. Add time = "COLUMN".')
+        if self.time and self.objective != "survival":
+            raise ValueError('app.time has no effect here. Remove it, or set app.objective = "survival".')
+        if self.time and key(self.time) in map(key, (self.label, self.patient or "")):
+            raise ValueError(f'"{self.time}" is the time, so it cannot also be the label or identify patients.')
+        if self.class_weights and self.objective not in ("binary", "multiclass"):
+            raise ValueError("app.class_weights is for a binary or multiclass label. Remove it.")
         self._objective().check()
         return self
 
@@ -74,7 +107,7 @@ class Tabular(ClientApp):
         return nn.Sequential(OrderedDict(layers, head=objective.head()))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self._objective().loss(outputs, targets)
+        return self._objective().training_loss(outputs, targets)
 
     def metrics(self, private: bool) -> Sums:
         return self._objective().metrics(private)
@@ -82,14 +115,31 @@ class Tabular(ClientApp):
     def summarize(self, totals: Totals) -> dict[str, float]:
         return self._objective().summarize(totals)
 
+    def intervals(self, totals: Totals) -> dict[str, tuple[float, float]]:
+        return self._objective().intervals(totals)
+
+    def exhibits(self, model: nn.Module, totals: Totals | None) -> Sequence[Curve | Table]:
+        objective, state = self._objective(), model.state_dict()
+        exhibits = objective.exhibits(state, totals)
+        if self.hidden:
+            return exhibits
+        weights = torch.cat([state["output.weight"], state["output.bias"][:, None]], 1).double()
+        return [*exhibits, coefficients(state, self._features(), objective.effects(weights, state))]
+
+    def description(self, private: bool) -> Sums:
+        outcomes = self._objective().described()
+        if private:
+            _require_ranges(outcomes | self._features())
+        return Description(outcomes, self._features(), private).sums()
+
+    def tabulate(self, totals: Totals, min_cell: int) -> Sequence[Table]:
+        private = any(totals.noise.values())
+        profiles = Description(self._objective().described(), self._features(), private).profiles(totals)
+        return noisy_tables(profiles, totals, min_cell) if private else exact_tables(profiles, min_cell)
+
     def statistics(self, private: bool) -> Sums:
-        unbounded = [name for name, column in self._features().items() if not (column.values or column.range)]
-        if private and unbounded:
-            raise InputError(
-                "app.columns: with [privacy] every number needs a range, so that noise can hide any one row.\n"
-                "Give these under [app.columns], from what is plausible and not from the data:\n"
-                + "\n".join(entry(name, "min = LOWEST, max = HIGHEST") for name in unbounded)
-            )
+        if private:
+            _require_ranges(self._features())
         return self._encoding().statistics(private) | self._objective().statistics(private)
 
     def prepare(self, totals: Totals) -> Tensors:
@@ -148,6 +198,10 @@ class Tabular(ClientApp):
         )
         return self.model_copy(update={"columns": columns}), [note]
 
+    @classmethod
+    def draft(cls, path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
+        return draft_job(path, job)
+
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
         reader = self._open(path, list(self._features()))
         inputs = self._inputs(reader)
@@ -162,17 +216,23 @@ class Tabular(ClientApp):
 
     def _objective(self) -> Objective:
         label = self._declared_name(self.label)
-        return _OBJECTIVES[self.objective](label, self.columns.get(label, _UNDECLARED))
+        column = self.columns.get(label, _UNDECLARED)
+        if self.time:
+            time = self._declared_name(self.time)
+            return Survival(label, column, time, self.columns.get(time, _UNDECLARED))
+        if self.objective == "regression":
+            return Regression(label, column)
+        return (Binary if self.objective == "binary" else Multiclass)(label, column, self.class_weights)
 
     def _features(self) -> dict[str, Column]:
-        label = self._declared_name(self.label)
-        return {name: column for name, column in self.columns.items() if name != label}
+        outcomes = self._objective().outcomes()
+        return {name: column for name, column in self.columns.items() if name not in outcomes}
 
     def _encoding(self) -> Encoding:
         return Encoding(list(self._features().values()))
 
     def _training_names(self) -> list[str]:
-        return [self._declared_name(self.label), *self._features(), *filter(None, [self.patient])]
+        return [*self._objective().outcomes(), *self._features(), *filter(None, [self.patient])]
 
     def _open(self, path: Path, names: Sequence[str]) -> ColumnReader:
         words = [spell(value) for column in self.columns.values() for value in column.values or ()]
@@ -180,8 +240,9 @@ class Tabular(ClientApp):
         return ColumnReader(table, self.missing, self.reading.decimal)
 
     def _labelled(self, reader: ColumnReader) -> ColumnReader:
-        objective = self._objective()
-        return _keep(reader, reader.present(objective.label, objective.column), f'with no "{self.label}"')
+        for name, column in self._objective().outcomes().items():
+            reader = _keep(reader, reader.present(name, column), f'with no "{name}"')
+        return reader
 
     def _inputs(self, reader: ColumnReader) -> Tensor:
         columns = reader.read(self._features())
@@ -204,6 +265,15 @@ class Tabular(ClientApp):
             )
         table.findings.raise_problems()
         return Data(TensorDataset(inputs, targets), units=units, notes=table.findings.notes)
+
+
+def _require_ranges(columns: Mapping[str, Column]) -> None:
+    if unbounded := [name for name, column in columns.items() if not (column.values or column.range)]:
+        raise InputError(
+            "app.columns: with [privacy] every number needs a range, so that noise can hide any one row.\n"
+            "Give these under [app.columns], from what is plausible and not from the data:\n"
+            + "\n".join(entry(name, "min = LOWEST, max = HIGHEST") for name in unbounded)
+        )
 
 
 def _keep(reader: ColumnReader, rows: np.ndarray, reason: str) -> ColumnReader:

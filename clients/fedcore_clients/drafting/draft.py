@@ -1,0 +1,169 @@
+"""Reads a sample table, and puts its job together."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, Field, model_validator
+
+from fedcore.api import InputError, Options
+from fedcore_clients.drafting import entries, names
+from fedcore_clients.drafting.entries import Entry
+from fedcore_clients.drafting.label import choose_objective, classes
+from fedcore_clients.drafting.leaks import gives_away
+from fedcore_clients.drafting.profile import RARE, Profile, profile
+from fedcore_clients.drafting.text import job_text
+from fedcore_clients.tables import Column, ColumnReader, Reading, Table, Value, Vocabulary, quote, read_table, spell
+from fedcore_clients.tables.spelling import count_of, listing
+
+_FEWEST_SITES = 3
+_PUBLIC = (
+    "The draft's ranges and categories were read from real patients, and become public with the job. "
+    "Review them before you share it."
+)
+
+
+class _Known(Options):
+    """The options that steer a draft. The rest pass through, and are checked with the finished job."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        return given
+
+
+class _App(_Known):
+    label: str = Field(min_length=1)
+    objective: str | None = None
+    time: str | None = None
+    patient: str | None = None
+    missing: tuple[Value, ...] = ()
+    columns: dict[str, Column] = Field({})
+    reading: Reading = Reading()
+
+
+class _Simulation(_Known):
+    split_by: str | None = None
+
+
+class _Given(_Known):
+    app: _App
+    simulation: _Simulation = _Simulation()
+
+
+def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
+    """`job` holds the tables of a job file as far as they are known, and nothing in it is changed."""
+    given = _Given.model_validate(job)
+    app, site = given.app, given.simulation.split_by
+    roles = [name for name in (app.label, app.time, app.patient, site) if name]
+    if len(set(roles)) < len(roles):
+        raise InputError("--label, --time, --patient and --split-by cannot share a column.\nGive each its own.")
+    asked = [*roles, *(name for name in app.columns if Vocabulary(roles).find(name) is None)]
+    table = read_table(path, asked, app.reading, [spell(mark) for mark in app.missing], everything=True)
+    table.findings.raise_problems()
+    reader = ColumnReader(table, app.missing, app.reading.decimal)
+    likely_patient = app.patient or next(filter(names.names_a_person, table.columns), None)
+    columns = _profiles(table, app, likely_patient)
+
+    objective, label = _label(columns[app.label], app, table.findings.place(None, app.label))
+    drafted = {name: entries.feature(column) for name, column in columns.items()} | {app.label: label}
+    if app.time:
+        drafted[app.time] = entries.number(columns[app.time])
+        drafted[app.time].remarks.insert(0, "the time to the event or to the end of follow-up")
+    for name, reason in ((app.patient, "it is app.patient"), (site, "it is simulation.split_by")):
+        if name:
+            drafted[name] = Entry(name, left_out=reason)
+    for name, options in job["app"].get("columns", {}).items():
+        _take_as_given(drafted[asked[Vocabulary(asked).find(name) or 0]], options)
+    used = {name: entry for name, entry in drafted.items() if not entry.left_out}
+    features = [entry for name, entry in used.items() if name not in (app.label, app.time)]
+    if not features:
+        reasons = "".join(f"\n  {quote(name)}: {entry.left_out}" for name, entry in drafted.items() if entry.left_out)
+        raise InputError(
+            f"{table.findings.source}: no column is left to predict from.{reasons}\n"
+            "Use a table with numbers or categories beside the label, or declare a column in app.columns."
+        )
+
+    values = reader.read({name: Column(**entry.options) for name, entry in used.items()})
+    table.findings.raise_problems()
+    for name, entry in used.items():
+        if entry.is_number:
+            entries.bound(entry, values[name])
+    if app.time and drafted[app.time].options.get("min", 0) < 0:
+        del drafted[app.time].options["min"]  # Loading then names the line of the negative time.
+    leaks = [e for e in features if gives_away(values[e.name], e.is_number, values[app.label], label.is_number)]
+    for entry in leaks:
+        entry.remarks.insert(0, "CHECK: it all but gives away the label; remove it unless it is known beforehand")
+
+    sites = [name for name, column in columns.items() if names.names_a_site(name) and _could_split(column)]
+    patient = likely_patient if likely_patient not in (*roles, *used) else None
+    job = {**job, "app": {"name": job["app"].get("name"), "label": app.label, "objective": objective} | job["app"]}
+    text = job_text(job, [label, *(e for e in drafted.values() if e is not label)], patient, next(iter(sites), None))
+    notes = [f"The objective is {objective}, from {count_of(len(features), 'column')}."]
+    if left_out := [name for name, entry in drafted.items() if entry.left_out and name not in roles]:
+        notes.append(f"Left out, with the reasons in the draft: {listing(left_out)}.")
+    if leaks:
+        notes.append(
+            f"These all but give away the label: {listing(entry.name for entry in leaks)}. "
+            "Remove any that would not be known when the prediction is made."
+        )
+    if patient and len(columns[patient].keys) < columns[patient].filled:
+        notes.append(
+            f"{quote(patient)} repeats. If it names patients, set app.patient to keep each one's rows together."
+        )
+    if label.options.get("values") and (columns[app.label].people < RARE).any() and "others" not in label.options:
+        notes.append(f"Fewer than {RARE} patients are in one of the label's classes, and the draft names it.")
+    return text, [*notes, _PUBLIC]
+
+
+def _profiles(table: Table, app: _App, patient: str | None) -> dict[str, Profile]:
+    patients: NDArray[np.intp] | None = None
+    if patient:
+        patients = profile(patient, table.columns[patient], (), None).rows
+        # A column that only seems to name patients, such as a "study_id" with one value, would make everything rare.
+        if not app.patient and patients.max(initial=0) < 4 * RARE:
+            patients = None
+    declared, given = Vocabulary(app.columns), list(app.columns.values())
+    profiles = {}
+    for name, cells in table.columns.items():
+        marks = () if (index := declared.find(name)) is None else given[index].missing or ()
+        profiles[name] = profile(name, cells, (*app.missing, *marks), patients)
+    return profiles
+
+
+def _label(column: Profile, app: _App, place: str) -> tuple[str, Entry]:
+    if len(column.keys) < 2:
+        found = "has one value only" if column.keys else "is empty"
+        raise InputError(f"{place}: the label {found}, so there is nothing to learn.\nChoose another --label or table.")
+    declared = app.columns.get(app.label, Column()).values
+    objective = app.objective or ("survival" if app.time else None)
+    if declared:
+        return objective or ("binary" if len(declared) == 2 else "multiclass"), Entry(column.name, {}, ["the label"])
+    objective = objective or choose_objective(column, place)
+    if objective == "regression":
+        if not column.is_numeric:
+            raise InputError(f'{place}: a "regression" label holds numbers.\nChoose another --label or --objective.')
+        entry, remark = entries.number(column), "the label"
+    else:
+        entry = entries.category(column, classes(column, objective, place))
+        remark = {"multiclass": "the label", "survival": "the label; the last value is the event"}.get(
+            objective, "the label; the model gives the probability of the last value"
+        )
+    entry.remarks.insert(0, remark)
+    return objective, entry
+
+
+def _take_as_given(entry: Entry, options: Mapping[str, Any]) -> None:
+    if options.keys() & {"min", "max", "values"} or not options:
+        entry.options, entry.left_out = dict(options), None
+        entry.remarks = [remark for remark in entry.remarks if remark.startswith("the ")]
+    else:
+        entry.options |= options
+
+
+def _could_split(column: Profile) -> bool:
+    return _FEWEST_SITES <= len(column.keys) <= column.filled / 2

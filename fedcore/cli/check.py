@@ -1,0 +1,102 @@
+"""`fedcore check`."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedcore.api.errors import InputError, blame
+from fedcore.api.job import Job, held_out
+from fedcore.cli.console import out, plain, say
+from fedcore.engine.plan import Plan
+from fedcore.engine.server import first_state
+from fedcore.privacy import disclosure
+from fedcore.simulation import population
+from fedcore.simulation.population import Population
+from fedcore.training import examples
+
+_CLIENTS_SHOWN = 8
+
+
+def check_job(path: Path, job: Job, data: Path | None) -> None:
+    job, clients = examine(job, data)
+    lines = [_rows_used(job, clients, data), "", disclosure.what_is_read(job), "", "What would leave each client:"]
+    lines += [f"  - {release}" for release in disclosure.what_leaves(job)]
+    lines += ["", *disclosure.what_protects_it(job)]
+    if job.privacy and job.simulation and job.simulation.seeded_noise and data is None:
+        lines.append("But simulation.seeded_noise is on, so a simulation of this job is NOT private.")
+    verdict = f"{path} is valid" + (f", and {data or 'its data'} fits it" if clients else "")
+    out.print(plain("\n".join(lines)), soft_wrap=True)
+    out.print(plain(f"\n{verdict}. Nothing was trained or sent.", "bold"), soft_wrap=True)
+    if not clients:
+        say(f"To check a table too: fedcore check {shlex.quote(str(path))} --data TABLE")
+
+
+def examine(job: Job, data: Path | None = None) -> tuple[Job, Population]:
+    """Does all that a run does before its first round, and raises one `InputError` with every problem.
+
+    `data` is read as a deployed client would read it. Without it the simulation's data is read, if the job has any.
+    """
+    problems: list[str] = []
+    options = job.simulation
+    simulated = data is None and options is not None and bool(options.data or options.files)
+    plan, clients = None, None
+    if simulated:
+        with _collecting(problems):
+            job = population.complete(job)
+    with _collecting(problems):
+        plan = Plan(job)
+    if data is not None:
+        with _collecting(problems):
+            clients = _one_client(job, data)
+    elif simulated:
+        with _collecting(problems):
+            clients = population.load(job)
+        # A simulation stops at the first file that does not fit.
+        for path in (options.files or {}).values() if options and clients is None else ():
+            with _collecting(problems):
+                examples.load(job.app, path)
+    if plan and clients and job.task != "evaluate":
+        with _collecting(problems):
+            population.rehearse(plan, clients, first_state(plan))
+    if problems:
+        raise InputError("\n\n".join(dict.fromkeys(problems)))
+    return job, clients or {}
+
+
+@contextmanager
+def _collecting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems.append(str(error))
+
+
+def _one_client(job: Job, data: Path) -> Population:
+    rows, notes = examples.load(job.app, data)
+    for note in notes:
+        say(note, "yellow")
+    with blame(job.app, "load"):
+        split = examples.split(rows, held_out(job), job.seed, "client")
+    if not len(split.train if job.task == "train" else split.test):
+        raise InputError(f"{data}: there are no rows to use.\nCheck that it has rows, and that they have labels.")
+    return {"client": split}
+
+
+def _rows_used(job: Job, clients: Population, data: Path | None) -> str:
+    if not clients:
+        return "No data was read."
+    sizes = {name: len(split.train) + len(split.test) for name, split in clients.items()}
+    sides = [side for split in clients.values() for side in (split.train, split.test)]
+    text = f"Rows used: {sum(sizes.values()):,}"
+    if sides[0].units is not None:
+        text += f", of {sum(side.unit_count for side in sides):,} people"
+    if job.task == "train" and job.app.test_fraction:
+        # A real client's split depends on its name, which is not known here.
+        held = f"About {job.app.test_fraction:.0%}" if data else f"{sum(map(len, sides[1::2])):,}"
+        text += f". {held} are held out for testing"
+    if data:
+        return f"{text}."
+    if len(sizes) > _CLIENTS_SHOWN:
+        return f"{text}.\nClients: {len(sizes):,}, with {min(sizes.values()):,} to {max(sizes.values()):,} rows each."
+    return f"{text}.\nClients: {', '.join(f'{name} ({size:,})' for name, size in sizes.items())}."

@@ -1,0 +1,128 @@
+"""`fedcore new`."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedcore.api import jobfile, plugins
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import InputError, blame
+from fedcore.api.job import Job
+from fedcore.cli.check import examine
+from fedcore.cli.console import out, plain, say
+
+_DEFAULT_APP = "tabular"
+_EXAMPLES = {
+    "app.missing": '["not done", -999]',
+    "app.columns": "{ min = 0, max = 100 }",
+    "app.reading.decimal": ",",
+    "app.reading.encoding": "cp1251",
+    "app.reading.separator": ";",
+}
+
+
+def draft_from(folder: Path, data: Path, named: Mapping[str, str | None], assignments: list[str] | None) -> None:
+    """Writes nothing unless the draft passes `fedcore check`. `named` holds the options that have flags."""
+    path = folder / "job.toml"
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists, and is never overwritten.\nChoose another folder, or delete it first.")
+    given: dict[str, Any] = {"name": folder.resolve().name[:200] or "job", "app": {"name": _DEFAULT_APP}}
+    given["simulation"] = {"data": _as_seen_from(folder, data)}
+    for key, value in [*named.items(), *map(_assignment, assignments or [])]:
+        if value is not None:
+            _set(given, key, value)
+    with _on_the_command_line():
+        app = _app(given, folder)
+        with blame(app.model_construct(), "draft"), _explained():
+            text, notes = app.draft(data, given)
+        with _explained():
+            job = Job.model_validate(jobfile.parse(text, "The draft"), context={"folder": folder})
+        examine(job)
+    _write(path, text)
+    for note in notes:
+        say(note, "yellow")
+    file, run = shlex.quote(str(path)), shlex.quote(str(folder / "run"))
+    steps = f"Wrote {path}. Read it through, then:\n  fedcore check {file}\n  fedcore simulate {file} --out {run}"
+    out.print(plain(steps), soft_wrap=True)
+
+
+def _app(given: Mapping[str, Any], folder: Path) -> type[ClientApp]:
+    try:
+        return plugins.find(ClientApp, str(given["app"]["name"]), folder)  # type: ignore[type-abstract]
+    except ValueError as error:
+        raise InputError(f"app.name: {error}") from None
+
+
+def _as_seen_from(folder: Path, data: Path) -> str:
+    """Relative if the two are likely to be moved together."""
+    folder, data = folder.resolve(), data.resolve()
+    return Path(os.path.relpath(data, folder) if data.is_relative_to(folder.parent) else data).as_posix()
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise InputError(f'--set "{text}": this is not KEY=VALUE.\nWrite it as in --set app.reading.sheet=Patients.')
+    return key.strip(), jobfile.parse_value(value.strip())
+
+
+def _set(table: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = [part.strip("\"' ") for part in re.findall(r"\"[^\"]*\"|'[^']*'|[^.]+", key)] or [key]
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise InputError(f'Cannot set {key}: "{parent}" is a value, not a table.\nCheck the key.')
+    if isinstance(table.get(last), dict):
+        if not isinstance(value, dict):
+            raise InputError(f"Cannot set {key}: it is a table.\nSet one of its keys, as {key}.KEY=VALUE.")
+        value = table[last] | value
+    table[last] = value
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise InputError(jobfile.explain(error, "The draft", kind=Job)) from None
+
+
+@contextmanager
+def _on_the_command_line() -> Iterator[None]:
+    """Messages tell people to change the job, so this says how while there is no file to change."""
+    try:
+        yield
+    except InputError as error:
+        flags = _flags(str(error))
+        how = f" To set an option, run this command again with it, as in: {flags}" if flags else ""
+        raise InputError(f"{error}\nNo job was written.{how}") from error.__cause__
+
+
+def _flags(message: str) -> str:
+    """`--set` for the options that a message names, with the values that it proposes."""
+    tables = "|".join(Job.model_fields)
+    option = rf"(?<![\w./\\\"])((?:{tables})(?:\.[a-z_]+)+)(?![\w/]|\.\w|[:,] (?:line|col|unknown|sheet))"
+    flags: dict[str, str] = {}
+    for key, value in re.findall(option + r'(?:(?: = | to one of )("[^"\n]*"|\w+))?', message):
+        if value or key not in flags:
+            assignment = f"{key}{'.NAME' * (key == 'app.columns')}={value or _EXAMPLES.get(key, 'VALUE')}"
+            flags[key] = f"--set {shlex.quote(assignment)}"
+    return " ".join(flags.values())
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        contents = text.encode()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            file.write(contents)
+    except UnicodeError:
+        raise InputError(f"{path}: a name or path in it is not valid text.\nRename the file or folder.") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot write this file ({error.strerror}).\nChoose another folder.") from None
