@@ -1,45 +1,11 @@
-"""Line charts as inline SVG.
+"""What a line chart shows."""
 
-matplotlib draws only lines and numbers. Titles, axis labels and legends are HTML, where they wrap, are escaped like
-all other text, and cannot be taken for mathematics.
-"""
-
-import io
-import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import matplotlib
-from markupsafe import Markup
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_svg import FigureCanvasSVG
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 # Colours that the colour-blind can tell apart, and dashes for a monochrome printer.
 _COLOURS = ("#0b5c8e", "#d55e00", "#009e73", "#8a4f9e", "#b38600", "#56b4e9", "#444444")
 _DASHES = ((), (4, 1.5), (1, 1.5), (6, 1.5, 1, 1.5))
-_STYLE: dict[Any, Any] = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"} | {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "fedcore",
-    "font.size": 9,
-    "axes.edgecolor": "#8b96a0",
-    "axes.formatter.useoffset": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.spines.left": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e3e8ec",
-    "xtick.labelcolor": "#4d5a66",
-    "ytick.labelcolor": "#4d5a66",
-    "xtick.bottom": False,
-    "ytick.left": False,
-}
-_MOST_MARKERS = 20
-_LARGEST = 1e100
 
 
 @dataclass(frozen=True)
@@ -67,59 +33,3 @@ class Chart:
     diagonal: bool = False
     by_round: bool = False
     from_zero: bool = False
-
-
-class Easel:
-    """Draws one page's charts. They share a figure, since making one takes longer than drawing on it."""
-
-    def __init__(self) -> None:
-        self._serial = itertools.count(1)
-        self._axes: Axes | None = None
-
-    def draw(self, chart: Chart) -> Markup:
-        """The attributes and contents of an <svg> element."""
-        buffer = io.StringIO()
-        with matplotlib.rc_context(_STYLE):
-            self._axes = self._axes or Figure(figsize=(4.2, 2.6), frameon=False).add_axes((0.115, 0.09, 0.85, 0.85))
-            _plot(self._axes, chart)
-            FigureCanvasSVG(self._axes.get_figure(root=True)).print_svg(buffer)  # type: ignore[no-untyped-call]
-        svg = buffer.getvalue()
-        body = svg[svg.index('<g id="figure_1">') : svg.rindex("</svg>")]
-        # Ids must be unique on the page, and the page's font is already there.
-        body = re.sub(r'(?<=<g) id="[^"]*"|font-family: [^;"]*;? ?', "", body)
-        body = re.sub(r'(id="|href="#|url\(#)', rf"\g<1>c{next(self._serial)}", body)
-        return Markup('viewBox="0 0 302.4 187.2">' + re.sub(r"\s+", " ", body))
-
-
-def _plot(axes: Axes, chart: Chart) -> None:
-    for drawn in list(axes.lines):
-        drawn.remove()
-    xs: list[float] = []
-    ys: list[float] = []
-    for line in chart.lines:
-        points = [(x, y) for x, y in line.points if abs(x) < _LARGEST and abs(y) < _LARGEST]
-        x, y = [x for x, _ in points], [y for _, y in points]
-        marker = "o" if len(points) <= _MOST_MARKERS else ""
-        dashes = (0, line.dashes) if line.dashes else "-"
-        axes.plot(x, y, color=line.colour, ls=dashes, lw=1.6, marker=marker, ms=2.6, clip_on=False)
-        xs, ys = xs + x, ys + y
-    if chart.diagonal:
-        both = xs + ys
-        ends = [0.0, 1.0] if all(0 <= value <= 1 for value in both) else [min(both), max(both)]
-        axes.plot(ends, ends, color="#8b96a0", ls=(0, (3, 3)), lw=0.9, zorder=1.5)
-        xs = ys = ends
-    elif not chart.by_round and all(0 <= value <= 1 for value in xs + ys):
-        xs, ys = [*xs, 0.0], [0.0, 1.0]
-    ys = [*ys, 0.0] if chart.from_zero else ys
-    whole = chart.from_zero and all(float(value).is_integer() for value in ys) and max(ys) > 1
-    axes.set_xticks(across := _ticks([*xs, 0.0] if chart.by_round else xs, chart.by_round))
-    axes.set_yticks(up := _ticks(ys, whole))
-    axes.set(xlim=(across[0], across[-1]), ylim=(up[0], up[-1]))
-
-
-def _ticks(values: list[float], whole: bool) -> list[float]:
-    """Round numbers that enclose the values, and are few enough digits apart to fit beside the axis."""
-    low, high = min(values, default=0.0), max(values, default=1.0)
-    margin = max(0.01 * max(abs(low), abs(high)) - (high - low), 0.0) / 2 if low or high else 0.5
-    locator = MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole)
-    return list(locator.tick_values(low - margin, high + margin))

@@ -55,42 +55,42 @@ def _differential_privacy(spent: Spent) -> str:
 def not_guaranteed(run: RunRecord) -> list[str]:
     summary, found = run.summary, []
     if summary.simulated:
-        found.append("Anything against whoever ran this simulation: they held all the data.")
+        found.append("Nothing was hidden from whoever ran this simulation: they held all the data.")
     if summary.aggregation != "secure":
-        found.append("Secrecy of a client's own figures. They are not masked, and the server sees each upload.")
+        found.append("A client's own figures are not secret. They are not masked, and the server sees each upload.")
     if summary.privacy and run.private:
         found += _limits_of_noise(run, summary.privacy)
     else:
-        results = " and these tables" if summary.task == "stats" else ", the model and its scores"
+        results = "The sums and the tables" if summary.task == "stats" else "The sums, the model and its scores"
         reason = "the noise can be removed" if summary.privacy else "no noise is added"
-        found.append(f"Any limit on what the sums{results} reveal about a person: {reason}.")
+        found.append(f"{results} may reveal something about a person, since {reason}.")
         if summary.aggregation == "secure":
             found.append(
-                "That a sum always hides a client. One that dwarfs the rest is close to the sum, and a server can"
+                "A sum does not always hide a client. One that dwarfs the rest is close to the sum, and a server can"
                 " learn about one by comparing sums with and without it, or by sending a crafted model."
             )
     if summary.task == "stats":
-        found.append("That small counts are hidden from the server. They are suppressed only in what is shown.")
+        found.append("Small counts are suppressed only in what is shown. The server has the sums behind them.")
     return [
         *found,
-        "That the results are right. A client can send false figures, and the server can report false results.",
-        "Protection if a client's own computer is compromised, or against what timing reveals.",
-        "That the software has no faults. It has had no outside audit.",
+        "The results cannot be checked: a client could send false figures, or the server report false ones.",
+        "A compromised client computer is not covered, nor is what timing reveals.",
+        "The software has had no outside audit.",
     ]
 
 
 def _limits_of_noise(run: RunRecord, spent: Spent) -> list[str]:
-    found = ["More than this one run. Every other run on the same data, trials included, spends its own ε on top."]
+    found = ["ε covers this run only. Every other run on the same data, trials included, adds its own."]
     if spent.unit == "record":
         patient = run.options.get("app.patient")
-        record = f"all the rows with one “{patient}”" if patient else "one row, unless the client app groups them"
-        found.append(f"The same ε for a person with several records, or at several clients. A record is {record}.")
+        record = f"all of a client's rows with one “{patient}”" if patient else "one row, unless the app groups rows"
+        found.append(f"A person with several records, or at several clients, is less protected. A record is {record}.")
     if spent.epsilon > _WEAK_EPSILON:
-        found.append(f"Much in practice: at an ε above {_WEAK_EPSILON} the bound is very weak.")
+        found.append(f"An ε above {_WEAK_EPSILON} is a very weak bound.")
     if run.summary.baselines:
-        found.append("The baselines. They read the rows directly, without noise.")
+        found.append("The baselines are not covered. They read the rows directly, without noise.")
     if run.summary.task == "evaluate":
-        found.append("The people whose data trained the model. This ε is only for the rows scored here.")
+        found.append("ε covers this scoring, and not the training of the model that was scored.")
     return found
 
 

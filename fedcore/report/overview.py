@@ -56,8 +56,8 @@ def cautions(run: RunRecord) -> list[Caution]:
 def figures(run: RunRecord) -> list[Figure]:
     summary, found = run.summary, []
     for name, score in list(summary.metrics.items())[:1]:
-        detail = f"95% interval {write.interval(summary.intervals[name])}" if name in summary.intervals else ""
-        found.append(Figure(write.metric(name), write.number(score), detail or ("with noise" * bool(summary.privacy))))
+        details = [write.interval(summary.intervals.get(name)), "with noise" if summary.privacy else ""]
+        found.append(Figure(write.metric(name), write.number(score), ", ".join(filter(None, details))))
     if summary.task == "stats" and summary.test_rows:
         found.append(Figure("Rows described", f"{summary.test_rows:,}", "with noise" * bool(summary.privacy)))
     took_part = write.count(summary.rounds, "round") if summary.task == "train" else f"{summary.test_clients} answered"
@@ -121,7 +121,7 @@ def _against_baselines(run: RunRecord) -> str:
         "for the average client training alone": baselines.alone,
     }
     phrases = [f"{write.number(scores[name])} {how}" for how, scores in others.items() if name in scores]
-    return f"It compares with {write.listing(phrases)}." if phrases else ""
+    return f"For comparison, it is {write.listing(phrases)}." if phrases else ""
 
 
 def _protection(run: RunRecord) -> str:

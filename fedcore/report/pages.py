@@ -1,5 +1,6 @@
 """Fills the templates. Every value is escaped on its way in."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 
@@ -7,8 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fedcore.report import conduct, guarantees, notation, overview, results
-from fedcore.report.charts import Easel
 from fedcore.report.comparison import Comparison
+from fedcore.report.easel import Easel
 from fedcore.report.grids import exhibit_grid
 from fedcore.report.records import RunRecord
 
@@ -48,4 +49,6 @@ def _environment() -> Environment:
 
 
 def _legible(value: object) -> object:
-    return notation.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return re.sub("([εδ]) = ", "\\1\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}", notation.visible(value))

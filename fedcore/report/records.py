@@ -79,6 +79,7 @@ class Round(BaseModel):
     saturated: Count = 0
     train_loss: float | None = None
     metrics: Scores = {}
+    test_clients: Count = 0
     epsilon: float | None = None
 
 
@@ -156,9 +157,9 @@ def read_run(folder: Path) -> RunRecord:
 
     is_copy = not summary.simulated and not (folder / METRICS).exists()
     concluded = summary.status == "completed" and not is_copy
-    options = optional(JOB, _read_options, {}, "the job's options")
-    history = optional(METRICS, _read_history, [], "the course of the rounds", not is_copy)
-    exhibits = optional(EXHIBITS, _read_exhibits, [], "the client app's curves and tables", concluded)
+    options: dict[str, Any] = optional(JOB, _read_options, {}, "the job's options")
+    history: list[Round] = optional(METRICS, _read_history, [], "the course of the rounds", not is_copy)
+    exhibits: list[Curve | Table] = optional(EXHIBITS, _read_exhibits, [], "the app's curves and tables", concluded)
     _require_agreement(folder, summary, options)
     return RunRecord(
         folder,

@@ -75,9 +75,15 @@ def learning_curves(run: RunRecord) -> list[Chart]:
     names = [name for name in dict.fromkeys(name for line in run.history for name in line.metrics) if name != "loss"]
     for name in names[:MOST_CURVES]:
         drawn.append((write.metric(name), "On the test rows", [Line("", metric_by_round(run, name))]))
-    note = "Each point carries privacy noise." if run.summary.privacy else ""
     return [
-        Chart(title, "Round", y_label, lines, note, by_round=True)
+        Chart(title, "Round", y_label, lines, by_round=True)
         for title, y_label, lines in drawn
         if any(len(line.points) > 1 for line in lines)
     ]
+
+
+def learning_note(run: RunRecord) -> str:
+    notes = ["Each point carries privacy noise."] if run.summary.privacy else []
+    if len({line.test_clients for line in run.history if line.metrics}) > 1:
+        notes.append("Not every client was scored in every round, so a jump may come from the rows and not the model.")
+    return " ".join(notes)
