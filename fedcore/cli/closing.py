@@ -31,20 +31,25 @@ def print_heading(summary: dict[str, Any]) -> None:
     out.print(plain(f"\n{summary['name']}: {size}", "bold"))
 
 
-def print_scores(scores: dict[str, float], intervals: dict[str, list[float]], rows: int) -> None:
+def print_scores(scores: dict[str, float], intervals: dict[str, list[float]], rows: int, noisy: bool = False) -> None:
     cells = [[name, score, " to ".join(map(_number, intervals.get(name, [])))] for name, score in scores.items()]
-    print_table({"title": "", "columns": [f"On {rows:,} rows", "Score", "95% interval"], "rows": cells, "note": ""})
+    heading = f"On about {rows:,} rows or patients" if noisy else f"On {_count(rows, 'row')}"
+    note = "The scores carry DP noise, and the intervals include it." if noisy else ""
+    print_table({"title": "", "columns": [heading, "Score", "95% interval"], "rows": cells, "note": note})
 
 
 def print_table(exhibit: dict[str, Any]) -> None:
     if exhibit["title"]:
         out.print(plain(f"\n{exhibit['title']}"))
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
     for place, name in enumerate(exhibit["columns"]):
-        numeric = all(not isinstance(row[place], str) for row in exhibit["rows"])
+        numeric = any(isinstance(row[place], int | float) for row in exhibit["rows"])
         table.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
+    above = None
     for row in exhibit["rows"]:
-        table.add_row(*(plain(_number(c) if isinstance(c, float) else "" if c is None else str(c)) for c in row))
+        cells = [_cell(cell, name) for cell, name in zip(row, exhibit["columns"], strict=True)]
+        table.add_row(*map(plain, ["" if isinstance(above, str) and row[0] == above else cells[0], *cells[1:]]))
+        above = row[0]
     out.print(table)
     if exhibit["note"]:
         out.print(plain(exhibit["note"]), soft_wrap=True)
@@ -57,8 +62,8 @@ def print_protection(summary: dict[str, Any]) -> None:
 
 def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
     baselines, private = summary.get("baselines", {}), summary["privacy"] is not None
-    noise = {name: f" ± {_number(spread)}" for name, spread in summary["metrics_noise"].items()}
-    released = {name: _number(score) + noise.get(name, "") for name, score in summary["metrics"].items()}
+    noise = {name: f"± {_number(spread)}" for name, spread in summary["metrics_noise"].items()}
+    released = {name: _number(score) for name, score in summary["metrics"].items()}
     labels = {
         "federated": "Federated, with DP" if private else "Federated",
         "federated_without_dp": "Federated, without DP",
@@ -71,7 +76,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
         if key in baselines
     }
     if private:
-        return rows | {"As released, with noise": released}
+        return rows | {"As released, with noise": released, "  of about": noise}
     return rows or {"Federated": released}
 
 
@@ -98,8 +103,14 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
     return [*sentences, f"Traffic: {decimal(traffic['bytes_up'])} up, {decimal(traffic['bytes_down'])} down."]
 
 
+def _cell(cell: str | float | None, column: str) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.1f}" if column.endswith("%") else _number(cell)
+    return f"{cell:,}" if isinstance(cell, int) else cell or ""
+
+
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _number(value: float) -> str:

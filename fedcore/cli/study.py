@@ -46,7 +46,7 @@ def evaluate(
         ):
             cure = "Of [app], only reading, missing and patient may be set."
             raise InputError(f'--set "{key}": the model keeps the app and the seed that it was trained with.\n{cure}')
-    model = read_trained(trained)[1]
+    trained_job, model = read_trained(trained)
     origin = jobfile.parse(jobfile.read_text(trained / JOB), str(trained / JOB))
     fixed = {"task": "evaluate", "app": origin["app"], "seed": origin.get("seed", 0), "strategy": {}}
     loaded = load_job(job or trained / JOB, assignments, fixed)
@@ -55,9 +55,10 @@ def evaluate(
             "Scoring every row of the run's own data, its training rows too. For other data, give a JOB or --data.",
             "yellow",
         )
-    summary, _ = _carry_out(loaded, model, server, folder, resume)
+    summary, exhibits = _carry_out(loaded, model, server, folder, resume)
     closing.print_heading(summary)
-    closing.print_scores(summary["metrics"], summary["intervals"], summary["test_rows"])
+    closing.print_scores(summary["metrics"], summary["intervals"], summary["test_rows"], bool(summary["privacy"]))
+    _print_results(exhibits, trained_job, model)
     _close(summary, folder)
 
 
@@ -77,8 +78,18 @@ def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
         raise InputError(f"{data}: there are no rows to score.\nCheck that the rows have labels.")
     scores, totals = score(job.app, model, rows)
     out.print(plain(f"\n{job.name}, on {data}", "bold"), soft_wrap=True)
-    closing.print_scores(scores, of_model(job.app, model, totals, scores, {}).intervals, len(rows))
+    findings = of_model(job.app, model, totals, scores, {})
+    closing.print_scores(scores, findings.intervals, len(rows))
+    _print_results(findings.exhibits, job, model)
     out.print("Computed on this machine, without noise. Nothing was sent.")
+
+
+def _print_results(exhibits: list[dict[str, Any]], job: Job, model: nn.Module) -> None:
+    """The tables that come from the rows scored. Those of the model alone, such as its weights, are in the report."""
+    of_the_model = of_model(job.app, model, None, {}, {}).exhibits
+    for exhibit in exhibits:
+        if exhibit["kind"] == "table" and exhibit not in of_the_model:
+            closing.print_table(exhibit)
 
 
 def _carry_out(

@@ -1,9 +1,11 @@
 """What the last sums of a run show, beyond its scores: their intervals, and the app's curves and tables."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from fedcore.api.app import ClientApp
@@ -14,6 +16,7 @@ from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
 
 _Z = 1.96
+_RESAMPLES = 100
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,37 @@ def find(
 def of_model(
     app: ClientApp, model: nn.Module, totals: Totals | None, scores: dict[str, float], noise: dict[str, float]
 ) -> Findings:
-    intervals = {}
     with blame(app, "intervals"):
-        for name, (low, high) in (app.intervals(totals) if totals else {}).items():
-            if name in scores and math.isfinite(low) and math.isfinite(high):
-                # Sampling and DP noise are independent, so their errors add in quadrature.
-                score, blur = scores[name], _Z * noise.get(name, 0.0)
-                intervals[name] = [score - math.hypot(score - low, blur), score + math.hypot(high - score, blur)]
+        intervals = _intervals(app, totals, scores, noise) if totals else {}
     with blame(app, "exhibits"):
         return Findings(intervals, [_plain(app, "exhibits", exhibit) for exhibit in app.exhibits(model, totals)])
+
+
+def _intervals(
+    app: ClientApp, totals: Totals, scores: dict[str, float], noise: dict[str, float]
+) -> dict[str, list[float]]:
+    intervals, exact = {}, app.intervals(totals)
+    # Only the app knows a score's range, such as 0 to 1. Its own intervals keep within that however the noise falls.
+    others = [app.intervals(other) for other in _noisier(totals)] if any(noise.values()) else []
+    for name, (low, high) in exact.items():
+        if name in scores and math.isfinite(low) and math.isfinite(high):
+            score, blur = scores[name], _Z * noise.get(name, 0.0)
+            ends = [score, low, high, *(end for other in others for end in other.get(name, ()) if math.isfinite(end))]
+            # Sampling and DP noise are independent, so their errors add in quadrature.
+            low, high = score - math.hypot(score - low, blur), score + math.hypot(high - score, blur)
+            intervals[name] = [max(low, min(ends)), min(high, max(ends))]
+    return intervals
+
+
+def _noisier(totals: Totals) -> Iterator[Totals]:
+    """The totals with twice their noise again, which protects nothing and so may be seeded."""
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(_RESAMPLES):
+        sums = {
+            name: total + 2 * totals.noise[name] * torch.randn(total.shape, generator=generator)
+            for name, total in totals.sums.items()
+        }
+        yield replace(totals, sums=sums)
 
 
 def _plain(app: ClientApp, hook: str, exhibit: object) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A label with two classes. The model's one output is the logit of the second."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedcore.api import Histogram, Total, Totals
-from fedcore_clients.tables import ColumnReader, Value, Vocabulary
-from fedcore_clients.tabular.objective import Objective, Sums, entry
-from fedcore_clients.tabular.ranking import auroc, bin_of, fine_edges, unit_interval
+from fedcore.api import Curve, Histogram, Table, Tensors, Totals
+from fedcore_clients.tables import Column, ColumnReader, Value, Vocabulary, spell
+from fedcore_clients.tabular import diagnostics, ranking
+from fedcore_clients.tabular.classifier import Classifier
+from fedcore_clients.tabular.coefficients import Effects
+from fedcore_clients.tabular.objective import Sums, entry
+from fedcore_clients.tabular.uncertainty import Interval, around_mean, mean_sums, unit_interval, widened, wilson
 
 _USUAL = (("0", "no", "n", "false"), ("1", "yes", "y", "true"))
 _BINS = 2048
@@ -19,7 +23,7 @@ _PRIVATE_EDGES = (-3.5, -2.2, -1.3, -0.6, 0.0, 0.6, 1.3, 2.2, 3.5)
 _LOSS_BOUND = 4.0
 
 
-class Binary(Objective):
+class Binary(Classifier):
     def check(self) -> None:
         values = self.column.values
         if self.column.min is not None or self.column.max is not None or (values and len(values) != 2):
@@ -27,6 +31,10 @@ class Binary(Objective):
                 f"a binary label has two values, the positive one last. Write {self._example()}, or set "
                 f'app.objective to "{"multiclass" if values else "regression"}".'
             )
+        self._check_weights(2)
+
+    def described(self) -> dict[str, Column]:
+        return {self.label: self.column if self.column.values else Column(values=(0, 1))}
 
     def width(self) -> int:
         return 1
@@ -46,23 +54,57 @@ class Binary(Objective):
         return functional.binary_cross_entropy_with_logits(outputs[:, 0], targets.to(outputs.dtype), reduction="none")
 
     def metrics(self, private: bool) -> Sums:
-        edges = torch.tensor(_PRIVATE_EDGES, dtype=torch.float64) if private else fine_edges(_BINS)
+        edges = _edges(private)
         return {
             "scores": Histogram(
-                lambda outputs, targets: bin_of(outputs[:, 0], targets, edges), size=2 * (len(edges) + 1), share=4.0
+                lambda outputs, targets: ranking.bin_of(outputs[:, 0], targets, edges),
+                size=2 * (len(edges) + 1),
+                share=6.0,
             ),
-            "loss": Total(self.loss, bound=_LOSS_BOUND if private else None),
+            **mean_sums("loss", self.loss, _LOSS_BOUND if private else None),
+            **mean_sums("brier", _squared_error, 1.0 if private else None, share=0.5),
         }
 
     def summarize(self, totals: Totals) -> dict[str, float]:
         counts = totals.sums["scores"]
         true_negatives, false_positives, false_negatives, true_positives = counts.reshape(4, -1).sum(1).tolist()
         lead = true_negatives + true_positives - false_positives - false_negatives
-        area = auroc(counts)
-        return ({} if area is None else {"auroc": area}) | {
+        scores = {}
+        if (area := ranking.auroc(counts)) is not None:
+            scores["auroc"] = area
+            if not totals.noise["scores"]:
+                scores["auprc"] = unit_interval(float(ranking.average_precision(counts)))
+        return scores | {
             "accuracy": unit_interval(0.5 + lead / totals.rows / 2),
             "loss": max(float(totals.sums["loss"]) / totals.rows, 0.0),
         }
+
+    def intervals(self, totals: Totals) -> dict[str, Interval]:
+        counts, scores = totals.sums["scores"], self.summarize(totals)
+        found = {"accuracy": wilson(scores["accuracy"], totals.rows), "loss": around_mean(totals, "loss", _LOSS_BOUND)}
+        if "auroc" in scores:
+            found["auroc"] = ranking.auroc_interval(scores["auroc"], ranking.plausible(counts))
+        if "auprc" in scores:
+            found["auprc"] = ranking.average_precision_interval(scores["auprc"], counts)
+        return found
+
+    def exhibits(self, state: Tensors, totals: Totals | None) -> list[Curve | Table]:
+        if totals is None:
+            return []
+        counts, noise = totals.sums["scores"], totals.noise["scores"]
+        brier = unit_interval(float(totals.sums["brier"]) / totals.rows)
+        interval = widened(brier, around_mean(totals, "brier", 1.0), totals.noise["brier"] / totals.rows)
+        rule = f'"{self._names()[1]}" is predicted where its probability is over 0.5. {self.caveat()}'.strip()
+        cells, cell_noise = counts.reshape(2, 2, -1).sum(2), noise * math.sqrt(len(counts) / 4)
+        return [
+            *diagnostics.curves(counts, _edges(noise > 0), noise, self.caveat()),
+            diagnostics.measures(counts, noise, (brier, interval)),
+            diagnostics.confusion(cells, self._names(), cell_noise, rule),
+        ]
+
+    def effects(self, weights: Tensor, state: Tensors) -> Effects:
+        odds = f'the log odds that {self.label} is "{self._names()[1]}"'
+        return Effects(weights, "Odds ratio", f"Coefficients are changes in {odds}, in each column's own units.")
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"prediction": outputs[:, 0].double().sigmoid().tolist()}
@@ -78,5 +120,16 @@ class Binary(Objective):
         # With any other count there is nothing to choose, and loading names the line at fault.
         return found if len(found) == 2 and any(usual.find(str(value)) is None for value in found) else None
 
+    def _names(self) -> list[str]:
+        return [spell(value) for value in self.column.values or (0, 1)]
+
     def _example(self) -> str:
         return entry(self.label, 'values = ["NEGATIVE", "POSITIVE"]')
+
+
+def _edges(private: bool) -> Tensor:
+    return torch.tensor(_PRIVATE_EDGES, dtype=torch.float64) if private else ranking.fine_edges(_BINS)
+
+
+def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return (outputs[:, 0].double().sigmoid() - targets) ** 2

@@ -7,20 +7,35 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedcore.api import Histogram, InputError, Total, Totals
-from fedcore_clients.tables import ColumnReader, Value
+from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals
+from fedcore_clients.tables import Column, ColumnReader, Value, spell
 from fedcore_clients.tables.limits import MAX_CATEGORIES
-from fedcore_clients.tabular.objective import Objective, Sums, entry
-from fedcore_clients.tabular.ranking import auroc, bin_of, fine_edges, unit_interval
+from fedcore_clients.tabular.classifier import Classifier
+from fedcore_clients.tabular.coefficients import Effects
+from fedcore_clients.tabular.diagnostics import confusion
+from fedcore_clients.tabular.objective import Sums, entry
+from fedcore_clients.tabular.ranking import auroc, bin_of, fine_edges, ordered_share, smaller_class
+from fedcore_clients.tabular.uncertainty import (
+    Interval,
+    around_mean,
+    around_share,
+    mean_sums,
+    standard_error,
+    unit_interval,
+    wilson,
+)
 
 _ALL_BINS = 8192
+_MOST_CONFUSED = 20
+"""With more classes than this, a confusion table is too large to read."""
 
 
-class Multiclass(Objective):
+class Multiclass(Classifier):
     def check(self) -> None:
         values = self.column.values
         if self.column.min is not None or self.column.max is not None or (values and len(values) < 2):
             raise ValueError(f"a multiclass label has two or more values. Write {self._example()}.")
+        self._check_weights(len(values) if values else None)
 
     def width(self) -> int:
         return len(self._classes())
@@ -30,22 +45,26 @@ class Multiclass(Objective):
         return torch.from_numpy(reader.read({self.label: self.column})[self.label]).nan_to_num(0.0).long()
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, targets, reduction="none")
+        return functional.cross_entropy(self._logits(outputs), targets, reduction="none")
 
     def metrics(self, private: bool) -> Sums:
         classes = self.width()
         sums: Sums = {
-            "correct": Histogram(lambda outputs, targets: (outputs.argmax(1) == targets).long(), size=2, share=3.0),
-            "loss": Total(self.loss, bound=3.0 + classes.bit_length() if private else None),
+            "correct": Histogram(lambda outputs, targets: (self._choice(outputs) == targets).long(), size=2, share=3.0),
+            **mean_sums("loss", self.loss, self._loss_bound() if private else None),
         }
         if private:
             return sums
+        if classes <= _MOST_CONFUSED:
+            sums["confusion"] = Histogram(
+                lambda outputs, targets: targets * classes + self._choice(outputs), size=classes**2
+            )
         # Every class has histograms of its own, so many classes get fewer bins each.
         bins = 2 * min(max(_ALL_BINS // classes // 2, 32), 1024)
         edges, order = fine_edges(bins), torch.arange(classes)
 
         def one_against_the_rest(outputs: Tensor, targets: Tensor) -> Tensor:
-            logits = outputs.double().softmax(1).logit()
+            logits = self._logits(outputs).double().softmax(1).logit()
             return bin_of(logits, targets[:, None] == order, edges) + order * 2 * bins
 
         return sums | {"scores": Histogram(one_against_the_rest, size=classes * 2 * bins, picks=classes)}
@@ -59,10 +78,34 @@ class Multiclass(Objective):
                 scores["auroc"] = sum(areas) / len(areas)
         return scores | {"loss": max(float(totals.sums["loss"]) / totals.rows, 0.0)}
 
+    def intervals(self, totals: Totals) -> dict[str, Interval]:
+        scores = self.summarize(totals)
+        found = {
+            "accuracy": wilson(scores["accuracy"], totals.rows),
+            "loss": around_mean(totals, "loss", self._loss_bound()),
+        }
+        if "auroc" in scores:
+            scored = [counts for counts in totals.sums["scores"].chunk(self.width()) if auroc(counts) is not None]
+            # The sums do not say how the classes' areas move together, so this takes the worst case.
+            error = sum(standard_error(ordered_share, counts) for counts in scored) / len(scored)
+            found["auroc"] = around_share(scores["auroc"], error, min(map(smaller_class, scored)))
+        return found
+
+    def exhibits(self, state: Tensors, totals: Totals | None) -> list[Curve | Table]:
+        if totals is None or "confusion" not in totals.sums:
+            return []
+        rule = f"The most probable class is predicted. {self.caveat()}".strip()
+        return [confusion(totals.sums["confusion"].reshape(self.width(), -1), self._names(), 0.0, rule)]
+
+    def effects(self, weights: Tensor, state: Tensors) -> Effects:
+        first, *others = self._names()
+        note = f'Coefficients are changes in the log odds of a class against "{first}", in each column\'s own units.'
+        return Effects(weights[1:] - weights[0], "Odds ratio", note, tuple(others))
+
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         classes = [str(value).lower() if isinstance(value, bool) else value for value in self._classes()]
-        chances = outputs.double().softmax(1).T.tolist()
-        return {"prediction": [classes[index] for index in outputs.argmax(1).tolist()]} | {
+        chances = self._logits(outputs).double().softmax(1).T.tolist()
+        return {"prediction": [classes[index] for index in self._choice(outputs).tolist()]} | {
             f"probability_{value}": chance for value, chance in zip(classes, chances, strict=True)
         }
 
@@ -79,6 +122,22 @@ class Multiclass(Objective):
                 f'{len(found):,}.\nCheck the label, or set app.objective = "regression" if it is a measurement.'
             )
         return found
+
+    def described(self) -> dict[str, Column]:
+        self._classes()
+        return self.outcomes()
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        return outputs[:, : self.width()]
+
+    def _choice(self, outputs: Tensor) -> Tensor:
+        return self._logits(outputs).argmax(1)
+
+    def _loss_bound(self) -> float:
+        return 3.0 + self.width().bit_length()
+
+    def _names(self) -> list[str]:
+        return [spell(value) for value in self._classes()]
 
     def _classes(self) -> Sequence[Value]:
         if self.column.values is None:

@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedcore.api import Histogram, Tensors, Total, Totals
+from fedcore.api import Curve, Histogram, Table, Tensors, Total, Totals
 from fedcore_clients.tables import Column, ColumnReader, Value
+from fedcore_clients.tabular.coefficients import Effects
+from fedcore_clients.tabular.uncertainty import Interval
 
 Sums = dict[str, Total | Histogram]
 
@@ -44,20 +46,41 @@ class Objective(ABC):
         """The headline metric comes first, and an undefined one is left out."""
 
     @abstractmethod
+    def intervals(self, totals: Totals) -> dict[str, Interval]: ...
+
+    @abstractmethod
+    def effects(self, weights: Tensor, state: Tensors) -> Effects:
+        """What a linear model's weights mean. They have a row for each output, with the bias last."""
+
+    @abstractmethod
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]: ...
 
     @abstractmethod
     def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]: ...
 
+    def outcomes(self) -> dict[str, Column]:
+        """The columns that the targets come from, in their order. A row that lacks one is left out."""
+        return {self.label: self.column}
+
+    def described(self) -> dict[str, Column]:
+        """The same, with what the job may leave unsaid filled in."""
+        return self.outcomes()
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(outputs, targets)
+
+    def exhibits(self, state: Tensors, totals: Totals | None) -> list[Curve | Table]:
+        return []
+
     def head(self) -> nn.Module:
-        """The layer after the last linear one. It has no parameters."""
+        """The layer after the last linear one."""
         return nn.Identity()
 
     def statistics(self, private: bool) -> Sums:
         return {}
 
     def prepare(self, totals: Totals) -> Tensors:
-        """Values for the head's buffers."""
+        """Values for the head's tensors."""
         return {}
 
     def lacks_classes(self) -> bool:

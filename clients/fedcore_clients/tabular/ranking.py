@@ -1,18 +1,20 @@
-"""AUROC from histograms of the logit, which add across clients as AUROCs themselves do not."""
+"""AUROC and average precision from histograms of the logit, which add across clients as those scores do not."""
 
 import math
 
 import torch
 from torch import Tensor
 
-_REACH, _KNEE = 100.0, 0.05
+from fedcore_clients.tabular.uncertainty import Interval, around_share, standard_error, unit_interval
+
+_KNEE = 0.05
 
 
-def fine_edges(bins: int) -> Tensor:
+def fine_edges(bins: int, reach: float = 100.0) -> Tensor:
     """Edges of an even number of bins, one of them at 0. They are closest there, where a young model's logits lie."""
     half = bins // 2
     steps = torch.arange(1 - half, half, dtype=torch.float64) / (half - 1)
-    return _KNEE * torch.sinh(steps * math.asinh(_REACH / _KNEE))
+    return _KNEE * torch.sinh(steps * math.asinh(reach / _KNEE))
 
 
 def bin_of(logits: Tensor, positive: Tensor, edges: Tensor) -> Tensor:
@@ -20,17 +22,46 @@ def bin_of(logits: Tensor, positive: Tensor, edges: Tensor) -> Tensor:
     return torch.bucketize(logits.double().contiguous(), edges) + positive.long() * (len(edges) + 1)
 
 
-def auroc(counts: Tensor) -> float | None:
+def smaller_class(counts: Tensor) -> float:
+    return float(counts.reshape(2, -1).sum(1).min())
+
+
+def ordered_share(counts: Tensor) -> Tensor:
     """The share of pairs in the right order, with a tie as half.
 
     The two classes' noise is independent, so the count of pairs is unbiased as long as no bin is clamped at 0.
     """
     negatives, positives = counts.chunk(2)
-    if min(float(negatives.sum()), float(positives.sum())) < 0.5:
-        return None
-    ordered = (positives * (negatives.cumsum(0) - negatives / 2)).sum()
-    return unit_interval(float(ordered / (negatives.sum() * positives.sum())))
+    return (positives * (negatives.cumsum(0) - negatives / 2)).sum() / (negatives.sum() * positives.sum())
 
 
-def unit_interval(share: float) -> float:
-    return min(max(share, 0.0), 1.0)
+def auroc(counts: Tensor) -> float | None:
+    return None if smaller_class(counts) < 0.5 else unit_interval(float(ordered_share(counts)))
+
+
+def auroc_interval(area: float, counts: Tensor) -> Interval:
+    return around_share(area, standard_error(ordered_share, counts), smaller_class(counts))
+
+
+def average_precision(counts: Tensor, coarse: bool = False) -> Tensor:
+    """Scores in a fine bin are tied. Those in a coarse one are not, so its precision is taken half-way through it."""
+    negatives, positives = counts.reshape(2, -1).flip(1)
+    found, flagged = (each.cumsum(0) - each * coarse / 2 for each in (positives, positives + negatives))
+    return (positives * found / flagged.clamp(min=1e-9)).sum() / positives.sum()
+
+
+def average_precision_interval(score: float, counts: Tensor, coarse: bool = False) -> Interval:
+    error = standard_error(lambda weights: average_precision(weights, coarse), counts)
+    return around_share(score, error, float(counts.chunk(2)[1].sum()))
+
+
+def plausible(counts: Tensor) -> Tensor:
+    """Counts that are never negative and keep each class's total. Exact ones are unchanged.
+
+    Raising each noisy bin to 0 would invent rows in every empty one, so the running totals are made to rise instead.
+    """
+    running = counts.reshape(2, -1).cumsum(1)
+    total = running[:, -1:].clamp(min=0)
+    rising = (running.cummax(1).values + running.flip(1).cummin(1).values.flip(1)) / 2
+    inner = rising[:, :-1].clamp(min=0).minimum(total)
+    return inner.diff(dim=1, prepend=torch.zeros_like(total), append=total).ravel()

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from fedcore.api import InputError, Tensors, Total, Totals
 from fedcore_clients.tables import ColumnReader
+from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.moments import Estimate, Moments
 from fedcore_clients.tabular.objective import Objective, Sums, entry
+from fedcore_clients.tabular.uncertainty import Interval, around_bounded, around_positive
 
 _LOSS_BOUND = 4.0
 
@@ -67,13 +69,20 @@ class Regression(Objective):
             # Measured from the training mean, so that a large mean does not cancel the variance away.
             return (targets - outputs[:, 1].double()) / unit
 
-        return {
+        def products(outputs: Tensor, targets: Tensor) -> Tensor:
+            # In deviations of the label, so that fourth powers stay within what a sum can hold.
+            miss, label = (each(outputs, targets) / outputs[:, 2] for each in (error, spread))
+            terms = torch.stack([torch.ones_like(miss), miss**2, miss.abs(), label, label**2], 1)
+            return (terms[:, :, None] * terms[:, None, :]).flatten(1)
+
+        sums: Sums = {
             "squared_error": Total(lambda *batch: error(*batch) ** 2, bound=bound, share=4.0),
             "absolute_error": Total(lambda *batch: error(*batch).abs(), bound=bound),
             "label": Total(spread, bound=bound, share=0.5),
             "squared_label": Total(lambda *batch: spread(*batch) ** 2, bound=bound, share=2.0),
             "loss": Total(self.loss, bound=_LOSS_BOUND if private else None, share=0.5),
         }
+        return sums if private else sums | {"products": Total(products, size=25)}
 
     def summarize(self, totals: Totals) -> dict[str, float]:
         unit = self._unit(any(totals.noise.values()))
@@ -83,6 +92,37 @@ class Regression(Objective):
         if variance > 1e-9 * abs(mean["squared_label"]):
             scores["r2"] = 1 - squared_error / variance
         return scores | {"loss": max(mean["loss"], 0.0)}
+
+    def intervals(self, totals: Totals) -> dict[str, Interval]:
+        scores = self.summarize(totals)
+        if "products" not in totals.sums:
+            return self._bounded_intervals(totals, scores)
+        if totals.rows < 2 or not scores["rmse"]:
+            return {}
+        moments = totals.sums["products"].reshape(5, 5) / totals.rows
+        _, squared, absolute, label, label_squared = moments[0]
+        covariance = (moments - moments[0].outer(moments[0]))[1:, 1:] / (totals.rows - 1)
+
+        def relative(*slopes: Tensor | float) -> float:
+            """The delta method, given the slopes of a score's logarithm in those four means."""
+            gradient = moments.new_tensor([float(slope) for slope in slopes])
+            return float((gradient @ covariance @ gradient).clamp(min=0).sqrt())
+
+        found = {
+            "rmse": around_positive(scores["rmse"], relative(0.5 / squared, 0, 0, 0)),
+            "mae": around_positive(scores["mae"], relative(0, 1 / absolute, 0, 0)),
+            "loss": around_positive(scores["loss"], relative(1 / squared, 0, 0, 0)),
+        }
+        if "r2" in scores:
+            variance = label_squared - label**2
+            low, high = around_positive(1 - scores["r2"], relative(1 / squared, 0, 2 * label / variance, -1 / variance))
+            found["r2"] = (1 - high, 1 - low)
+        return found
+
+    def effects(self, weights: Tensor, state: Tensors) -> Effects:
+        weights = weights * state["head.scale"]
+        weights[:, -1] += state["head.mean"]
+        return Effects(weights, None, f"Coefficients are changes in {self.label}, in its units and each column's own.")
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"prediction": outputs[:, 0].tolist()}
@@ -94,6 +134,21 @@ class Regression(Objective):
         # curvature of their number; a fresh MLP passes on about a tenth of that, and adds as much of its width.
         curvature = max(columns, *hidden) / 8 if hidden else columns + 1
         return {"lr": min(0.1, float(f"{1 / curvature:.2g}"))}
+
+    def _bounded_intervals(self, totals: Totals, scores: dict[str, float]) -> dict[str, Interval]:
+        """Under DP there are no sums of higher powers, so variances are taken as the largest that the caps allow."""
+        unit, rows = self._unit(True), totals.rows
+        low, high = around_bounded((scores["rmse"] / unit) ** 2, 1.0, rows)
+        found = {
+            "rmse": (unit * math.sqrt(low), unit * math.sqrt(high)),
+            "mae": around_bounded(scores["mae"], unit, rows),
+            "loss": around_bounded(scores["loss"], _LOSS_BOUND, rows),
+        }
+        if "r2" in scores:
+            variance = float(totals.sums["squared_label"] / rows - (totals.sums["label"] / rows) ** 2)
+            least, most = around_bounded(variance, 1.0, rows)
+            found["r2"] = (1 - high / max(least, 1e-12), 1 - low / most)
+        return found
 
     def _moments(self) -> Moments:
         return Moments("label", [self.column], lambda _, targets: targets[:, None])

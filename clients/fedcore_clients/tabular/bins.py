@@ -1,0 +1,89 @@
+"""How Table 1 divides a column's values. The bins follow from the job alone, so that clients' counts add."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from fedcore_clients.tables import Column, spell
+
+MOST = 10
+_MOST_PRIVATE = 6
+_LEADING = (1, 1.2, 1.4, 1.6, 1.8, 2, 3, 4, 5, 6, 7, 8, 9)
+_SIZES = [float(f"{digits}e{power}") for power in range(-4, 10) for digits in _LEADING]
+_ANY_SCALE = (*(-size for size in reversed(_SIZES)), 0.0, *_SIZES)
+
+
+@dataclass(frozen=True)
+class Bins:
+    """A bin for each category, or between each two edges; and a last one for missing cells."""
+
+    column: Column
+    edges: tuple[float, ...]
+    """A number's bins begin at one edge and stop short of the next, but the last includes its end."""
+
+    @classmethod
+    def of(cls, column: Column, private: bool) -> "Bins":
+        if column.values is not None:
+            return cls(column, ())
+        if column.range is None:
+            return cls(column, (-math.inf, *_ANY_SCALE, math.inf))
+        return cls(column, _round_edges(*column.range, _MOST_PRIVATE if private else MOST))
+
+    @property
+    def size(self) -> int:
+        return len(self.edges) or len(self.column.values or ()) + 1
+
+    def place(self, cells: Tensor) -> Tensor:
+        # Cells are float32, so an edge must be rounded likewise for 0.7 to fall in the bin that begins at 0.7.
+        found = (
+            torch.bucketize(cells.contiguous(), cells.new_tensor(self.edges[1:-1]), right=True) if self.edges else cells
+        )
+        return torch.where(cells.isnan(), self.size - 1, found).long().clamp(0, self.size - 1)
+
+    def names(self) -> list[str]:
+        if self.column.values is not None:
+            return [spell(value) for value in self.column.values]
+        return [_span(low, high, high == self.edges[-1]) for low, high in pairwise(self.edges)]
+
+    def merged(self, counts: Tensor, least: int) -> tuple["Bins", Tensor]:
+        """For a number with no range: a few bins of similar counts, whose open ends hide the extreme values.
+
+        `counts` has a row for each group.
+        """
+        if not self.edges or self.column.range:
+            return self, counts
+        rows = counts[:, :-1].sum(0).tolist()
+        wanted, left, size, cuts = max(sum(rows) / MOST, least, 1), sum(rows), 0, [0]
+        for place, count in enumerate(rows):
+            if count and size >= wanted and left >= max(least, 1):
+                cuts, size = [*cuts, place], 0
+            size, left = size + count, left - count
+        cuts.append(len(rows))
+        parts = [counts[:, start:end].sum(1) for start, end in pairwise(cuts)]
+        return Bins(self.column, tuple(self.edges[cut] for cut in cuts)), torch.stack([*parts, counts[:, -1]], 1)
+
+    def counts_values(self, counts: Tensor) -> bool:
+        """Whether each bin in use is so narrow that it counts one whole number. The last may count two."""
+        spans = zip(pairwise(self.edges), counts[:-1].tolist(), strict=True)
+        return all(high - low <= 1 for (low, high), count in spans if count)
+
+
+def _round_edges(low: float, high: float, most: int) -> tuple[float, ...]:
+    power = math.floor(math.log10((high - low) / most))
+    for digit in (1, 2, 5, 10, 20):
+        step = digit * 10.0**power
+        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        if last - first <= most:
+            break
+    return low, *(float(f"{multiple * digit}e{power}") for multiple in range(first + 1, last)), high
+
+
+def _span(low: float, high: float, closed: bool) -> str:
+    if math.isinf(low):
+        return "any" if math.isinf(high) else f"under {high:.10g}"
+    if math.isinf(high):
+        return f"{low:.10g} and over"
+    return f"{low:.10g} to {'' if closed else '<'}{high:.10g}"

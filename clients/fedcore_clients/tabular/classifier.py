@@ -1,0 +1,73 @@
+"""What binary and multiclass labels share: class weights."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.api import Histogram, Tensors, Totals
+from fedcore_clients.tabular.objective import Objective, Sums
+
+_HEAVIEST = 10.0
+"""A row that weighs more than this could throw SGD off."""
+
+
+class ClassWeights(nn.Module):
+    """Gives each row's logits and then the classes' weights, since a loss sees only outputs."""
+
+    weights: Tensor
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("weights", torch.ones(classes))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return torch.cat([logits, self.weights.expand(*logits.shape[:-1], -1)], -1)
+
+
+@dataclass(frozen=True)
+class Classifier(Objective):
+    weights: Literal["balanced"] | tuple[float, ...] | None = None
+
+    def head(self) -> nn.Module:
+        return ClassWeights(self._class_count()) if self.weights else nn.Identity()
+
+    def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        loss = self.loss(outputs, targets)
+        return loss * outputs[:, self.width() :].gather(1, targets[:, None])[:, 0] if self.weights else loss
+
+    def statistics(self, private: bool) -> Sums:
+        if self.weights is None or (private and self.weights != "balanced"):
+            return {}
+        return {"classes": Histogram(lambda _, targets: targets, size=self._class_count(), share=0.5)}
+
+    def prepare(self, totals: Totals) -> Tensors:
+        if self.weights is None:
+            return {}
+        counts = totals.sums.get("classes", torch.ones(self._class_count(), dtype=torch.float64))
+        # A count within its noise may be luck, and would give a wild weight.
+        least = max(totals.noise.get("classes", 0.0), 0.5)
+        weights = 1 / counts.clamp(min=least) if self.weights == "balanced" else counts.new_tensor(self.weights)
+        if any(totals.noise.values()):
+            # Clipping would take back whatever a weight above 1 adds to a gradient.
+            return {"weights": (weights / weights.max()).float()}
+        # A class that no client has must not set the scale of the others.
+        scale = max(float((weights * counts).sum() / counts.sum()), float(weights[counts > 0].max()) / _HEAVIEST)
+        return {"weights": (weights / scale).float()}
+
+    def caveat(self) -> str:
+        if self.weights is None:
+            return ""
+        return (
+            "The model was trained with class weights, which multiply each class's odds by its weight: its "
+            "probabilities overstate the heavier classes, and are not risks."
+        )
+
+    def _check_weights(self, classes: int | None) -> None:
+        if isinstance(self.weights, tuple) and len(self.weights) != classes:
+            cure = f"Give {classes}, in the classes' order." if classes else "List the classes in [app.columns]."
+            raise ValueError(f"app.class_weights needs one weight for each class, and has {len(self.weights)}. {cure}")
+
+    def _class_count(self) -> int:
+        return max(self.width(), 2)

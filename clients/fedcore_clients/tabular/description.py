@@ -1,0 +1,108 @@
+"""The sums behind Table 1, and each column's figures as read from them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fedcore.api import Histogram, Total, Totals
+from fedcore_clients.tables import Column
+from fedcore_clients.tabular.bins import Bins
+from fedcore_clients.tabular.objective import Sums
+
+_MOST_GROUPS = 6
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One column. Each tensor has a row for each outcome class, or just one if the rows are not grouped."""
+
+    name: str
+    bins: Bins
+    counts: Tensor
+    noise: float
+    """The deviation of the noise in each count."""
+    sums: Tensor | None
+    """For a number: the sums of its values and squares and, without DP, how many values are not whole."""
+
+
+class Description:
+    """The label comes first among the columns, and then the other outcomes and the features."""
+
+    def __init__(self, outcomes: Mapping[str, Column], features: Mapping[str, Column], private: bool) -> None:
+        columns = {**outcomes, **features}
+        self._names, self._private = list(columns), private
+        self._bins = [Bins.of(column, private) for column in columns.values()]
+        self._numbers = [index for index, column in enumerate(columns.values()) if column.values is None]
+        classes = len(self._bins[0].column.values or ())
+        self._groups = classes if 1 < classes <= _MOST_GROUPS and not private else 1
+
+    def sums(self) -> Sums:
+        label, *others = self._bins
+        *starts, width = accumulate((bins.size for bins in others), initial=0)
+
+        def places(inputs: Tensor, targets: Tensor) -> Tensor:
+            cells = _cells(inputs, targets)[:, 1:].unbind(1)
+            found = torch.stack([bins.place(column) for bins, column in zip(others, cells, strict=True)], 1)
+            return found + torch.tensor(starts) + width * self._group(targets)[:, None]
+
+        # The label is never missing. It has a sum to itself, since under DP its total is also the count of rows.
+        sums: Sums = {
+            "label": Histogram(lambda *batch: label.place(_cells(*batch)[:, 0]), size=label.size - 1, share=2.0),
+            "columns": Histogram(places, size=self._groups * width, picks=len(others), share=len(others)),
+        }
+        if not (count := len(self._numbers)):
+            return sums
+        if not self._private:
+            return sums | {"powers": Total(self._powers, size=self._groups * count * 3)}
+        # Centring the squares on their range halves the noise that they need.
+        return sums | {
+            "values": Total(
+                lambda *batch: self._scaled(*batch).nan_to_num(0.0), size=count, bound=math.sqrt(count), share=count
+            ),
+            "squares": Total(
+                lambda *batch: (self._scaled(*batch) ** 2 - 0.5).nan_to_num(0.0),
+                size=count,
+                bound=math.sqrt(count) / 2,
+                share=count,
+            ),
+        }
+
+    def profiles(self, totals: Totals) -> list[Profile]:
+        label = torch.cat([totals.sums["label"], torch.zeros(1)])
+        counts = [label.diag()[:-1] if self._groups > 1 else label[None]]
+        counts += totals.sums["columns"].reshape(self._groups, -1).split([bins.size for bins in self._bins[1:]], 1)
+        sums = {}
+        if self._numbers and self._private:
+            pairs = torch.stack([totals.sums["values"], totals.sums["squares"]], 1)
+            sums = dict(zip(self._numbers, pairs[:, None], strict=True))
+        elif self._numbers:
+            sums = dict(zip(self._numbers, totals.sums["powers"].reshape(self._groups, -1, 3).unbind(1), strict=True))
+        return [
+            Profile(
+                name, self._bins[index], counts[index], totals.noise["columns" if index else "label"], sums.get(index)
+            )
+            for index, name in enumerate(self._names)
+        ]
+
+    def _group(self, targets: Tensor) -> Tensor:
+        return targets.reshape(len(targets), -1)[:, 0].long().clamp(0, self._groups - 1)
+
+    def _powers(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        values = _cells(inputs, targets)[:, self._numbers].double().nan_to_num(0.0)
+        powers = torch.stack([values, values**2, (values != values.round()).double()], 2).flatten(1)
+        chosen = self._group(targets)[:, None] == torch.arange(self._groups)
+        return (chosen[:, :, None] * powers[:, None]).flatten(1)
+
+    def _scaled(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The numbers, with each declared range as −1 to 1."""
+        ranges = [self._bins[index].column.range for index in self._numbers]
+        low, high = torch.tensor(ranges, dtype=torch.float64).unbind(1)
+        return ((2 * _cells(inputs, targets)[:, self._numbers].double() - low - high) / (high - low)).clamp(-1, 1)
+
+
+def _cells(inputs: Tensor, targets: Tensor) -> Tensor:
+    return torch.cat([targets.reshape(len(targets), -1).to(inputs.dtype), inputs], 1)

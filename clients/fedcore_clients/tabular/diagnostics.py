@@ -1,0 +1,146 @@
+"""A binary model's curves and tables, from each class's histogram of the logit."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fedcore.api import Curve, Table
+from fedcore_clients.tabular.ranking import average_precision, average_precision_interval, plausible, smaller_class
+from fedcore_clients.tabular.uncertainty import Interval, Statistic, blur, widened, wilson
+
+_POINTS = 100
+_GROUPS, _LEAST_GROUP = 10, 10
+_CLEAR = 3.0
+"""A count is drawn from only if it is this many times its noise."""
+
+# Among the true negatives, false positives, false negatives and true positives: the right ones, and the wrong ones.
+_RATES = {
+    "Sensitivity (recall)": ([3], [2]),
+    "Specificity": ([0], [1]),
+    "Precision (positive predictive value)": ([3], [1]),
+    "Negative predictive value": ([0], [2]),
+    "Prevalence": ([2, 3], [0, 1]),
+}
+
+
+def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str) -> list[Curve]:
+    """None if a class is absent, or lost in the noise. `caveat` concerns calibration."""
+    if smaller_class(counts) < max(0.5, _class_noise(counts, noise)):
+        return []
+    negatives, positives = plausible(counts).chunk(2)
+    wrong, right = (torch.cat([each.new_zeros(1), each.flip(0).cumsum(0)]) for each in (negatives, positives))
+    fallout, recall = wrong / wrong[-1], right / right[-1]
+    kept = _spaced(fallout + recall)
+    noisy = ""
+    if noise:
+        noisy = (
+            f"From {len(negatives)} bins for each class, each with DP noise of about ±{noise:.0f} rows, adjusted so "
+            f"that none is negative. There are about {right[-1]:,.0f} positives and {wrong[-1]:,.0f} negatives."
+        )
+    flagged = wrong + right
+    clear = kept[flagged[kept] > _CLEAR * noise * (2 * kept).sqrt()]
+    predicted, observed = _calibration(negatives, positives, edges, noise)
+    method = "Each point is a group of rows with similar predictions."
+    if noise:
+        method += " A prediction is taken as the middle of its bin, and bins are merged until they outweigh the noise."
+    drawn = [
+        Curve(
+            title="ROC curve",
+            x_label="1 − specificity",
+            y_label="Sensitivity",
+            x=fallout[kept].tolist(),
+            y=recall[kept].tolist(),
+            diagonal=True,
+            note=noisy,
+        ),
+        Curve(
+            title="Precision and recall",
+            x_label="Recall",
+            y_label="Precision",
+            x=recall[clear].tolist(),
+            y=(right / flagged)[clear].tolist(),
+            note=f"Chance gives a precision of {right[-1] / flagged[-1]:.3g}. {noisy}".strip(),
+        ),
+        Curve(
+            title="Calibration",
+            x_label="Predicted probability",
+            y_label="Observed share",
+            x=predicted,
+            y=observed,
+            diagonal=True,
+            note=" ".join(filter(None, [method, noisy, caveat])),
+        ),
+    ]
+    return [curve for curve in drawn if curve.x]
+
+
+def measures(counts: Tensor, noise: float, brier: tuple[float, Interval]) -> Table:
+    rows: list[Sequence[str | float | None]] = []
+
+    def add(name: str, statistic: Statistic, interval: Interval) -> None:
+        score = float(statistic(counts))
+        rows.append([name, score, *widened(score, interval, blur(statistic, counts, noise))])
+
+    clean = plausible(counts)
+    cells = clean.reshape(4, -1).sum(1)
+    for name, (right, wrong) in _RATES.items():
+        among = float(cells[right + wrong].sum())
+        if among < max(0.5, _class_noise(counts, noise)):
+            rows.append([name, None, None, None])
+        else:
+            add(name, partial(_rate, right, wrong), wilson(float(_rate(right, wrong, counts)), among))
+    if smaller_class(counts) >= max(0.5, _class_noise(counts, noise)):
+        interval = average_precision_interval(float(average_precision(clean, bool(noise))), clean, bool(noise))
+        add("Average precision", lambda draw: average_precision(plausible(draw), bool(noise)), interval)
+    rows.append(["Brier score", brier[0], *brier[1]])
+    note = "A row is predicted positive if its probability is over 0.5. A measure with no rows to count is left empty."
+    if noise:
+        note += " So is one whose rows are lost in the DP noise. The intervals include that noise."
+        note += " Average precision comes from a few wide bins, and tends to be too low."
+    return Table(title="Performance", columns=["Measure", "Score", "95% from", "to"], rows=rows, note=note)
+
+
+def confusion(cells: Tensor, classes: Sequence[str], noise: float, rule: str) -> Table:
+    """`cells` has a row for each true class, and `noise` is that of one cell."""
+    counts = cells.round().clamp(min=0).long().tolist()
+    return Table(
+        title="Confusion table",
+        columns=["Actual", *(f"Predicted {name}" for name in classes)],
+        rows=[[name, *row] for name, row in zip(classes, counts, strict=True)],
+        note=rule + (f" Each count has DP noise of about ±{noise:.0f}." if noise else ""),
+    )
+
+
+def _class_noise(counts: Tensor, noise: float) -> float:
+    return noise * math.sqrt(len(counts) / 2)
+
+
+def _rate(right: list[int], wrong: list[int], counts: Tensor) -> Tensor:
+    cells = counts.reshape(4, -1).sum(1).clamp(min=0)
+    return cells[right].sum() / cells[right + wrong].sum()
+
+
+def _spaced(length: Tensor) -> Tensor:
+    """At most `_POINTS` places, evenly spread along a curve. `length` rises from 0 to 2."""
+    return torch.searchsorted(length, torch.linspace(0, 2, _POINTS, dtype=length.dtype)).unique()
+
+
+def _calibration(negatives: Tensor, positives: Tensor, edges: Tensor, noise: float) -> tuple[list[float], list[float]]:
+    ends = torch.cat([edges.new_zeros(1), edges.sigmoid(), edges.new_ones(1)])
+    rows = negatives + positives
+    bins = torch.stack([rows, rows * (ends[1:] + ends[:-1]) / 2, positives], 1)
+    least = max(float(rows.sum()) / _GROUPS * (not noise), _LEAST_GROUP)
+    groups, start, size = [], 0, 0.0
+    for end, count in enumerate(rows.tolist(), 1):
+        size += count
+        if size >= max(least, 2 * _CLEAR * noise * math.sqrt(end - start)):
+            groups.append(bins[start:end].sum(0))
+            start, size = end, 0.0
+    if groups and size >= least / 2 and not noise:
+        groups.append(bins[start:].sum(0))
+    elif groups:
+        groups[-1] += bins[start:].sum(0)
+    return [float(group[1] / group[0]) for group in groups], [float(group[2] / group[0]) for group in groups]

@@ -1,0 +1,30 @@
+"""Which of a table's counts to hide, so that neither they nor the totals show a small one."""
+
+from collections.abc import Sequence
+
+
+def is_small(count: float, min_cell: int) -> bool:
+    return 0 < count < min_cell
+
+
+def hidden(counts: Sequence[Sequence[int]], min_cell: int, already: Sequence[int] = ()) -> set[int]:
+    """The bins to hide in every group. `counts` has a row for each group, and each group's total is shown.
+
+    A lone hidden count is the total less the rest. So two bins or more are hidden, and in each group they add up to 0,
+    or to at least `min_cell`. Zeros are shown, so the sum must also be more than one for each bin.
+    The last bin counts missing cells, and is the last resort.
+    """
+    totals = [sum(column) for column in zip(*counts, strict=True)]
+    chosen = {*already, *(place for group in counts for place, count in enumerate(group) if is_small(count, min_cell))}
+    while chosen:
+        sums = [sum(group[place] for place in chosen) for group in counts]
+        short = [group for group, total in zip(counts, sums, strict=True) if is_small(total, min_cell)]
+        if not short and len(chosen) > 1 and sum(sums) > len(chosen):
+            break
+        spare = [place for place, count in enumerate(short[0] if short else totals) if count and place not in chosen]
+        if not spare:
+            break
+        # By place, and not by size: knowing that the smallest was taken could pin it, and so the small count too.
+        spare = [place for place in spare if place < len(totals) - 1] or spare
+        chosen.add(min(spare, key=lambda place: min(abs(place - other) for other in chosen)))
+    return chosen

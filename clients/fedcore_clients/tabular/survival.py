@@ -1,0 +1,206 @@
+"""Time to an event, by proportional hazards that are constant within intervals (a piecewise exponential model).
+
+Unlike Cox's partial likelihood, its loss concerns one row at a time, so it holds under DP and adds across clients.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals
+from fedcore_clients.tables import Column, ColumnReader
+from fedcore_clients.tables.spelling import count_of
+from fedcore_clients.tabular.binary import Binary
+from fedcore_clients.tabular.coefficients import Effects
+from fedcore_clients.tabular.concordance import concordance, pairs
+from fedcore_clients.tabular.objective import Objective, Sums, entry
+from fedcore_clients.tabular.ranking import fine_edges
+from fedcore_clients.tabular.timeline import INTERVALS, Timeline, elapsed
+from fedcore_clients.tabular.uncertainty import (
+    Interval,
+    Z,
+    around_share,
+    mean_and_error,
+    mean_sums,
+    standard_error,
+    unit_interval,
+)
+
+_TIME_BINS, _RISK_BINS, _RISK_REACH = 16 * INTERVALS, 128, 12.0
+_PRIVATE_EDGES = (-1.2, -0.5, 0.0, 0.5, 1.2)
+_STEEPEST = 2.0
+"""Past this logarithm, a row's cumulative hazard counts linearly. A right model puts one row in 1,600 there."""
+
+
+class Hazards(nn.Module):
+    """Gives each row's risk score, the baseline's log hazard over each interval, and the intervals' ends."""
+
+    ends: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("ends", torch.arange(1.0, INTERVALS + 1))
+        # A layer, and not a bare parameter, so that it has a gradient for each example.
+        self.baseline = nn.Linear(1, INTERVALS, bias=False)
+        nn.init.constant_(self.baseline.weight, -math.log(INTERVALS))
+
+    def forward(self, risk: Tensor) -> Tensor:
+        baseline = self.baseline(torch.ones_like(risk))
+        return torch.cat([risk, baseline, self.ends.expand_as(baseline)], -1)
+
+
+@dataclass(frozen=True)
+class Survival(Objective):
+    """A target is (event, time)."""
+
+    time: str
+    time_column: Column
+
+    def check(self) -> None:
+        values, time = self.column.values, self.time_column
+        if self.column.min is not None or self.column.max is not None or (values and len(values) != 2):
+            example = entry(self.label, 'values = ["CENSORED", "EVENT"]')
+            raise ValueError(f"a survival label says whether the event happened, the event last. Write {example}.")
+        if time.values is not None or (time.min or 0) < 0 or (time.max is not None and time.max <= 0):
+            raise ValueError(f"a survival time is a number from 0 up. Write {self._example()}.")
+
+    def outcomes(self) -> dict[str, Column]:
+        return {self.label: self.column, self.time: self.time_column}
+
+    def described(self) -> dict[str, Column]:
+        least = self.time_column.min or 0.0
+        return self._event().described() | {self.time: self.time_column.model_copy(update={"min": least})}
+
+    def width(self) -> int:
+        return 1
+
+    def head(self) -> nn.Module:
+        return Hazards()
+
+    def targets(self, reader: ColumnReader) -> Tensor:
+        events, table = self._event().targets(reader).float(), reader.table
+        times = reader.read({self.time: self.time_column.model_copy(update={"max": None})})[self.time]
+        if len(early := np.flatnonzero(times < 0)):
+            problem = f"the time is negative, in {count_of(len(early), 'row')} from here on."
+            cure = 'Correct the cell, or add it to the column\'s `missing` if it means "unknown".'
+            table.findings.problem(problem, cure, int(table.lines[early[0]]), self.time)
+        longest = self.time_column.max or math.inf
+        # An event after the longest time had not happened by then.
+        if len(late := np.flatnonzero(times > longest)):
+            first = f"first: line {table.lines[late[0]]}"
+            table.findings.note(
+                f"{count_of(len(late), 'time')} above {longest:g}, and censored there ({first}).", self.time
+            )
+            events[late], times[late] = 0.0, longest
+        return torch.stack([events, torch.from_numpy(times).float() + 0.0], 1)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        risk, baseline, ends = outputs.split([1, INTERVALS, INTERVALS], 1)
+        events, times = targets.unbind(1)
+        passed = elapsed(times, ends.detach())
+        built_up = risk[:, 0] + (passed * baseline.exp()).sum(1).clamp(min=1e-30).log()
+        # The exponential's gradient has no bound, so one unlikely row could throw SGD off.
+        cumulative = built_up.clamp(max=_STEEPEST).exp() * (1 + (built_up - _STEEPEST).relu())
+        interval = (times[:, None] > ends[:, :-1]).sum(1, keepdim=True)
+        loss: Tensor = cumulative - events * (risk + baseline.gather(1, interval))[:, 0]
+        return loss
+
+    def statistics(self, private: bool) -> Sums:
+        return {"times": self._timeline(private).histogram()}
+
+    def prepare(self, totals: Totals) -> Tensors:
+        noise = totals.noise["times"]
+        return self._timeline(noise > 0).fit(totals.sums["times"], noise)
+
+    def metrics(self, private: bool) -> Sums:
+        times, edges = _grid(private)
+
+        def cell(outputs: Tensor, targets: Tensor) -> Tensor:
+            progress = elapsed(targets[:, 1].double(), outputs[:, -INTERVALS:].double()).mean(1)
+            time = (progress * (times - 1)).floor().nan_to_num(0.0).long()
+            risk = torch.bucketize(outputs[:, 0].double().contiguous(), edges)
+            return ((targets[:, 0] > 0.5) * times + time) * (len(edges) + 1) + risk
+
+        sums: Sums = {"order": Histogram(cell, size=2 * times * (len(edges) + 1))}
+        return sums if private else sums | mean_sums("loss", self.loss, None)
+
+    def summarize(self, totals: Totals) -> dict[str, float]:
+        noise = totals.noise["order"]
+        index = concordance(_cells(totals), noise > 0, noise)
+        scores = {} if index is None else {"c_index": unit_interval(float(index))}
+        return scores if noise else scores | {"loss": float(totals.sums["loss"]) / totals.rows}
+
+    def intervals(self, totals: Totals) -> dict[str, Interval]:
+        counts, private, intervals = _cells(totals), totals.noise["order"] > 0, {}
+        if (index := self.summarize(totals).get("c_index")) is not None:
+            error = standard_error(lambda weights: torch.div(*pairs(weights, private)), counts)
+            intervals["c_index"] = around_share(index, error, float(counts[1].sum()))
+        if not private:
+            mean, error = mean_and_error(totals, "loss")
+            intervals["loss"] = (mean - Z * error, mean + Z * error)
+        return intervals
+
+    def exhibits(self, state: Tensors, totals: Totals | None) -> list[Curve | Table]:
+        ends, hazards = state["head.ends"].double(), state["head.baseline.weight"].double().exp()[:, 0]
+        knots = torch.cat([ends.new_zeros(1), ends])
+        times = torch.cat(
+            [torch.lerp(knots[:-1, None], knots[1:, None], torch.arange(8).double() / 8).ravel(), ends[-1:]]
+        )
+        curve = Curve(
+            title="Baseline survival",
+            x_label=self.time,
+            y_label="Share without the event",
+            x=times.tolist(),
+            y=(-elapsed(times, ends[None]) @ hazards).exp().tolist(),
+            note="The model's curve for a risk score of 0. For another score, raise it to the power exp(score).",
+        )
+        if totals is None:
+            return [curve]
+        censored, events = _cells(totals).sum((1, 2)).round().clamp(min=0).long().tolist()
+        noise = totals.noise["order"] * math.sqrt(len(totals.sums["order"]) / 2)
+        note = f"Each count has DP noise of about ±{noise:.0f}." if noise else ""
+        rows: list[list[str | float]] = [["Event", events], ["Censored", censored]]
+        return [curve, Table(title="Outcomes scored", columns=["Outcome", "Rows"], rows=rows, note=note)]
+
+    def effects(self, weights: Tensor, state: Tensors) -> Effects:
+        return Effects(
+            weights, "Hazard ratio", "Coefficients are changes in the log hazard, in each column's own units."
+        )
+
+    def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
+        return {"prediction": outputs[:, 0].tolist()}
+
+    def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]:
+        return {"lr": 0.1 if private else 0.05}
+
+    def _event(self) -> Binary:
+        return Binary(self.label, self.column)
+
+    def _timeline(self, private: bool) -> Timeline:
+        if not private:
+            return Timeline.fine()
+        if self.time_column.max is None:
+            raise InputError(
+                f'app.columns: with [privacy] the time "{self.time}" needs a range, since it cannot be read from the '
+                f"data.\nAdd it under [app.columns]: {self._example()}"
+            )
+        return Timeline.coarse(self.time_column.max)
+
+    def _example(self) -> str:
+        return entry(self.time, "min = 0, max = LONGEST")
+
+
+def _grid(private: bool) -> tuple[int, Tensor]:
+    """How many bins of time there are, the last for what outlasts the intervals; and the edges of the bins of risk."""
+    if private:
+        return INTERVALS + 1, torch.tensor(_PRIVATE_EDGES, dtype=torch.float64)
+    return _TIME_BINS + 1, fine_edges(_RISK_BINS, _RISK_REACH)
+
+
+def _cells(totals: Totals) -> Tensor:
+    return totals.sums["order"].reshape(2, _grid(totals.noise["order"] > 0)[0], -1)
