@@ -29,6 +29,7 @@ class Comparison:
             ("Not completed", lambda run: run.summary.status != "completed", "Only the rounds done are shown.", True),
             ("Not private", lambda run: run.summary.not_private, "The noise was seeded, so it can be removed.", True),
             ("Simulated", lambda run: run.summary.simulated, "One computer held every client's data.", False),
+            ("Scored with noise", lambda run: run.summary.metrics_noise, "It can flatter a model, or wrong it.", False),
             ("A client's copy", lambda run: run.is_copy, "The figures are the server's word.", False),
         ]
         found = [
@@ -37,8 +38,9 @@ class Comparison:
             if (keys := [key for key, run in self.runs.items() if applies(run)])
         ]
         splitting = [key for key in self._differing() if key.startswith(_CHOOSE_THE_TEST_ROWS)]
-        if self._metrics and set(splitting) - set(_LEAVE_THE_TEST_ROWS):
-            text = "Their data, task or seed differs, so a gap between scores need not be a gap between models."
+        counts = {run.summary.test_rows for run in self.runs.values() if not run.summary.privacy} - {0}
+        if self._metrics and (len(counts) > 1 or set(splitting) - set(_LEAVE_THE_TEST_ROWS)):
+            text = "Their data, clients, task or seed differ, so a gap in scores need not be a gap between models."
             found.append(Caution("These runs may be scored on different rows.", text))
         return found + [Caution(f"Run {key}:", gap, True) for key, run in self.runs.items() for gap in run.gaps]
 
@@ -100,7 +102,8 @@ class Comparison:
         for title, y_label, points in drawn:
             lines = [Line(self._labels[key], points(run), style) for style, (key, run) in enumerate(self.runs.items())]
             if any(len(line.points) > 1 for line in lines):
-                charts.append(Chart(title, "Round", y_label, [line for line in lines if line.points], by_round=True))
+                shown = [line for line in lines if line.points]
+                charts.append(Chart(title, "Round", y_label, shown, by_round=True, from_zero=points is _spending))
         return charts
 
     def options(self) -> Grid | None:

@@ -35,30 +35,35 @@ _STYLE: dict[Any, Any] = {key: value for key, value in matplotlib.rcParamsDefaul
     "xtick.bottom": False,
     "ytick.left": False,
 }
+# In points.
+_WIDE, _NARROW, _HEIGHT, _LEFT, _RIGHT = 302, 204, 187, 32, 10
 _MOST_MARKERS = 20
 _LARGEST = 1e100
 
 
 class Easel:
-    """Draws one page's charts. They share a figure, since making one takes longer than drawing on it."""
+    """Draws one page's charts. Those of one size share a figure, since making one takes longer than drawing on it."""
 
     def __init__(self) -> None:
         self._serial = itertools.count(1)
-        self._axes: Axes | None = None
+        self._canvases: dict[bool, FigureCanvasSVG] = {}
 
-    def draw(self, chart: Chart) -> Markup:
+    def draw(self, chart: Chart, narrow: bool) -> Markup:
         """The attributes and contents of an <svg> element."""
-        buffer = io.StringIO()
+        buffer, width = io.StringIO(), _NARROW if narrow else _WIDE
         with matplotlib.rc_context(_STYLE):
-            self._axes = self._axes or Figure(figsize=(4.2, 2.6), frameon=False).add_axes((0.115, 0.09, 0.85, 0.85))
-            _plot(self._axes, chart)
-            FigureCanvasSVG(self._axes.get_figure(root=True)).print_svg(buffer)  # type: ignore[no-untyped-call]
+            if narrow not in self._canvases:
+                figure = Figure(figsize=(width / 72, _HEIGHT / 72), frameon=False)
+                figure.add_axes((_LEFT / width, 0.09, 1 - (_LEFT + _RIGHT) / width, 0.85))
+                self._canvases[narrow] = FigureCanvasSVG(figure)
+            _plot(self._canvases[narrow].figure.axes[0], chart)
+            self._canvases[narrow].print_svg(buffer)  # type: ignore[no-untyped-call]
         svg = buffer.getvalue()
         body = svg[svg.index('<g id="figure_1">') : svg.rindex("</svg>")]
         # Ids must be unique on the page, and the page's font is already there.
         body = re.sub(r'(?<=<g) id="[^"]*"|font-family: [^;"]*;? ?', "", body)
         body = re.sub(r'(id="|href="#|url\(#)', rf"\g<1>c{next(self._serial)}", body)
-        return Markup('viewBox="0 0 302.4 187.2">' + re.sub(r"\s+", " ", body))
+        return Markup(f'viewBox="0 0 {width} {_HEIGHT}">' + re.sub(r"\s+", " ", body))
 
 
 def _plot(axes: Axes, chart: Chart) -> None:

@@ -15,6 +15,11 @@ class Grid:
     numeric: Sequence[bool]
     note: str = ""
 
+    @property
+    def slim(self) -> bool:
+        """Whether the page's full width would put a number too far from its name."""
+        return len(self.columns) <= 4 and all(sum(map(len, row)) < 70 for row in [self.columns, *self.rows])
+
 
 def grid(
     title: str, columns: Sequence[str], rows: Sequence[Sequence[str]], words: Sequence[int] = (0,), note: str = ""
@@ -26,6 +31,13 @@ def grid(
 
 
 def exhibit_grid(table: Table) -> Grid:
-    rows = [[cell if isinstance(cell, str) else number(cell) for cell in row] for row in table.rows]
-    numeric = [any(isinstance(row[place], int | float) for row in table.rows) for place in range(len(table.columns))]
-    return Grid(table.title, table.columns, rows, numeric, table.note)
+    columns = [[row[place] for row in table.rows] for place in range(len(table.columns))]
+    numeric = [any(isinstance(cell, int | float) for cell in column) for column in columns]
+    return Grid(table.title, table.columns, list(zip(*map(_written, columns), strict=True)), numeric, table.note)
+
+
+def _written(column: list[str | int | float | None]) -> list[str]:
+    """A column that the app has rounded keeps its decimals: more would claim a precision that it lacks."""
+    fractions = [cell for cell in column if isinstance(cell, float)]
+    places = next((places for places in range(3) if all(round(cell, places) == cell for cell in fractions)), None)
+    return [cell if isinstance(cell, str) else number(cell, places) for cell in column]

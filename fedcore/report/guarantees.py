@@ -19,7 +19,8 @@ _WEAK_EPSILON = 10
 
 def what_left(run: RunRecord) -> list[str]:
     releases = run.summary.disclosure.leaves or ["sums computed from its rows, which this run's summary does not list"]
-    return [*releases, "its name, its public keys, whether and when it took part, and a short code if it declined"]
+    besides = "its name, its public keys, whether and when it took part, and a short code if it declined"
+    return [f"{phrase[:1].upper()}{phrase[1:]}." for phrase in (*releases, besides)]
 
 
 def guaranteed(run: RunRecord) -> list[str]:

@@ -34,7 +34,7 @@ def meaning(name: str) -> str:
     return _METRICS.get(name, (name, ""))[1]
 
 
-def number(value: float | None) -> str:
+def number(value: float | None, places: int | None = None) -> str:
     if value is None:
         return ""
     if isinstance(value, int):
@@ -42,7 +42,8 @@ def number(value: float | None) -> str:
     elif value and not 0.001 <= abs(value) < 1e9:
         text = f"{value:.2g}"
     else:
-        text = f"{value:,.{3 if abs(value) < 10 else 2 if abs(value) < 100 else 1}f}"
+        usual = 4 if 0 < abs(value) < 0.01 else 3 if abs(value) < 10 else 2 if abs(value) < 100 else 1
+        text = f"{value:,.{usual if places is None else places}f}"
     return text.replace("-", "−")
 
 

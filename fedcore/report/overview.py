@@ -8,6 +8,9 @@ from fedcore.report.records import RunRecord
 TASKS = {"train": "Model training", "stats": "Descriptive statistics", "evaluate": "Model evaluation"}
 STATUSES = {"completed": "Completed", "failed": "Failed", "interrupted": "Interrupted", "running": "Unfinished"}
 
+_NOTABLE_NOISE = 0.02
+"""As a share of the score."""
+
 
 @dataclass(frozen=True)
 class Caution:
@@ -41,6 +44,10 @@ def cautions(run: RunRecord) -> list[Caution]:
             " What this report says of clients and the server is what the same job does when it is deployed."
         )
         found.append(Caution("This was a simulation.", text))
+    for name, score in list(summary.metrics.items())[:1]:
+        if (noise := summary.metrics_noise.get(name, 0.0)) > _NOTABLE_NOISE * abs(score):
+            text = f"Privacy noise alone may have moved {write.metric(name)} by up to about {write.number(2 * noise)}."
+            found.append(Caution("The scores are imprecise.", text))
     if summary.baselines and run.private:
         text = "They read the data directly. This report shows them, so it is not differentially private as a whole."
         found.append(Caution("The baselines are outside the privacy guarantee.", text))
@@ -56,8 +63,9 @@ def cautions(run: RunRecord) -> list[Caution]:
 def figures(run: RunRecord) -> list[Figure]:
     summary, found = run.summary, []
     for name, score in list(summary.metrics.items())[:1]:
-        details = [write.interval(summary.intervals.get(name)), "with noise" if summary.privacy else ""]
-        found.append(Figure(write.metric(name), write.number(score), ", ".join(filter(None, details))))
+        label = write.metric(name) + ", with noise" * bool(summary.privacy)
+        detail = f"95% interval {write.interval(summary.intervals[name])}" if name in summary.intervals else ""
+        found.append(Figure(label, write.number(score), detail))
     if summary.task == "stats" and summary.test_rows:
         found.append(Figure("Rows described", f"{summary.test_rows:,}", "with noise" * bool(summary.privacy)))
     took_part = write.count(summary.rounds, "round") if summary.task == "train" else f"{summary.test_clients} answered"

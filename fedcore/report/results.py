@@ -16,11 +16,10 @@ def scores(run: RunRecord) -> Grid | None:
         return None
     rows = [
         [
-            write.metric(name),
+            f"{write.metric(name)}\n{write.meaning(name)}".strip(),
             write.number(score),
             write.interval(summary.intervals.get(name)),
             f"±{write.number(summary.metrics_noise[name])}" if name in summary.metrics_noise else "",
-            write.meaning(name),
         ]
         for name, score in summary.metrics.items()
     ]
@@ -32,8 +31,8 @@ def scores(run: RunRecord) -> Grid | None:
         notes.append("The scores and the row count carry privacy noise; ± is about one standard deviation of it.")
     if summary.intervals:
         notes.append(f"Intervals allow for the sampling of these rows{' and for the noise' * bool(summary.privacy)}.")
-    columns = ["Measure", "Score", "95% interval", "Noise", "Meaning"]
-    return grid(f"Scores on {rows_scored(run)}", columns, rows, (0, 4), " ".join(notes))
+    columns = ["Measure", "Score", "95% interval", "Noise"]
+    return grid(f"Scores on {rows_scored(run)}", columns, rows, note=" ".join(notes))
 
 
 def baselines(run: RunRecord) -> list[Grid]:

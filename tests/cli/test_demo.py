@@ -15,3 +15,11 @@ def test_the_demo_shows_what_federating_gains_and_leaves_no_files(tmp_path, monk
     assert abs(wrong["federated"] - wrong["all data pooled"]) < 1.5
     # Always answering "benign" gets 37 wrong.
     assert wrong["federated, with DP at ε = 3"] < 20
+
+
+def test_the_demo_keeps_a_report_when_given_a_folder_and_never_overwrites_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedcore.cli.demo.ROUNDS", 1)
+    result = fedcore("demo", "--out", tmp_path / "demo")
+    assert result.status == 0 and str(tmp_path / "demo/report.html") in result.out
+    assert "Breast cancer demo" in (tmp_path / "demo/report.html").read_text(encoding="utf-8")
+    assert fedcore("demo", "--out", tmp_path / "demo").status == 2

@@ -26,6 +26,7 @@ def deploy_and_simulate(federation, path):
     assert (federation.folder / "run/model.safetensors").read_bytes() == model
     assert [federation.models(name) for name in job.simulation.files] == [[model]] * 4
     assert json.loads((federation.folder / "run/summary.json").read_text())["metrics"] == simulated.summary["metrics"]
+    assert "What left each client" in (federation.folder / "run/report.html").read_text(encoding="utf-8")
 
 
 def test_heart_on_four_clients_gives_the_simulations_very_bytes(federation):

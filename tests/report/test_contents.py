@@ -56,7 +56,14 @@ def test_a_private_run_gives_its_budget_and_what_lies_outside_it(private):
     page = Page(private)
     assert "ε = 2 and δ = 0.00001" in page.text and "more than 7.39 times as likely" in page.text
     assert "The baselines are outside the privacy guarantee" in page.text and "carries privacy noise" in page.text
+    assert "ε covers this run only" in page.text
     assert [page.row(name)[1] for name in ("The number of rows", "Changes to the model")] == ["3%", "97%"]
+
+
+@pytest.mark.parametrize(("noise", "warned"), [(0.08, True), (0.002, False)])
+def test_noise_that_is_large_beside_the_score_is_pointed_out(private, tmp_path, noise, warned):
+    run = copy(private, tmp_path / "run", metrics={"auroc": 0.9}, metrics_noise={"auroc": noise})
+    assert ("may have moved AUROC by up to about 0.160" in Page(write_report(run)).text) == warned
 
 
 def test_seeded_noise_is_not_called_private(tmp_path):
@@ -97,6 +104,15 @@ def test_a_flat_or_extreme_curve_is_drawn(plain, tmp_path, y):
     curve = {"kind": "curve", "title": "Odd", "x_label": "x", "y_label": "y", "x": [3, 3], "y": y}
     (run / "exhibits.json").write_text(json.dumps({"format": 1, "exhibits": [curve, curve | {"diagonal": True}]}))
     assert "Odd" in Page(write_report(run)).text
+
+
+def test_a_column_that_the_app_rounded_gains_no_decimals(stats, tmp_path):
+    run = copy(stats, tmp_path / "run")
+    rows = [["a", 1200, 43.5, 0.00523], ["b", "*", 4.0, -1 / 3]]
+    table = {"kind": "table", "title": "", "columns": ["Name", "Rows", "%", "Weight"], "rows": rows}
+    (run / "exhibits.json").write_text(json.dumps({"format": 1, "exhibits": [table]}))
+    page = Page(write_report(run))
+    assert (page.row("a"), page.row("b")) == (["1,200", "43.5", "0.0052"], ["*", "4.0", "−0.333"])
 
 
 @pytest.mark.parametrize(("spent", "shown"), [(0.9999999, "1"), (1.0, "1"), (1.001, "1.01"), (0.12341, "0.124")])
