@@ -108,12 +108,10 @@ def _flags(message: str) -> str:
     """`--set` for the options that a message names, with the values that it proposes."""
     tables = "|".join(Job.model_fields)
     option = rf"(?<![\w./\\\"])((?:{tables})(?:\.[a-z_]+)+)(?![\w/]|\.\w|[:,] (?:line|col|unknown|sheet))"
-    flags: dict[str, str] = {}
-    for key, value in re.findall(option + r'(?:(?: = | to one of )("[^"\n]*"|\w+))?', message):
-        if value or key not in flags:
-            assignment = f"{key}{'.NAME' * (key == 'app.columns')}={value or _EXAMPLES.get(key, 'VALUE')}"
-            flags[key] = f"--set {shlex.quote(assignment)}"
-    return " ".join(flags.values())
+    named = re.findall(option + r'(?:(?: = | to one of )("[^"\n]*"|\w+))?', message)
+    values = {key: value for key, value in named if value} or {key: _EXAMPLES.get(key, "VALUE") for key, _ in named}
+    assignments = (f"{key}{'.NAME' * (key == 'app.columns')}={value}" for key, value in values.items())
+    return " ".join(f"--set {shlex.quote(assignment)}" for assignment in assignments)
 
 
 def _write(path: Path, text: str) -> None:

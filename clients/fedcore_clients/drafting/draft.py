@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from fedcore_clients.drafting.leaks import gives_away
 from fedcore_clients.drafting.profile import RARE, Profile, profile
 from fedcore_clients.drafting.text import job_text
 from fedcore_clients.tables import Column, ColumnReader, Reading, Table, Value, Vocabulary, quote, read_table, spell
-from fedcore_clients.tables.spelling import count_of, listing
+from fedcore_clients.tables.spelling import count_of, key, listing
 
 _FEWEST_SITES = 3
 _PUBLIC = (
@@ -38,7 +38,7 @@ class _Known(Options):
 
 class _App(_Known):
     label: str = Field(min_length=1)
-    objective: str | None = None
+    objective: Literal["binary", "multiclass", "regression", "survival"] | None = None
     time: str | None = None
     patient: str | None = None
     missing: tuple[Value, ...] = ()
@@ -60,8 +60,10 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     given = _Given.model_validate(job)
     app, site = given.app, given.simulation.split_by
     roles = [name for name in (app.label, app.time, app.patient, site) if name]
-    if len(set(roles)) < len(roles):
+    if len(set(map(key, roles))) < len(roles):
         raise InputError("--label, --time, --patient and --split-by cannot share a column.\nGive each its own.")
+    if app.objective and (app.objective == "survival") != bool(app.time):
+        raise InputError("A survival job, and no other, has a time column.\nGive --time with that --objective only.")
     asked = [*roles, *(name for name in app.columns if Vocabulary(roles).find(name) is None)]
     table = read_table(path, asked, app.reading, [spell(mark) for mark in app.missing], everything=True)
     table.findings.raise_problems()

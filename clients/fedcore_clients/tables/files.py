@@ -50,7 +50,7 @@ def read_table(
     try:
         table = _read(raw, Request(path, list(dict.fromkeys(own)), words, everything), reading)
     except InputError as error:
-        raise InputError(f"{error}{advice(path, sidecar, str(error))}") from None
+        raise InputError(f"{error} {advice(path, sidecar, str(error))}".rstrip()) from None
     table.findings.advice = partial(advice, path, sidecar)
     return sidecar.translate(table, names, everything or not names, path_beside(path).name) if sidecar else table
 

@@ -55,7 +55,8 @@ class Findings:
             rest = len(self.problems) - _PROBLEMS_SHOWN
             more = [f"{self.source}: and {rest:,} more like these."] if rest > 0 else []
             message = "\n".join(self.problems[:_PROBLEMS_SHOWN] + more)
-            raise InputError(message + self.advice(message))
+            gap = " " if len(self.problems) == 1 else "\n"
+            raise InputError(f"{message}{gap}{self.advice(message)}".rstrip())
 
     def _line(self, start: str, parts: list[str]) -> str:
         if start == f"{self.source}: {_MISSING}":

@@ -136,22 +136,19 @@ def read_sidecar(table: Path) -> Sidecar | None:
 
 def advice(table: Path, sidecar: Sidecar | None, message: str) -> str:
     """What to add to a message that tells an owner to change a job, which may not be theirs to change."""
-    settings = dict.fromkeys(re.findall(r"app\.reading\.(\w+)", message))
-    lines = []
-    if "there is no column" in message or "none of the job's columns" in message:
-        lines.append('under [columns], JOB_NAME = "NAME IN THIS FILE"')
-    if "is not one of" in message:
-        lines.append('under [columns], JOB_NAME = { codes = { "CODE IN THIS FILE" = "JOB\'S VALUE" } }')
-    if "app.missing" in message:
-        lines.append('at the top, missing = ["MARK"]')
-    if settings or "[app.reading]" in message:
-        lines.append(f"under [reading], {next(iter(settings), 'separator')} = ...")
-    if not lines:
+    setting = re.search(r"app\.reading\.(\w+)", message)
+    cues = {
+        '[columns] JOB_NAME = "NAME HERE"': "there is no column" in message or "none of the job's" in message,
+        '[columns.JOB_NAME.codes] "CODE HERE" = "JOB VALUE"': "is not one of" in message,
+        'missing = ["MARK"]': "is not a number" in message,
+        f"[reading] {setting[1] if setting else 'header'} = ...": setting or "[app.reading]" in message,
+    }
+    ways = [way.replace("] ", "] and under it ", 1) for way, needed in cues.items() if needed]
+    if not ways:
         return ""
-    ways = "".join(f"\n  {line}" for line in lines)
-    if sidecar is None:
-        return f"\nTo change neither the job nor the table, describe the table in {shown(path_beside(table))}:{ways}"
-    return f"\n{shown(path_beside(table))} describes this table, and wins over the job. It can hold:{ways}"
+    file = shown(path_beside(table))
+    where = f"{file}, which wins over the job" if sidecar else f"a new file, {file}"
+    return f"For this table alone, write in {where}: {'; '.join(ways)}"
 
 
 def _refuse_near_misses(table: Path, path: Path) -> None:

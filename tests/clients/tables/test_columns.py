@@ -118,7 +118,7 @@ def test_a_number_too_large_to_train_on_is_refused(reader):
 def test_a_column_of_bad_cells_gives_a_short_message_that_counts_them(reader):
     with pytest.raises(InputError, match="97 more such cells") as error:
         values(reader([f"x{number}" for number in range(100)]))
-    assert len(str(error.value).splitlines()) == 8
+    assert len(str(error.value).splitlines()) == 7
 
 
 def test_long_identifiers_stay_distinct(reader):
@@ -128,3 +128,21 @@ def test_long_identifiers_stay_distinct(reader):
 
 def test_names_sort_naturally():
     assert natural_order(["site 10", "10", "Site 2", "-1", "9.5"]) == ["-1", "9.5", "10", "Site 2", "site 10"]
+
+
+@pytest.mark.parametrize("column", [{"values": [0, 1]}, {}], ids=["category", "number"])
+def test_other_values_can_be_read_as_missing_and_are_counted(reader, column):
+    lab = reader(["1", "see notes", "0", "<5"])
+    assert values(lab, others="missing", **column) == [1, None, 0, None]
+    assert '2 cells in "x" (first: "see notes" on line 3)' in lab.table.findings.notes[0]
+    assert lab.present("x", Column(others="missing", **column)).tolist() == [True, False, True, False]
+
+
+def test_a_files_missing_cells_share_one_note_under_its_short_name(reader, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lab = reader(["?", "", "5"], other="?")
+    values(lab)
+    assert lab.table.findings.notes == [
+        'lab.csv: read as missing, in 5 cells: "?" in x (1), other (3); empty cells in x (1).',
+        'lab.csv: has no value in any row of "other".',
+    ]
