@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job, held_out
+from fedcore.api.sections import Simulation
 from fedcore.cli.console import out, plain, say
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
@@ -38,8 +39,9 @@ def examine(job: Job, data: Path | None = None) -> tuple[Job, Population]:
     `data` is read as a deployed client would read it. Without it the simulation's data is read, if the job has any.
     """
     problems: list[str] = []
-    options = job.simulation
-    simulated = data is None and options is not None and bool(options.data or options.files)
+    options = job.simulation or Simulation()
+    files = list((options.files or {}).values())
+    simulated = data is None and bool(options.data or files)
     plan, clients = None, None
     if simulated:
         with _collecting(problems):
@@ -53,7 +55,7 @@ def examine(job: Job, data: Path | None = None) -> tuple[Job, Population]:
         with _collecting(problems):
             clients = population.load(job)
         # A simulation stops at the first file that does not fit.
-        for path in (options.files or {}).values() if options and clients is None else ():
+        for path in files if clients is None else []:
             with _collecting(problems):
                 examples.load(job.app, path)
     if plan and clients and job.task != "evaluate":

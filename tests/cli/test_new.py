@@ -85,6 +85,8 @@ def test_identifiers_text_dates_and_constants_are_left_out_with_a_reason(frame):
         "admitted": (np.resize(["03/04/2021", "2021-05-06"], ROWS), "dates"),
         "seen": (20210101 + rows % 28, "dates"),
         "visit_date": (44000 + rows % 50, "dates"),
+        "RDATE": (np.resize(["sty-91", "lut-91"], ROWS), "dates"),
+        "weight": ([f"{50 + row / 4} kg" for row in rows], "units"),
         "country": ("UK", "one value"),
         "spare": ("", "empty"),
     }

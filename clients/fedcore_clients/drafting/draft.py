@@ -142,7 +142,7 @@ def _label(column: Profile, app: _App, place: str) -> tuple[str, Entry]:
         found = "has one value only" if column.keys else "is empty"
         raise InputError(f"{place}: the label {found}, so there is nothing to learn.\nChoose another --label or table.")
     declared = app.columns.get(app.label, Column()).values
-    objective = app.objective or ("survival" if app.time else None)
+    objective: str | None = app.objective or ("survival" if app.time else None)
     if declared:
         return objective or ("binary" if len(declared) == 2 else "multiclass"), Entry(column.name, {}, ["the label"])
     objective = objective or choose_objective(column, place)

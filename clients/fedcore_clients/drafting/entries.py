@@ -15,6 +15,7 @@ _REASONS = {
     Kind.CONSTANT: "it has one value only",
     Kind.DATE: "it holds dates or times; an age or a duration made from it can be used",
     Kind.IDENTIFIER: "it looks like an identifier",
+    Kind.WITH_UNITS: "its numbers carry units or signs; remove those in the table",
     Kind.TEXT: "it is free text",
     Kind.SCATTERED: "its values are too many or too rare to list; group them in the table",
 }

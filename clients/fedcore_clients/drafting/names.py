@@ -14,7 +14,7 @@ _CONTACT = {
     *("mrn", "ssn", "uuid", "guid", "passport", "name", "surname", "firstname", "lastname", "initials"),
     *("phone", "telephone", "email", "address", "street", "postcode", "postal", "zip", "zipcode"),
 }
-_DATE = {"date", "dates", "dob", "dod", "datum", "fecha", "birthdate", "birthday", "datetime", "timestamp"}
+_DATE = re.compile(r"(?!(up|candi|vali|exu|transu|se|man)date)\w*(date|datum)|date\w*|dob|dod|fecha|birthday|timestamp")
 _AMOUNT = {"num", "number", "count", "score", "age", "hours", "days", "weeks", "months", "years", "dose"}
 
 
@@ -36,7 +36,7 @@ def names_a_key(name: str) -> bool:
 
 
 def names_a_date(name: str) -> bool:
-    return not _DATE.isdisjoint(_words(name)) and not names_an_amount(name)
+    return any(map(_DATE.fullmatch, _words(name))) and not names_an_amount(name)
 
 
 def names_an_amount(name: str) -> bool:

@@ -28,6 +28,7 @@ _DATE = re.compile(
     rf"|(\d\d?[- ]?)?{_MONTH}[- ]?\d\d?(,? ?\d{{2,4}})?)([ t:].*)?"
     r"|(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 )
+_WITH_UNIT = re.compile(r"[<>≤≥$€£]? ?-?\d[\d., ]*([^\d\s]{1,10}2?)?")
 
 
 class Kind(Enum):
@@ -37,6 +38,7 @@ class Kind(Enum):
     CONSTANT = auto()
     DATE = auto()
     IDENTIFIER = auto()
+    WITH_UNITS = auto()
     TEXT = auto()
     SCATTERED = auto()
 
@@ -131,6 +133,8 @@ def kind_of(column: Profile) -> Kind:
         return Kind.CATEGORY if coded and _is_category(column) else Kind.NUMBER
     if _is_category(column):
         return Kind.CATEGORY
+    if all(_WITH_UNIT.fullmatch(text) or parse(text) for text in column.spellings):
+        return Kind.WITH_UNITS
     spaced = sum(" " in text for text in column.spellings) > distinct / 2
     if not spaced and distinct > max(0.9 * column.filled, _FEW_VALUES):
         return Kind.IDENTIFIER
