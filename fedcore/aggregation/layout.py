@@ -21,6 +21,8 @@ class Layout:
     """Whole numbers, at 4 bytes each."""
     scaled: Shapes = field(default_factory=dict)
     """Numbers at 4 bytes each, on a grid that an earlier sum of their magnitudes sets."""
+    whole: Shapes = field(default_factory=dict)
+    """Whole numbers at 8 bytes each, in a sum that has nothing else."""
 
     def grid(self, members: int, exponents: tuple[int, ...] = ()) -> Grid:
         """`exponents` has one for each scaled tensor, in order of name."""
@@ -28,8 +30,8 @@ class Layout:
             Slot(name, self.scaled[name], power) for name, power in zip(sorted(self.scaled), exponents, strict=True)
         ]
         slots += [Slot(name, self.counts[name], 0) for name in sorted(self.counts)]
-        slots += [Slot(name, self.wide[name], None) for name in sorted(self.wide)]
-        return Grid(tuple(slots), members)
+        slots += [Slot(name, shape, None) for name, shape in sorted((self.whole or self.wide).items())]
+        return Grid(tuple(slots), members, whole=bool(self.whole))
 
     def scale(self) -> "Layout":
         """The layout of the sum that sets the grid."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fedcore.aggregation.integers import Part
 from fedcore.aggregation.layout import Layout
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
@@ -27,7 +28,7 @@ _RESAMPLES = 100
 class Survey:
     sums: Mapping[str, Total | Histogram]
     sigmas: Mapping[str, float] | None = None
-    """The deviation of the noise that each client adds to each sum, `ROWS` included; None without DP."""
+    """The deviation of one whole noise in each sum, `ROWS` included; None without DP."""
 
     @property
     def layout(self) -> Layout:
@@ -36,8 +37,9 @@ class Survey:
         counts = {name: shapes.pop(name) for name in exact}
         return Layout(wide=shapes | {ROWS: (1,)}, counts=counts)
 
-    def totals(self, values: Tensors, clients: int) -> Totals:
-        noise = {name: self.sigmas[name] * math.sqrt(clients) if self.sigmas else 0.0 for name in self.sums}
+    def totals(self, values: Tensors, noises: float) -> Totals:
+        """`noises` is how many whole noises the values hold: with local noise, one for each client."""
+        noise = {name: self.sigmas[name] * math.sqrt(noises) if self.sigmas else 0.0 for name in self.sums}
         return Totals(sums={name: values[name] for name in self.sums}, rows=max(float(values[ROWS]), 1.0), noise=noise)
 
     def with_noise(self, budget: Budget, cost: Cost, rows_sigma: float | None = None) -> "Survey":
@@ -45,6 +47,15 @@ class Survey:
         shares = sum(spec.share for spec in self.sums.values()) / (1 if rows_sigma else 1 - ROWS_SHARE)
         sigmas = {name: sensitivity(spec) * budget.sigma(cost, spec.share / shares) for name, spec in self.sums.items()}
         return replace(self, sigmas=sigmas | {ROWS: rows_sigma or budget.sigma(cost, ROWS_SHARE)})
+
+    def parts(self, rows_share: float) -> list[Part]:
+        """For noise that is not local."""
+        rows_share = rows_share if self.sums else 1.0
+        shares = sum(spec.share for spec in self.sums.values())
+        return [Part({ROWS: (1,)}, 1.0, rows_share)] + [
+            Part({name: (spec.size,)}, sensitivity(spec), (1 - rows_share) * spec.share / shares)
+            for name, spec in self.sums.items()
+        ]
 
 
 def declare(app: ClientApp, hook: str, private: bool) -> Survey | None:
@@ -70,7 +81,7 @@ def summarize(app: ClientApp, totals: Totals) -> dict[str, float]:
     return {name: score for name, score in scores.items() if math.isfinite(score)}
 
 
-def spread(app: ClientApp, survey: Survey, values: Tensors, clients: int) -> dict[str, float]:
+def spread(app: ClientApp, survey: Survey, values: Tensors, noises: float) -> dict[str, float]:
     """Roughly how far DP noise has moved each score: its deviation when as much noise is added again."""
     if survey.sigmas is None:
         return {}
@@ -79,10 +90,10 @@ def spread(app: ClientApp, survey: Survey, values: Tensors, clients: int) -> dic
     draws: dict[str, list[float]] = {}
     for _ in range(_RESAMPLES):
         noisier = {
-            name: value + survey.sigmas[name] * math.sqrt(clients) * torch.randn(value.shape, generator=generator)
+            name: value + survey.sigmas[name] * math.sqrt(noises) * torch.randn(value.shape, generator=generator)
             for name, value in sorted(values.items())
         }
-        for name, score in summarize(app, survey.totals(noisier, clients)).items():
+        for name, score in summarize(app, survey.totals(noisier, noises)).items():
             draws.setdefault(name, []).append(score)
     # Half the central 68% is the deviation of a Gaussian, and is not thrown by a ratio's rare extremes.
     quantiles = torch.tensor([0.16, 0.84], dtype=torch.float64)

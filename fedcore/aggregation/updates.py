@@ -58,8 +58,9 @@ class Updates:
         with hooks.unchanged(job.strategy, "correct", model, shared, memory):
             hooks.correct(job.strategy, zeros, params, local)
         with hooks.unchanged(job.strategy, "report", model, shared, memory):
-            upload, _ = hooks.report(job.strategy, zeros, local)
+            upload, kept = hooks.report(job.strategy, zeros, local)
         self.keeps_memory = type(job.strategy).report is not Strategy.report
+        _require_sound(job, reports=self.keeps_memory, remembers=bool(memory or kept))
         self._template = {group: widen({n: t.to("meta") for n, t in part.items()}) for group, part in upload.items()}
         mean = {group: widen(part) for group, part in upload.items()}
         aggregate = Aggregate(mean=mean, weight=1.0, clients=1, population=1, round=1)
@@ -68,6 +69,7 @@ class Updates:
 
         shapes = {name: tuple(tensor.shape) for name, tensor in _flatten(upload).items()}
         shapes |= {_buffer(name): tuple(weights.buffers[name].shape) for name in self._buffers}
+        self.shapes = shapes
         loss: dict[str, tuple[int, ...]] = {LOSS: ()} if self._has_loss else {}
         small = sum(map(math.prod, shapes.values())) <= SMALL_UPDATE
         self.layout = Layout(wide=shapes | loss) if small else Layout(wide=loss, scaled=shapes)
@@ -105,6 +107,23 @@ class Updates:
         for name in self._buffers:
             moved[name] = (model[name] + total.values[_buffer(name)] / total.weight).to(model[name].dtype)
         return model | moved, state
+
+
+def delta_slot(name: str) -> str:
+    """Where a trainable tensor's change goes in the sum, for a strategy that has no `report` of its own."""
+    return _slot("delta", name)
+
+
+def _require_sound(job: Job, reports: bool, remembers: bool) -> None:
+    if job.privacy is None or job.task != "train":
+        return
+    cure = 'Use a strategy such as fedavg or fedadam, or set privacy.unit = "record" and privacy.noise = "local".'
+    if job.privacy.is_pooled_gradient and (reports or remembers):
+        problem = "with distributed noise a client sends only its clipped gradients, so it can report and keep nothing"
+        raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
+    if job.privacy.unit == "client" and remembers:
+        problem = "a client's memory assumes that its upload arrived whole, and client-level DP clips it"
+        raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
 
 
 def require_finite(tensors: Tensors) -> None:

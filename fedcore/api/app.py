@@ -82,7 +82,7 @@ class ClientApp(Options):
         return {}
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
-        """Values for `[train]` keys that the job leaves out."""
+        """Values for `[train]` keys that the job leaves out. `private` says that gradients are clipped and noisy."""
         return {}
 
     def reads(self) -> Sequence[str] | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
 
-from fedcore.api import jobfile, plugins
+from fedcore.api import jobfile, pairings, plugins
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import blame
 from fedcore.api.options import Options, mistakes
@@ -14,6 +14,8 @@ from fedcore.api.sections import Aggregation, Cohort, Evaluation, Privacy, Simul
 from fedcore.api.strategy import Strategy
 
 ADAM_LR = 0.003
+POOLED_GRADIENT_SPEEDUP = 6
+"""Under record-level distributed noise a round has one step, with little noise, where local noise has four."""
 
 
 class Job(Options):
@@ -77,18 +79,25 @@ class Job(Options):
     def _take_defaults_from_the_app(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict) or "app" not in info.data:
             return given
+        privacy: Privacy | None = info.data.get("privacy")
         with blame(info.data["app"], "train_defaults"):
-            defaults = dict(info.data["app"].train_defaults(info.data.get("privacy") is not None))
+            defaults = dict(info.data["app"].train_defaults(privacy is not None and privacy.unit == "record"))
+        speedup = 1
+        if privacy and privacy.is_pooled_gradient:
+            speedup = POOLED_GRADIENT_SPEEDUP
+            defaults = {key: value for key, value in defaults.items() if key not in ("epochs", "steps", "batch_size")}
         if given.keys() & {"epochs", "steps"}:
             defaults = {key: value for key, value in defaults.items() if key not in ("epochs", "steps")}
         if given.get("optimizer") not in (None, defaults.get("optimizer", "sgd")):
             # A rate that suits one optimiser is far off for the other.
             defaults = {key: value for key, value in defaults.items() if key not in ("lr", "momentum")}
-        merged = defaults | given
-        return {"lr": ADAM_LR} | merged if merged.get("optimizer") == "adam" else merged
+        lr = ADAM_LR if (defaults | given).get("optimizer") == "adam" else Train().lr
+        return defaults | {"lr": round(defaults.get("lr", lr) * speedup, 12)} | given
 
     @model_validator(mode="after")
-    def _check_cohort(self) -> Self:
+    def _check(self) -> Self:
+        if self.privacy and (clashes := dict(pairings.clashes(self.privacy, self.train, self.aggregation))):
+            raise mistakes(clashes)
         if self.cohort.size is not None and (problem := too_few(self, self.cohort.size)):
             raise mistakes({"cohort.size": problem})
         return self
@@ -101,6 +110,26 @@ class Job(Options):
 def smallest_sum(job: Job) -> int:
     """The fewest clients that any sum may cover. A secure one must hide a client behind at least one honest other."""
     return max(job.cohort.min_size, job.cohort.colluders + 2 if job.aggregation.method == "secure" else 1)
+
+
+def fitted_to(job: Job, clients: int) -> Job:
+    """The job with what follows from the number of clients filled in: in how many rounds each trains under DP."""
+    size = job.cohort.size
+    if job.task != "train" or job.privacy is None or job.privacy.max_rounds or size is None or size >= clients:
+        return job
+    turns = -(-job.rounds * size // clients)
+    return job.model_copy(update={"privacy": job.privacy.model_copy(update={"max_rounds": turns})})
+
+
+def loose_delta(job: Job, units: int) -> str | None:
+    """Why δ is too large for this many units of privacy, if so: publishing one of them whole would satisfy it."""
+    if job.privacy is None or job.privacy.delta * units < 1:
+        return None
+    what = f"{units:,} {job.privacy.unit}s"
+    return (
+        f"privacy.delta: {job.privacy.delta:g} is too large for {what}, as it would allow one to be published whole."
+        f"\nSet privacy.delta = 1e-{len(str(units)) + 1}."
+    )
 
 
 def held_out(job: Job) -> float:

@@ -1,7 +1,7 @@
 """The fixed tables of a job file. Each option is defined once, here, with its description."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
@@ -63,11 +63,44 @@ class Aggregation(Options):
 class Privacy(Options):
     """Differential privacy. A job without this table has none."""
 
-    unit: Literal["record"] = Field("record", description="What is protected: one row, or all of one person's rows.")
-    noise: Literal["local"] = Field("local", description="Who adds the noise: each client adds all of its own.")
+    unit: Literal["record", "client"] = Field(
+        "record", description="What is protected: one row (or all of one person's rows), or a client's whole data."
+    )
+    noise: Literal["local", "distributed", "central"] = Field(
+        "local",
+        description="Who adds the noise: each client all of it, each client a share, or the server. For the unit "
+        "`client` the default is `distributed`.",
+    )
     epsilon: float = Field(1.0, ge=0.01, le=1000, description="ε for the whole run, every release included.")
     delta: float = Field(1e-5, ge=1e-12, le=0.01, description="δ for the whole run. Keep it well under 1 / rows.")
-    clip: float = Field(1.0, gt=0, description="The L2 norm to which each unit's gradient is clipped.")
+    clip: float = Field(
+        1.0,
+        gt=0,
+        description="The L2 norm to which each record's gradient is clipped, or at first each client's update.",
+    )
+    clip_quantile: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="For the unit `client`: the clip follows this quantile of the updates' norms, by default 0.5. "
+        "With 0 it stays fixed.",
+    )
+    max_rounds: int | None = Field(
+        None,
+        ge=1,
+        description="The most rounds that one client trains in; the fewer, the less noise. By default, its fair part "
+        "of the places in the cohorts.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_the_unit(cls, given: Any) -> Any:
+        return {"noise": "distributed"} | given if isinstance(given, dict) and given.get("unit") == "client" else given
+
+    @property
+    def is_pooled_gradient(self) -> bool:
+        """Whether clients send a sum of clipped gradients, and the server takes the step."""
+        return (self.unit, self.noise) == ("record", "distributed")
 
 
 class Evaluation(Options):

@@ -120,6 +120,24 @@ def ledger(folder: Folder, as_json: JsonOption = False) -> None:
 
 
 @app.command()
+def score(
+    folder: Folder,
+    run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="One of DIR/runs; the latest by default.")] = None,
+) -> None:
+    """Show how a shared model does on this client's own held-out rows. Nothing is sent."""
+    from fedcore.api.errors import InputError
+    from fedcore.cli.study import score_at_home
+    from fedcore.network.client.home import ClientHome
+    from fedcore.storage.runs import MODEL
+
+    home = ClientHome(folder)
+    models = sorted(folder.glob(f"runs/*/{MODEL}"), key=lambda path: path.stat().st_mtime)
+    if run is None and not models:
+        raise InputError(f"{folder}: this client has no model yet.\nIt gets one when a run that it joined completes.")
+    score_at_home(run or models[-1].parent, home.policy().data.path, home.settings.name)
+
+
+@app.command()
 def roster(folder: Folder) -> None:
     """Show the fingerprint of the last roster accepted, to compare with the other clients' owners."""
     from fedcore.network.client.home import ClientHome

@@ -93,6 +93,12 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
             )
         else:
             sentences.append(f"Differential privacy: {spent}, every release included.")
+        if privacy["noise"] == "central":
+            sentences.append("The server added the noise, so that does not hold against the server.")
+        elif privacy["noise"] == "distributed":
+            sentences.append("The clients shared the noise, so that rests on no more than cohort.colluders cheating.")
+        if summary.get("budget_ran_out"):
+            sentences.append("Training stopped early, as too few clients had any of privacy.max_rounds left.")
         if "baselines" in summary:
             sentences.append('Only "As released" is inside that guarantee. The others read the data.')
         elif summary["metrics"] and summary.get("simulated") and summary["task"] == "train":

@@ -140,6 +140,20 @@ def report(
     write(runs, out)
 
 
+@app.command()
+def privacy(
+    job: JobArgument,
+    overrides: SetOption = None,
+    clients: Annotated[int | None, typer.Option(min=1, help="How many clients, in place of the simulation's.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="How many rows, or patients, they have in all.")] = None,
+) -> None:
+    """Show the noise that a job's budget buys, how it is divided, and whom it protects against."""
+    from fedcore.cli.privacy import explain
+    from fedcore.cli.simulate import load_job
+
+    explain(load_job(job, overrides), clients, rows)
+
+
 def main() -> None:
     log_to_console()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -15,6 +15,7 @@ _KINDS = {
     "scale": "size of an update",
     "update": "model update",
     "evaluation": "sums over test rows",
+    "description": "sums over all rows",
 }
 
 
@@ -24,8 +25,11 @@ def print_ledger(statement: dict[str, Any]) -> None:
         releases[release["job_id"]].append(release)
     for job in statement["jobs"]:
         cost = "no DP" if job["epsilon"] is None else f"spent ε = {job['epsilon']:.3g} at δ = {job['delta']:g}"
+        cost += " for the whole client" * (job["unit"] == "client")
         state = ", unfinished" * job["active"] + ", nothing left this client" * (job["id"] not in releases)
         out.print(plain(f"Job {quoted(job['name'])}, run {job['run'][:8]}: {cost}{state}.", "bold"))
+        if job["assumes"]:
+            out.print(plain(f"That holds if {job['assumes']}."), soft_wrap=True)
         _print_table(
             ("When (UTC)", "Round", "What left", "Numbers", "Cohort"),
             (
@@ -46,6 +50,8 @@ def print_ledger(statement: dict[str, Any]) -> None:
     budget = statement["epsilon_budget"]
     limit = "; no budget is set" if budget is None else f" of {budget:g}, at δ = {statement['delta_budget']:g}"
     out.print(plain(f'Data set "{statement["dataset"]}": spent ε = {statement["epsilon_spent"]:.3g}{limit}.', "bold"))
+    for unit, spent in list(statement["epsilon_by_unit"].items())[1:]:
+        out.print(f"That is for each {statement['unit']}. Apart from it, ε = {spent:.3g} is spent for each {unit}.")
     if (reserved := statement["epsilon_reserved"]) > 1e-6:
         out.print(f"Another {reserved:.3g} is set aside for an unfinished run. Withdrawing frees it.")
     if count := statement["releases_without_dp"]:

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from fedcore.aggregation.weights import outline
-from fedcore.api.randomness import Entropy
+from fedcore.api.randomness import Entropy, expand
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Answer, Charge, ClientEffect, Notice, Release, SaveClient, Work
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState, Outcome
+from fedcore.privacy.noise import Noise
 from fedcore.secagg.grid import Grid
 from fedcore.secagg.keys import Identity, Roster
 from fedcore.secagg.member import Member, Violation
@@ -77,17 +78,21 @@ class Client:
         (work, invite, inputs), self._working = self._working, None
         effects: list[ClientEffect] = []
         # Charge first: a crash may waste budget, but can never release for free.
-        if budget := self._plan.budget:
+        is_new = (work.round, work.task) != (self.state.round, self.state.task)
+        if (budget := self._plan.budget) and is_new:
             if self.state.count is None and outcome.count is not None:
                 effects.append(Charge(0, "count", budget.count))
                 self._change(count=outcome.count)
             effects.append(Charge(work.round, work.task, budget.cost(work.task)))
+        if is_new and work.task == "update":
+            self._change(turns=self.state.turns + 1)
         if work.round != self.state.round:
             self._change(sealed=(0, 0), opened=())
         if outcome.memory is not None:
             self._change(next_memory=outcome.memory, next_memory_round=work.round)
         self._outcome = replace(outcome, memory=None)
-        self._change(round=work.round, task=work.task, inputs=inputs, outcome=self._outcome if budget else None)
+        kept = self._outcome if self._plan.noise == "local" else None
+        self._change(round=work.round, task=work.task, inputs=inputs, outcome=kept)
         return [*effects, SaveClient(self.state), self._report(invite, self._outcome)]
 
     def end_round(self) -> ClientState:
@@ -112,17 +117,21 @@ class Client:
         if asked == done:
             if inputs != state.inputs:
                 raise Violation("a retry came with a different model")
+            if self._plan.noise == "distributed" and tag.sum in state.opened:
+                raise _SitOut("spent")
             if self._outcome is not None and (self._plan.budget or not self._outcome.failure):
                 return [self._report(invite, self._outcome)]
-            if self._plan.budget:
+            if self._plan.noise == "local":
                 raise _SitOut("lost_place")
+        elif tag.sum == "update" and state.turns >= self._plan.turns:
+            raise _SitOut("spent")
         elif state.next_memory is not None:
             counted = invite.counted.get(self._name) == state.next_memory_round
             self._change(memory=state.next_memory if counted else state.memory, next_memory=None)
 
         self._outcome = self._invited = self._sum = None
         self._sent_plain.clear()
-        work = Work(tag.sum, tag.round, invite.model, invite.shared, self.state.memory, state.count)
+        work = Work(tag.sum, tag.round, invite.model, invite.shared, self.state.memory, state.count, invite.clip)
         self._working = (work, invite, inputs)
         return [work]
 
@@ -154,6 +163,11 @@ class Client:
                 vector = self._encode(tag, current.grid)
                 member.mask(request.shares, vector)
                 reply = _upload(tag, vector)
+                if self._plan.noise == "distributed":
+                    # The server could open this sum without this client's help, and then a second with other peers
+                    # and their fresh noise. So the upload itself is the one look.
+                    self._change(opened=(*self.state.opened, tag.sum))
+                    effects.append(SaveClient(self.state))
                 effects.append(_release(tag, current.grid))
             case m.Survivors():
                 reply = m.Confirmation(tag, member.confirm(request.names))
@@ -200,6 +214,11 @@ class Client:
     def _encode(self, tag: m.Tag, grid: Grid) -> Vector:
         assert self._outcome is not None
         values, weight = self._outcome.values, self._outcome.weight
+        if noisy := self._plan.noisy.get(tag.sum):
+            values = noisy.to_grid(values)
+            if self._plan.noise == "distributed":
+                noise = Noise(expand(self._outcome.noise_key))
+                values = noisy.add_noise(values, noise, self._plan.sharers(grid.members))
         if tag.sum != "scale":
             return grid.encode(values, weight)
         # Were the weights summed here too, the two totals would differ by that of a client who left between the sums.

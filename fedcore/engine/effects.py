@@ -58,6 +58,7 @@ class Work:
     shared: Bundle
     memory: Memory | None
     count: float | None
+    clip: float | None = None
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ def find(
     plan: Plan, state: ServerState, model: nn.Module, scores: dict[str, float], noise: dict[str, float]
 ) -> Findings:
     app, totals = plan.job.app, None
-    if state.totals_clients:
-        totals = plan.surveys[plan.closing].totals(state.totals, state.totals_clients)
+    if state.totals:
+        totals = plan.surveys[plan.closing].totals(state.totals, state.totals_noises)
     if plan.job.task == "stats":
         with blame(app, "tabulate"):
             tables = app.tabulate(totals, plan.job.stats.min_cell) if totals else ()

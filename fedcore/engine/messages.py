@@ -24,7 +24,7 @@ TASKS: tuple[Task, ...] = get_args(Task)
 
 SumName = Literal[Task, "scale"]
 
-Reason = Literal["no_rows", "not_finite", "error", "other_model", "refused", "lost_place"]
+Reason = Literal["no_rows", "not_finite", "error", "other_model", "refused", "lost_place", "spent"]
 """Why a client sits out. Only these codes leave it, never an error's text."""
 
 REASONS: dict[str, str] = {
@@ -34,6 +34,7 @@ REASONS: dict[str, str] = {
     "other_model": "a model unlike the server's",
     "refused": "refused the request as unsafe",
     "lost_place": "lost track of the round",
+    "spent": "no more releases allowed",
     "silent": "no answer in time",
     "left": "withdrawn or revoked",
     "malformed": "a malformed answer",
@@ -62,6 +63,8 @@ class Invite:
     """The hash of the tensors that are never sent."""
     counted: dict[str, Count]
     """The last round in which each invited client's update was counted, where clients keep a memory."""
+    clip: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """For client-level DP."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,8 @@ _REPLIES: dict[str, type[Reply]] = {kind.__name__: kind for kind in get_args(Rep
 
 def hash_inputs(invite: Invite) -> bytes:
     """Covers what the work depends on, which a retry must not change."""
-    return keys.digest("inputs", codec.fingerprint({"model": invite.model}), codec.fingerprint(invite.shared))
+    model, shared = codec.fingerprint({"model": invite.model}), codec.fingerprint(invite.shared)
+    return keys.digest("inputs", model, shared, invite.clip)
 
 
 def hash_sent(invite: Invite, inputs: bytes) -> bytes:

@@ -1,17 +1,21 @@
 """What follows from a job. The server and each client work it out separately, so neither takes the other's word."""
 
 import json
+from dataclasses import replace
 
+from fedcore.aggregation import client_level
+from fedcore.aggregation.integers import NoisySum, Part
 from fedcore.aggregation.layout import Layout
-from fedcore.aggregation.survey import HOOKS, Survey, declare
+from fedcore.aggregation.survey import HOOKS, ROWS_SHARE, Survey, declare
 from fedcore.aggregation.updates import Updates
 from fedcore.aggregation.weights import Weights, build_model, snapshot
 from fedcore.api.errors import PluginError
 from fedcore.api.job import Job, held_out, smallest_sum
+from fedcore.api.sections import Privacy
 from fedcore.engine.codec import fingerprint
 from fedcore.engine.messages import Seal, SumName, Task
-from fedcore.privacy.budget import Budget, Cost
-from fedcore.privacy.models import check_model
+from fedcore.privacy.budget import COUNT_SHARE, STATISTICS_SHARE, Budget
+from fedcore.privacy.models import check_buffers, check_model
 from fedcore.secagg import keys
 from fedcore.secagg.manifest import Manifest, threshold
 
@@ -36,15 +40,12 @@ class Plan:
         self._every = job.evaluation.every or (job.rounds if job.privacy else 1)
         self.surveys = self._declare_surveys()
 
-        self.budget = None
-        if job.privacy:
-            if self.trains:
-                check_model(self.model)
-            budget = Budget.divide(job.privacy, job.rounds, self._evaluations(job.rounds), "statistics" in self.surveys)
-            for task, survey in self.surveys.items():
-                rows_sigma = budget.sigma(budget.count) if task == "statistics" else None
-                self.surveys[task] = survey.with_noise(budget, budget.cost(task), rows_sigma)
-            self.budget = budget
+        self.noise = job.privacy.noise if job.privacy else None
+        self.turns = min((job.privacy and job.privacy.max_rounds) or job.rounds, job.rounds) if self.trains else 0
+        """The most rounds that one client trains in."""
+        self.noisy: dict[str, NoisySum] = {}
+        """For each task, where the noise is distributed or central."""
+        self.budget = self._divide_budget(job.privacy) if job.privacy else None
 
     @property
     def weights(self) -> Weights:
@@ -62,11 +63,13 @@ class Plan:
             return ("statistics",) if "statistics" in self.surveys else ()
         if round > self.job.rounds:
             return ()
-        evaluates = self._evaluations(round) > self._evaluations(round - 1)
+        evaluates = self.evaluations(round) > self.evaluations(round - 1)
         closing: tuple[Task, ...] = (self.closing,) if evaluates else ()
         return ("update", *closing) if self.trains else closing
 
     def layout(self, name: SumName) -> Layout:
+        if name in self.noisy:
+            return self.noisy[name].layout
         if name == "scale":
             return self.updates.layout.scale()
         return self.updates.layout if name == "update" else self.surveys[name].layout
@@ -81,8 +84,47 @@ class Plan:
         """The most that any client can have spent by the end of a round."""
         if self.budget is None:
             return None
-        train = self.budget.count.train + self.budget.statistics.train + round * self.budget.update.train
-        return self.budget.epsilon(Cost(train * self.trains, self._evaluations(round) * self.budget.evaluation.test))
+        budget = self.budget
+        spent = (budget.count + budget.statistics) * self.trains + budget.update * min(round, self.turns)
+        return budget.epsilon(spent + budget.evaluation * self.evaluations(round))
+
+    def evaluations(self, round: int) -> int:
+        """How many evaluations there are up to the end of a round."""
+        if self.closing not in self.surveys:
+            return 0
+        return round // self._every + (round == self.job.rounds and round % self._every > 0)
+
+    def sharers(self, members: int) -> int:
+        """The fewest honest clients in any sum that opens, among whom distributed noise is therefore divided."""
+        return threshold(members, self.job.cohort.colluders, self.smallest) - self.job.cohort.colluders
+
+    def noises(self, members: int, survivors: int) -> float:
+        """How many whole noises a sum holds."""
+        if self.noise == "distributed":
+            return survivors / self.sharers(members)
+        return {"local": survivors, "central": 1, None: 0}[self.noise]
+
+    def _divide_budget(self, privacy: Privacy) -> Budget:
+        if self.trains:
+            (check_model if privacy.unit == "record" else check_buffers)(self.model)
+        budget = Budget.divide(privacy, self.turns, self.evaluations(self.job.rounds), "statistics" in self.surveys)
+        if self.noise == "local":
+            for task, survey in self.surveys.items():
+                rows_sigma = budget.sigma(budget.count) if task == "statistics" else None
+                self.surveys[task] = survey.with_noise(budget, budget.cost(task), rows_sigma)
+            return budget
+
+        if self.trains and privacy.is_pooled_gradient:
+            self.surveys.setdefault("statistics", Survey({}))
+            self.noisy["update"] = NoisySum([Part(self.updates.shapes, privacy.clip, 1.0)], budget, budget.update)
+        elif self.trains:
+            self.noisy["update"] = NoisySum(client_level.parts(self.updates.shapes, privacy), budget, budget.update)
+        for task, survey in self.surveys.items():
+            counts = task == "statistics" and privacy.is_pooled_gradient
+            parts = survey.parts(COUNT_SHARE / (COUNT_SHARE + STATISTICS_SHARE) if counts else ROWS_SHARE)
+            self.noisy[task] = noisy = NoisySum(parts, budget, budget.cost(task))
+            self.surveys[task] = replace(survey, sigmas={name: each.sigma for name, each in noisy.mechanisms.items()})
+        return budget
 
     def _declare_surveys(self) -> dict[str, Survey]:
         app, private = self.job.app, self.job.privacy is not None
@@ -92,9 +134,3 @@ class Plan:
             problem = f"names nothing to sum, so `fedcore {self.job.task}` has nothing to show. Define it."
             raise PluginError(app, HOOKS[self.closing], problem)
         return surveys
-
-    def _evaluations(self, round: int) -> int:
-        """How many evaluations there are up to the end of a round."""
-        if self.closing not in self.surveys:
-            return 0
-        return round // self._every + (round == self.job.rounds and round % self._every > 0)

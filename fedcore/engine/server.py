@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
 from fedcore.aggregation import hooks, survey
 from fedcore.aggregation.layout import MAGNITUDES, exponents_for
-from fedcore.aggregation.updates import LOSS
-from fedcore.aggregation.weights import Weights, snapshot, widen
-from fedcore.api.errors import FedcoreError, InputError, PluginError, RunError, blame
-from fedcore.engine import cohorts
+from fedcore.aggregation.weights import Weights, snapshot
+from fedcore.api.errors import FedcoreError, InputError, RunError
+from fedcore.api.randomness import Entropy
+from fedcore.engine import cohorts, folding
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer
 from fedcore.engine.exchange import Exchange, Script
@@ -39,12 +38,16 @@ def first_state(plan: Plan, trained: nn.Module | None = None, *, copy: bool = Tr
 class Server(Exchange):
     """Carries on from any state that it has asked to have saved."""
 
-    def __init__(self, plan: Plan, run: bytes, roster: Roster, state: ServerState) -> None:
+    def __init__(
+        self, plan: Plan, run: bytes, roster: Roster, state: ServerState, entropy: Entropy | None = None
+    ) -> None:
+        """`entropy` is for central noise."""
         super().__init__(self._run(), plan.job.cohort.timeout)
         self.state = state
         self._plan, self._job, self._id = plan, plan.job, run
         self._clients = sorted(roster)
-        self._sums = Sums(roster)
+        self._sums, self._entropy = Sums(roster), entropy
+        self._missed: set[str] = set()
 
     @property
     def _round(self) -> int:
@@ -53,6 +56,10 @@ class Server(Exchange):
     def _run(self) -> Script[None]:
         try:
             while self._round <= self._job.rounds:
+                if self._round and not (self.state.attempt or self.state.done) and self._is_spent():
+                    yield Notice(f"Training stops after round {self._round - 1}: the clients' budgets are spent.")
+                    # What is left is the last round's evaluation, which has been paid for.
+                    self._change(record=Record(self._job.rounds, status="spent"), done=1)
                 yield from self._play_round()
             if self._plan.trains and not self.state.updates:
                 raise RunError("Every round was skipped, so nothing was learnt.\nSee above which clients fell out.")
@@ -66,17 +73,23 @@ class Server(Exchange):
             yield from self._try_until_opened(task, group)
             self._change(done=self.state.done + 1, masked=None)
         if self._round == 0:
-            self._prepare()
+            if "statistics" in self._plan.surveys and not self.state.surveyed_clients:
+                self._start_over("The statistics that the model needs could not be summed.")
+            self.state = folding.prepared(self._plan, self.state)
         elif self.state.surveyed_clients:
             self._score()
         elif not self._plan.trains:
             self._start_over("The sums could not be opened.")
         record, state = replace(self.state.record, epsilon=self._plan.epsilon(self._round)), self.state
-        following = Record(self._round + 1)
-        self.state = ServerState(state.model, state.strategy, following, counted=state.counted, updates=state.updates)
+        self.state = state.next_round()
         if record.test_clients and (record.test_rows or self._plan.budget):
-            self._change(totals=state.surveyed, totals_clients=state.surveyed_clients)
+            self._change(totals=state.surveyed, totals_noises=state.surveyed_noises)
         yield RoundEnded(record, self.state)
+
+    def _is_spent(self) -> bool:
+        if not self.state.turns:
+            return False
+        return sum(self.state.turns.get(name, 0) < self._plan.turns for name in self._clients) < self._plan.smallest
 
     def _schedule(self) -> list[tuple[m.Task, Sequence[str] | None]]:
         """The round's tasks, each with its clients, or with None for a sample."""
@@ -88,12 +101,17 @@ class Server(Exchange):
         ]
 
     def _try_until_opened(self, task: m.Task, group: Sequence[str] | None) -> Script[None]:
+        self._missed.clear()
         for retries_left in reversed(range(self._job.cohort.retries + 1)):
             self._sums.missing.clear()
             try:
-                total, survivors = yield from self._attempt(task, group)
+                total, survivors, members = yield from self._attempt(task, group)
             except FellShort as short:
                 problem = f"{self._place(task)} fell short{self._absences()}: {short}"
+                self._missed = set(self._sums.missing)
+                if "spent" in self._sums.missing.values():
+                    yield Notice(f"{problem}. It is skipped, as those clients may not send it again.")
+                    return
                 # A client computes the same numbers again, so only other clients could end a divergence.
                 if retries_left and not (self._has_diverged() and self._calls_everyone(group)):
                     self._note(retries=self.state.record.retries + (task == "update"))
@@ -105,19 +123,20 @@ class Server(Exchange):
             except (UnmaskingFailed, Garbled) as failure:
                 yield Notice(f"{self._place(task)} is skipped: {failure}.")
             else:
-                yield from self._take(task, total, survivors)
+                yield from self._take(task, total, survivors, members)
             return
 
-    def _attempt(self, task: m.Task, group: Sequence[str] | None) -> Script[tuple[Sum, tuple[str, ...]]]:
+    def _attempt(self, task: m.Task, group: Sequence[str] | None) -> Script[tuple[Sum, tuple[str, ...], int]]:
+        """The sum, the clients in it, and the size of its sealed cohort."""
         if masked := self.state.masked:
             total, _ = yield from self._open(masked)
             if masked.manifest.sum != "scale":
-                return total, masked.survivors
+                return total, masked.survivors, len(masked.manifest.members)
             self._keep_scale(total)
 
         self._change(attempt=self.state.attempt + 1)
+        invited = group or self._call(task)
         yield SaveServer(self.state)
-        invited = group or cohorts.sample(self._job, self._clients, self._round, self.state.attempt)
         invite = self._invite(task, invited)
         sent = m.hash_sent(invite, m.hash_inputs(invite)) if self._plan.secure else b""
         ready = yield from self._sums.ask(dict.fromkeys(invited, invite), m.Ready, self._plan.smallest, lambda *_: True)
@@ -130,7 +149,20 @@ class Server(Exchange):
                 yield SaveServer(self.state)
             exponents = exponents_for(self.state.bounds or (), len(members))
         total, survivors, _ = yield from self._sum(m.Seal(invite.tag, members, exponents), sent)
-        return total, survivors
+        return total, survivors, len(members)
+
+    def _call(self, task: m.Task) -> list[str]:
+        state, job = self.state, self._job
+        if task != "update" or self._plan.turns == job.rounds:
+            return cohorts.sample(job, self._clients, self._round, state.attempt)
+        cohort = cohorts.in_turn(
+            job, self._clients, self._round, state.attempt, state.turns, state.called, self._missed
+        )
+        new = sorted(set(cohort) - set(state.called))
+        self._change(
+            turns=state.turns | {name: state.turns.get(name, 0) + 1 for name in new}, called=(*state.called, *new)
+        )
+        return cohort
 
     def _sum(self, seal: m.Seal, sent: bytes) -> Script[tuple[Sum, tuple[str, ...], tuple[str, ...]]]:
         """The sum, the clients in it, and the clients still present."""
@@ -152,12 +184,14 @@ class Server(Exchange):
     def _invite(self, task: m.Task, invited: Sequence[str]) -> m.Invite:
         shared = hooks.share(self._job.strategy, self.state.strategy) if task == "update" else {}
         counted = {name: self.state.counted[name] for name in invited if name in self.state.counted}
-        return m.Invite(self._tag(task), self.state.model, shared, self._plan.frozen, counted)
+        clip = self.state.clip if task == "update" else None
+        return m.Invite(self._tag(task), self.state.model, shared, self._plan.frozen, counted, clip)
 
     def _keep_scale(self, total: Sum) -> None:
         self._change(bounds=tuple(total.values[MAGNITUDES].tolist()))
 
-    def _take(self, task: m.Task, total: Sum, survivors: tuple[str, ...]) -> Script[None]:
+    def _take(self, task: m.Task, total: Sum, survivors: tuple[str, ...], members: int) -> Script[None]:
+        total = folding.complete_noise(self._plan, task, total, len(survivors), self._entropy)
         left_out = {name: reason for name, reason in sorted(self._sums.missing.items()) if name not in survivors}
         if left_out:
             yield Notice(f"{self._place(task)} went on{self._absences(left_out)}.")
@@ -167,36 +201,11 @@ class Server(Exchange):
         if not total.weight > 0:
             yield Notice(f"{self._place(task)} is skipped: the weights add up to nothing.")
         elif task == "update":
-            self._update(total, survivors)
+            self.state = folding.with_update(self._plan, self.state, total, survivors, len(self._clients))
             self._note(left_out=left_out)
         else:
-            surveyed = {name: value + self.state.surveyed.get(name, 0.0) for name, value in total.values.items()}
-            self._change(surveyed=surveyed, surveyed_clients=self.state.surveyed_clients + len(survivors))
-
-    def _update(self, total: Sum, survivors: tuple[str, ...]) -> None:
-        state = self.state
-        model, strategy = self._plan.updates.apply(
-            state.model, state.strategy, total, clients=len(survivors), population=len(self._clients), round=self._round
-        )
-        counted = state.counted | dict.fromkeys(survivors, self._round) if self._plan.keeps_memory else {}
-        self._change(model=model, strategy=strategy, counted=counted, updates=state.updates + 1)
-        loss = float(total.values[LOSS]) / total.weight if LOSS in total.values else None
-        self._note(status="updated", clients=len(survivors), train_loss=loss)
-
-    def _prepare(self) -> None:
-        """Sets up the first model from the statistics, and the strategy from the first model."""
-        app, model = self._job.app, self.state.model
-        if statistics := self._plan.surveys.get("statistics"):
-            if not self.state.surveyed_clients:
-                self._start_over("The statistics that the model needs could not be summed.")
-            with blame(app, "prepare"):
-                given = app.prepare(statistics.totals(self.state.surveyed, self.state.surveyed_clients))
-                hooks.like(app, "prepare", given, {name: model[name] for name in given if name in model})
-            if not all(torch.isfinite(tensor).all() for tensor in given.values()):
-                raise PluginError(app, "prepare", "returned NaN or infinity. Allow for sums that are zero or noisy.")
-            model = model | {name: tensor.detach().to(model[name].dtype) for name, tensor in given.items()}
-        params = widen({name: model[name] for name in self._plan.weights.trainable})
-        self._change(model=model, strategy=hooks.init(self._job.strategy, params))
+            noises = self._plan.noises(members, len(survivors))
+            self.state = folding.with_survey(self.state, total, len(survivors), noises)
 
     def _start_over(self, problem: str) -> NoReturn:
         # Clients help to unmask a sum once, so a resumed run might ask in vain.
@@ -214,8 +223,8 @@ class Server(Exchange):
         if not self._plan.trains:
             self._note(status="surveyed", clients=clients)
         if self._plan.closing == "evaluation" and (rows or self._plan.budget):
-            scores = survey.summarize(self._job.app, metrics.totals(values, clients))
-            noise = survey.spread(self._job.app, metrics, values, clients)
+            scores = survey.summarize(self._job.app, metrics.totals(values, self.state.surveyed_noises))
+            noise = survey.spread(self._job.app, metrics, values, self.state.surveyed_noises)
             self._note(metrics=scores, metrics_noise={name: noise[name] for name in scores if name in noise})
 
     def _tag(self, name: m.SumName) -> m.Tag:

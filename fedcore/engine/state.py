@@ -1,6 +1,6 @@
 """What the server and a client must remember across a restart."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch import Tensor
@@ -15,12 +15,13 @@ class Record:
     """What happened in a round: a line of metrics.jsonl."""
 
     round: int
-    status: Literal["updated", "skipped", "surveyed"] = "skipped"
+    status: Literal["updated", "skipped", "surveyed", "spent"] = "skipped"
     retries: int = 0
     clients: int = 0
     left_out: dict[str, str] = field(default_factory=dict)
     saturated: int = 0
     train_loss: float | None = None
+    clip: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     metrics_noise: dict[str, float] = field(default_factory=dict)
     test_clients: int = 0
@@ -55,12 +56,30 @@ class ServerState:
     surveyed: Tensors = field(default_factory=dict)
     """The statistics or metrics summed so far, from `surveyed_clients` clients."""
     surveyed_clients: int = 0
+    surveyed_noises: float = 0.0
+    """How many whole noises they hold, under DP."""
     totals: Tensors = field(default_factory=dict)
-    """The last round's metrics or description, from `totals_clients` clients, for the report."""
-    totals_clients: int = 0
+    """The last round's metrics or description, for the report."""
+    totals_noises: float = 0.0
     counted: dict[str, int] = field(default_factory=dict)
     updates: int = 0
     """How many rounds have changed the model."""
+    turns: dict[str, int] = field(default_factory=dict)
+    """In how many rounds each client was asked to train, where `privacy.max_rounds` limits that."""
+    called: tuple[str, ...] = ()
+    """Who was asked in this round; asking them again costs no further turn."""
+    clip: float | None = None
+    """For client-level DP."""
+    rows_per_client: float = 1.0
+    """For record-level distributed noise: the noisy mean count, from which gradients get their denominator."""
+    optimizer: Bundle = field(default_factory=dict)
+    """For record-level distributed noise, where the server takes the step."""
+
+    def next_round(self) -> "ServerState":
+        """Without what served this round alone."""
+        fresh = ServerState(self.model, self.strategy, Record(self.record.round + 1))
+        kept = ("counted", "updates", "turns", "clip", "rows_per_client", "optimizer")
+        return replace(fresh, **{name: getattr(self, name) for name in kept})
 
 
 @dataclass(frozen=True)
@@ -81,6 +100,8 @@ class Outcome:
     count: float | None = None
     """The noisy count of training units, under DP."""
     failure: Reason | None = None
+    noise_key: bytes = b""
+    """For distributed noise, whose share can be drawn only once the cohort's size is known."""
 
 
 @dataclass(frozen=True)
@@ -91,11 +112,13 @@ class ClientState:
     inputs: bytes = b""
     """The hash of the model and shared state that the task was done on."""
     outcome: Outcome | None = None
-    """Kept under DP, where a retry must resend it: fresh noise would be a second release."""
+    """Kept under local noise, where a retry must resend it: fresh noise would be a second release."""
     sealed: tuple[int, int] = (0, 0)
     """The latest attempt and sum that the client has joined in this round."""
     opened: tuple[SumName, ...] = ()
-    """The sums of this round that it has helped to unmask."""
+    """The sums of this round that it has helped to unmask or, under distributed noise, uploaded to."""
+    turns: int = 0
+    """In how many rounds it has trained."""
     count: float | None = None
     memory: Memory | None = None
     next_memory: Memory | None = None

@@ -100,7 +100,7 @@ class Sums:
             0,
             lambda _, reply: _has_shares(reply.shares, set(masked.maskers), SHARE_BYTES),
         )
-        total = Vector(masked.words.numpy().view(np.uint32).copy(), manifest.grid.narrow)
+        total = Vector(masked.words.numpy().view(np.uint32).copy(), manifest.grid.narrow, manifest.grid.limbs)
         shares = {holder: reply.shares for holder, reply in revealed.items()}
         unmask(total, manifest, masked.peers, masked.maskers, masked.survivors, shares)
         return _decode(total, manifest, masked.survivors), tuple(revealed)
@@ -127,7 +127,7 @@ class Sums:
 
 def _decode(total: Vector, manifest: Manifest, survivors: tuple[str, ...]) -> Sum:
     opened = manifest.grid.decode(total.words())
-    # A mask that did not cancel leaves 192 random bits in this count.
+    # A mask that did not cancel leaves 64 or more random bits in this count.
     if not 0 <= opened.saturated <= len(survivors):
         raise Garbled("a client's upload was garbled")
     return opened

@@ -5,10 +5,11 @@ from typing import Self
 
 from fedcore.api.errors import InputError
 from fedcore.api.sections import Privacy
-from fedcore.privacy.accounting import best_order, noise_for, to_epsilon
+from fedcore.privacy.accounting import ORDERS, best_order, noise_for, to_epsilon
 
 COUNT_SHARE = 0.03
 STATISTICS_SHARE = 0.07
+CLIENT_EVALUATION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Cost:
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.train + other.train, self.test + other.test)
 
+    def __mul__(self, times: int) -> "Cost":
+        return Cost(self.train * times, self.test * times)
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -32,6 +36,8 @@ class Budget:
 
     order: float
     delta: float
+    whole: float
+    """What the whole run may cost one unit."""
     count: Cost
     statistics: Cost
     update: Cost
@@ -39,22 +45,27 @@ class Budget:
 
     @classmethod
     def divide(cls, privacy: Privacy, rounds: int, evaluations: int, has_statistics: bool) -> Self:
-        order = best_order(privacy.epsilon, privacy.delta)
+        """`rounds` is the most that one client trains in."""
+        # The Skellam mechanism's bound is for whole orders.
+        orders = ORDERS if privacy.noise == "local" else [order for order in ORDERS if order == int(order)]
+        order = best_order(privacy.epsilon, privacy.delta, orders)
         # The margin keeps rounding in a long sum of costs from landing above ε.
         whole = (privacy.epsilon - to_epsilon(0, order, privacy.delta)) * (1 - 1e-9)
         if whole <= 0:
             raise InputError(
                 f"privacy.epsilon: {privacy.epsilon} cannot be reached with δ = {privacy.delta}.\nRaise one of them."
             )
-        statistics = STATISTICS_SHARE if has_statistics else 0.0
-        return cls(
-            order,
-            privacy.delta,
-            count=Cost(train=whole * COUNT_SHARE),
-            statistics=Cost(train=whole * statistics),
-            update=Cost(train=whole * (1 - COUNT_SHARE - statistics) / rounds),
-            evaluation=Cost(test=whole / max(evaluations, 1)),
-        )
+        count, statistics = COUNT_SHARE, STATISTICS_SHARE if has_statistics else 0.0
+        evaluation, testing = Cost(test=whole / max(evaluations, 1)), 0.0
+        if privacy.unit == "client":
+            # A client's test rows are part of the same unit, and its weight is 1 whatever its count.
+            testing = (CLIENT_EVALUATION_SHARE if rounds else 1.0) if evaluations else 0.0
+            count, evaluation = 0.0, Cost(train=whole * testing / max(evaluations, 1))
+        elif privacy.noise != "local":
+            # Only the sum of the counts is needed, and it is one of the statistics.
+            count, statistics = 0.0, count + statistics
+        update = Cost(train=whole * (1 - count - statistics - testing) / max(rounds, 1))
+        return cls(order, privacy.delta, whole, Cost(whole * count), Cost(whole * statistics), update, evaluation)
 
     def cost(self, task: str) -> Cost:
         """A description takes the place of an evaluation, in a job that has none."""

@@ -15,6 +15,9 @@ class Spend:
     delta: float
     planned: float
     """What `rdp` comes to if the job runs to its end."""
+    unit: str = "record"
+    assumes: str | None = None
+    """What the cost rests on that the client cannot check."""
 
     @property
     def epsilon(self) -> float:

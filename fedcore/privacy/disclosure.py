@@ -42,11 +42,19 @@ def what_leaves(job: Job) -> list[str]:
         statistics = job.app.statistics(private)
     with blame(job.app, "metrics"):
         metrics = job.app.metrics(private) if job.app.test_fraction else {}
-    releases = ["the number of rows used"]
+    by_client = job.privacy is not None and job.privacy.unit == "client"
+    releases = ["whether it has any rows" if by_client else "the number of rows used"]
     if statistics:
         releases.append(f"once, sums over the training rows that set the model's scale ({quoted(*statistics)})")
-    rounds = "in 1 round" if job.rounds == 1 else f"in each of {job.rounds} rounds"
-    releases.append(f"{rounds}, a change to the model's weights" + ("" if private else ", and the training loss"))
+    turns = min((job.privacy and job.privacy.max_rounds) or job.rounds, job.rounds)
+    rounds = "in 1 round" if turns == 1 else f"in each of {'at most ' * (turns < job.rounds)}{turns} rounds"
+    if job.privacy and job.privacy.is_pooled_gradient:
+        releases.append(f"{rounds}, the sum of its rows' clipped gradients")
+    elif job.privacy and by_client:
+        flag = "" if job.privacy.clip_quantile == 0 else ", and whether it had to be clipped"
+        releases.append(f"{rounds}, a clipped change to the model's weights{flag}")
+    else:
+        releases.append(f"{rounds}, a change to the model's weights" + ("" if private else ", and the training loss"))
     if metrics:
         every = job.evaluation.every or (job.rounds if private else 1)
         when = "at the end" if every >= job.rounds else "after each round" if every == 1 else f"every {every} rounds"
@@ -63,13 +71,30 @@ def what_protects_it(job: Job) -> list[str]:
         )
     else:
         sentences.append("It is NOT masked: the server sees each client's own figures.")
-    if job.privacy:
-        sentences.append(
-            f"Each client adds noise to all of it first. That gives each {job.privacy.unit} differential privacy with "
-            f"ε = {job.privacy.epsilon:g} and δ = {job.privacy.delta:g}, whatever the server and the other clients do."
+    return [*sentences, guarantee(job)]
+
+
+def guarantee(job: Job) -> str:
+    """What differential privacy promises, and against whom."""
+    if (privacy := job.privacy) is None:
+        return "There is NO differential privacy: the sums and the model may reveal something about a person."
+    unit = "each record" if privacy.unit == "record" else "each client's whole data"
+    gives = f"That gives {unit} differential privacy with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}"
+    if privacy.noise == "local":
+        return f"Each client adds noise to all that it sends. {gives}, whatever the server and the other clients do."
+    if privacy.noise == "distributed":
+        return (
+            f"Each client adds a share of the noise. {gives}, against the server too, provided that {assumption(job)}."
         )
-    else:
-        sentences.append(
-            "There is NO differential privacy: the sums and the model may reveal something about a person."
-        )
-    return sentences
+    return (
+        f"The server adds noise to each sum. {gives} against those who see the results, but NOT against the server, "
+        "which sees the sums without noise. No client can check that it adds any."
+    )
+
+
+def assumption(job: Job) -> str | None:
+    """What a client must take on trust for its ledger to credit the job's ε."""
+    if job.privacy is None or job.privacy.noise != "distributed":
+        return None
+    others = f"all but {job.cohort.colluders} of its clients"
+    return f"the roster is genuine, and {others} add their shares and keep them secret"

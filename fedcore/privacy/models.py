@@ -29,3 +29,13 @@ def _known_problem(layer: nn.Module) -> str | None:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
         return "rewrites the rows that the data looks up, without noise.\nRemove max_norm."
     return None
+
+
+def check_buffers(model: nn.Module) -> None:
+    """For client-level DP, where examples may mix but buffers are never sent."""
+    for name, layer in model.named_modules():
+        if getattr(layer, "track_running_stats", False):
+            raise InputError(
+                f'With [privacy], the layer "{name}" ({type(layer).__name__}) is refused: noise would make its running '
+                "variance negative.\nUse GroupNorm or LayerNorm in its place, or set track_running_stats=False."
+            )

@@ -1,4 +1,4 @@
-"""Gaussian noise and Poisson sampling from a cryptographic stream."""
+"""Gaussian and Skellam noise, and Poisson sampling from a cryptographic stream."""
 
 import math
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcore.api.randomness import Entropy, expand
+from fedcore.privacy.poisson import SMALLEST_MEAN, poisson
 
 _GRID_BITS = 10
 _TWISTER_STATE = slice(24, 24 + 8 * 624)  # where torch keeps it, in the bytes of a CPU generator's state
@@ -29,6 +30,11 @@ class Noise:
         noisy = values.double() + sigma * self._normal(values.numel()).reshape(values.shape)
         # Adding zero turns −0.0, which would tell one half of a cell from the other, into 0.0.
         return noisy.div_(step).round_().mul_(step).add_(0.0)
+
+    def skellam(self, shape: torch.Size, variance: float) -> Tensor:
+        """Whole numbers, in float64: differences of two Poisson variables. A tiny variance is raised, which is safe."""
+        draws = poisson(max(variance / 2, SMALLEST_MEAN), 2 * shape.numel(), self._uniform)
+        return torch.from_numpy(draws[::2] - draws[1::2]).reshape(shape)
 
     def sample(self, population: int, rate: float) -> Tensor:
         """The indices of a sample that holds each of `population` independently, with probability `rate`."""

@@ -14,7 +14,9 @@ from fedcore.api.sections import JobPath
 from fedcore.privacy.disclosure import quoted
 
 REFUSALS = {
-    "needs_dp": "its policy requires differential privacy",
+    "needs_dp": "its policy requires differential privacy that it can check",
+    "needs_local": "its policy requires local noise",
+    "unit": "its budget is kept for another unit of privacy",
     "budget": "the job would overspend its privacy budget",
     "needs_secure": "its policy requires secure aggregation",
     "cohort": "its policy requires larger cohorts, or allowing for more colluders",
@@ -55,6 +57,9 @@ class Rules(Options):
         False, description="Accept jobs that fit this policy, and new peers, without asking. Never a changed key."
     )
     require_secure_aggregation: bool = Field(True, description="Refuse jobs that show the server single updates.")
+    require_local_noise: bool = Field(
+        False, description="Refuse distributed noise, which is whole only if the other clients add their shares."
+    )
     min_cohort: int = Field(3, ge=1, description="The fewest clients that a sum holding this client's part may cover.")
     colluders: int = Field(1, ge=0, description="A job must allow for this many clients siding with the server.")
     min_rows: int = Field(10, ge=0, description="Refuse a job for which the data has fewer usable rows.")
@@ -81,8 +86,14 @@ def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
     if policy.budget.epsilon is not None:
         if job.privacy is None:
             yield Refusal("needs_dp", "It has no differential privacy, and budget.epsilon is set.")
+        elif job.privacy.noise == "central":
+            yield Refusal(
+                "needs_dp", "Its noise is left to the server, which no client can check, and budget.epsilon is set."
+            )
         elif job.privacy.delta > policy.budget.delta:
             yield Refusal("budget", f"Its δ is {job.privacy.delta:g}, and budget.delta is {policy.budget.delta:g}.")
+    if rules.require_local_noise and (job.privacy is None or job.privacy.noise != "local"):
+        yield Refusal("needs_local", "This client would not add all of its own noise; see jobs.require_local_noise.")
     if rules.require_secure_aggregation and not secure:
         yield Refusal("needs_secure", "The server would see this client's update; see jobs.require_secure_aggregation.")
     if smallest_sum(job) < rules.min_cohort:

@@ -22,7 +22,7 @@ class Slot:
     name: str
     shape: tuple[int, ...]
     exponent: int | None
-    """Entries are 32-bit multiples of 2**exponent. With None they are wide: 192-bit multiples of 2⁻⁸⁰."""
+    """Entries are 32-bit multiples of 2**exponent. With None they are wide."""
 
     @property
     def size(self) -> int:
@@ -46,6 +46,16 @@ class Grid:
 
     slots: tuple[Slot, ...]
     members: int
+    whole: bool = False
+    """Wide entries are 64-bit whole numbers, and not 192-bit multiples of 2⁻⁸⁰."""
+
+    @property
+    def limbs(self) -> int:
+        return 2 if self.whole else LIMBS
+
+    @property
+    def _wide_exponent(self) -> int:
+        return 0 if self.whole else WIDE_EXPONENT
 
     @property
     def narrow(self) -> int:
@@ -54,10 +64,10 @@ class Grid:
     @property
     def length(self) -> int:
         """The words in a vector."""
-        return self.narrow + LIMBS * (2 + sum(slot.size for slot in self.slots if slot.exponent is None))
+        return self.narrow + self.limbs * (2 + sum(slot.size for slot in self.slots if slot.exponent is None))
 
     def zeros(self) -> Vector:
-        return Vector(np.zeros(self.length, dtype=np.uint32), self.narrow)
+        return Vector(np.zeros(self.length, dtype=np.uint32), self.narrow, self.limbs)
 
     def encode(self, values: Mapping[str, torch.Tensor], weight: float) -> Vector:
         """Rounds weight × values to the grid.
@@ -79,18 +89,19 @@ class Grid:
             for offset in range(0, slot.size, _CHUNK):
                 part = flat[offset : offset + _CHUNK].double().numpy() * math.ldexp(fitting, -slot.exponent)
                 words.view(np.int32)[start + offset :][: len(part)] = np.rint(part)
-        words[self.narrow :] = _to_limbs(np.concatenate([*wide, [weight, saturated]])).ravel()
-        return Vector(words, self.narrow)
+        steps = np.rint(np.ldexp(np.concatenate([*wide, [weight, saturated]]), -self._wide_exponent))
+        words[self.narrow :] = _to_limbs(steps, self.limbs).ravel()
+        return Vector(words, self.narrow, self.limbs)
 
     def decode(self, words: Words) -> Sum:
-        wide = _from_limbs(words[self.narrow :].reshape(-1, LIMBS))
+        wide = np.ldexp(_from_limbs(words[self.narrow :].reshape(-1, self.limbs)), self._wide_exponent)
         places = {slot.name: (slot, start) for slot, start in self._places()}
         values = _Values(places, words.view(np.int32)[: self.narrow], wide)
         return Sum(values, weight=float(wide[-2]), saturated=round(wide[-1]))
 
     def _limit(self, slot: Slot) -> float:
         if slot.exponent is None:
-            return math.ldexp(1 / self.members, 32 * LIMBS - 2 + WIDE_EXPONENT)
+            return math.ldexp(1 / self.members, 32 * self.limbs - 2 + self._wide_exponent)
         return math.ldexp(_steps(self.members), slot.exponent)
 
     def _places(self) -> Iterator[tuple[Slot, int]]:
@@ -144,10 +155,9 @@ def _steps(members: int) -> int:
 _LIMB_VALUES = np.ldexp(1.0, 32 * np.arange(LIMBS))
 
 
-def _to_limbs(values: NDArray[np.float64]) -> Words:
+def _to_limbs(steps: NDArray[np.float64], limbs: int) -> Words:
     # Exact: every operation here divides by a power of two or drops bits.
-    whole = np.rint(np.ldexp(values, -WIDE_EXPONENT))[:, None]
-    above = np.trunc(whole / _LIMB_VALUES)
+    above = np.trunc(steps[:, None] / _LIMB_VALUES[:limbs])
     above[:, :-1] -= above[:, 1:] * 2.0**32
     return carry(above.astype(np.int64))
 
@@ -155,5 +165,5 @@ def _to_limbs(values: NDArray[np.float64]) -> Words:
 def _from_limbs(limbs: Words) -> NDArray[np.float64]:
     sign = np.where(limbs[:, -1] >> 31, -1, 1)
     absolute = carry(limbs.astype(np.int64) * sign[:, None])
-    values: NDArray[np.float64] = sign * np.ldexp((absolute * _LIMB_VALUES).sum(axis=1), WIDE_EXPONENT)
+    values: NDArray[np.float64] = sign * (absolute * _LIMB_VALUES[: limbs.shape[1]]).sum(axis=1)
     return values

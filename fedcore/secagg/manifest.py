@@ -37,7 +37,7 @@ class Manifest:
 
     @cached_property
     def digest(self) -> bytes:
-        slots = [(slot.name, slot.shape, slot.exponent) for slot in self.grid.slots]
+        slots = [self.grid.whole, *((slot.name, slot.shape, slot.exponent) for slot in self.grid.slots)]
         return keys.digest(
             "manifest", self.run, self.round, self.attempt, self.sum, self.members, self.threshold, slots, self.sent
         )

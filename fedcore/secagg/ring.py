@@ -1,7 +1,7 @@
 """Vectors of integers that add with wrap-around, and the masks that hide them.
 
-A vector has narrow entries, modulo 2³², followed by wide ones, modulo 2¹⁹². It travels as 32-bit words, six to a wide
-entry, lowest first.
+A vector has narrow entries, modulo 2³², followed by wide ones of several 32-bit limbs: six, modulo 2¹⁹², unless
+stated otherwise. It travels as 32-bit words, the lowest limb first.
 """
 
 import numpy as np
@@ -19,9 +19,9 @@ _ZEROS = memoryview(bytes(4 * _CHUNK))
 class Vector:
     """A running sum."""
 
-    def __init__(self, words: Words, narrow: int) -> None:
+    def __init__(self, words: Words, narrow: int, limbs: int = LIMBS) -> None:
         """Takes over `words`, whose first `narrow` are narrow entries, and changes them in place."""
-        self._words = words
+        self._words, self._limbs = words, limbs
         self._narrow = words[:narrow]
         # Carries wait in the spare bits until the words are asked for.
         self._wide = words[narrow:].astype(np.int64)
@@ -44,13 +44,13 @@ class Vector:
 
     def words(self) -> Words:
         """The sum so far. Limbs are carried, so they show the total and nothing about its terms."""
-        self._words[len(self._narrow) :] = carry(self._wide.reshape(-1, LIMBS)).ravel()
+        self._words[len(self._narrow) :] = carry(self._wide.reshape(-1, self._limbs)).ravel()
         return self._words
 
 
 def carry(limbs: NDArray[np.int64]) -> Words:
-    """Rows of signed, oversized limbs as 32-bit limbs of the same numbers modulo 2¹⁹²."""
+    """Rows of signed, oversized limbs as 32-bit limbs of the same numbers, wrapped around."""
     carried = limbs.copy()
-    for low in range(LIMBS - 1):
+    for low in range(limbs.shape[1] - 1):
         carried[:, low + 1] += carried[:, low] >> 32
     return carried.astype(np.uint32)

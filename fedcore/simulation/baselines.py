@@ -65,7 +65,7 @@ def compare(job: Job, population: Population, model: Tensors, advance: Callable[
 def _without_privacy(job: Job) -> dict[str, Any]:
     """The same job with plain sums, no dropouts, and no metrics on the way."""
     options = {name: getattr(job, name) for name in ("rounds", "seed", "app", "train", "strategy", "cohort")}
-    if job.privacy:
+    if job.privacy and job.privacy.unit == "record":
         # Settings chosen for noisy, clipped gradients would sell the baselines short.
         options["train"] = {}
     return options | {"aggregation": {"method": "mean"}, "evaluation": {"every": job.rounds}}

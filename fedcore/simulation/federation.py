@@ -41,7 +41,7 @@ class Federation:
         run = plan.run_id(os.urandom(16))
         identities = {name: Identity.generate() for name in population}
         roster = {name: identity.public_key().public_bytes_raw() for name, identity in identities.items()}
-        self._server = Server(plan, run, roster, server)
+        self._server = Server(plan, run, roster, server, self._central_entropy)
         self._workers = {name: Worker(plan, name, data) for name, data in population.items()}
         self._clients = {
             name: Client(plan, run, name, identity, roster, os.urandom, clients.get(name, ClientState()))
@@ -101,6 +101,12 @@ class Federation:
         if self._options.seeded_noise:
             return expand(digest("seeded noise", self._seed, name, work.round, work.task))
         return os.urandom
+
+    def _central_entropy(self, count: int) -> bytes:
+        if not self._options.seeded_noise:
+            return os.urandom(count)
+        state = self._server.state
+        return expand(digest("seeded central noise", self._seed, state.record.round, state.done))(count)
 
     def _complain(self, name: str, error: Exception) -> None:
         if str(error) not in self._complaints:

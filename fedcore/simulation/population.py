@@ -10,7 +10,7 @@ from fedcore.aggregation import hooks
 from fedcore.aggregation.updates import NotFinite
 from fedcore.aggregation.weights import widen
 from fedcore.api.errors import InputError, blame
-from fedcore.api.job import Job, held_out, too_few
+from fedcore.api.job import Job, held_out, loose_delta, too_few
 from fedcore.api.randomness import expand
 from fedcore.api.sections import Simulation
 from fedcore.engine.effects import Work
@@ -51,7 +51,18 @@ def load(job: Job) -> Population:
         raise InputError(f"simulation: {problem}{idle}")
     if job.cohort.size and job.cohort.size > len(population):
         raise InputError(f"cohort.size: {job.cohort.size} is more than the {len(population)} clients.\nLower it.")
+    if job.privacy:
+        records = sum(data.train.unit_count + data.test.unit_count for data in population.values())
+        if problem := loose_delta(job, records if job.privacy.unit == "record" else len(population)):
+            raise InputError(problem)
     return population
+
+
+def training_units(job: Job, population: Population) -> int:
+    """How many units of privacy the job learns from."""
+    if job.privacy and job.privacy.unit == "client":
+        return len(population)
+    return sum((data.train if job.task == "train" else data.test).unit_count for data in population.values())
 
 
 def fingerprint(population: Population) -> bytes:
@@ -77,7 +88,7 @@ def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
             raise error
 
     for task in (*plan.tasks(0), *plan.tasks(plan.job.rounds)):
-        work = Work(task, 1, state.model, shared, memory=None, count=1.0 if plan.budget else None)
+        work = Work(task, 1, state.model, shared, memory=None, count=1.0 if plan.noise == "local" else None)
         Worker(plan, name, Split(few, few)).perform(work, expand(bytes(32)), complain)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from fedcore.api.errors import InputError, RunError
-from fedcore.api.job import Job
+from fedcore.api.job import Job, fitted_to
+from fedcore.engine.forecast import too_small
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
 from fedcore.engine.state import ClientState, ServerState
@@ -74,9 +75,13 @@ def run(
     if folder:
         folder.check_free(resume)
     plan = Plan(population.complete(job))
-    job, first = plan.job, first_state(plan, trained)
-    clients = population.load(job)
+    clients = population.load(plan.job)
+    if (job := fitted_to(plan.job, len(clients))) is not plan.job:
+        plan = Plan(job)
+    first = first_state(plan, trained)
     population.rehearse(plan, clients, first)
+    if warning := too_small(plan, len(clients), population.training_units(job, clients)):
+        log.warning("%s", warning)
     if baselines:
         comparison.check(job, clients)
     seeded = bool(job.privacy and job.simulation and job.simulation.seeded_noise)

@@ -95,6 +95,9 @@ class Journal:
         # Scores describe the saved model only if no later round has changed it.
         latest = (line for line in reversed(self.history) if line["metrics"] or line["status"] != "skipped")
         scored: dict[str, Any] = next(latest, {})
+        played = [line for line in self.history if line["status"] != "spent"]
+        spent = len(played) < len(self.history)
+        rounds = (played[-1]["round"] if played else 0) if spent else self._rounds_done
         privacy = None
         if job.privacy:
             # A round that was cut short may have released something.
@@ -110,8 +113,9 @@ class Journal:
             "name": job.name,
             "task": job.task,
             "status": self._status,
-            "rounds": self._rounds_done,
-            "skipped_rounds": self._rounds_done - self._state.updates if self._plan.trains else 0,
+            "rounds": rounds,
+            "budget_ran_out": spent,
+            "skipped_rounds": rounds - self._state.updates if self._plan.trains else 0,
             "clients": self._clients,
             "aggregation": job.aggregation.method,
             "metrics": scored.get("metrics", {}),
@@ -161,6 +165,10 @@ def _shares(plan: Plan) -> dict[str, float]:
     if plan.budget is None:
         return {}
     costs = {"count": plan.budget.count.train, "statistics": plan.budget.statistics.train}
-    costs["update"] = plan.budget.update.train * plan.job.rounds
+    costs["update"] = plan.budget.update.train * plan.turns
+    if plan.job.privacy and plan.job.privacy.unit == "client":
+        # Test rows and training rows are then one unit, with one budget.
+        costs = {name: cost / plan.budget.whole for name, cost in costs.items() if cost and plan.trains}
+        return costs | ({plan.closing: 1 - sum(costs.values())} if plan.closing in plan.surveys else {})
     shares = {name: round(cost / sum(costs.values()), 6) for name, cost in costs.items() if cost and plan.trains}
     return shares | ({plan.closing: 1.0} if plan.closing in plan.surveys else {})

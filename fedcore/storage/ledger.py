@@ -16,7 +16,7 @@ FORMAT = 1
 _SCHEMA = """
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, client TEXT NOT NULL, run BLOB NOT NULL, name TEXT NOT NULL,
-    time TEXT NOT NULL, active INTEGER NOT NULL, planned REAL, renyi_order REAL, delta REAL,
+    time TEXT NOT NULL, active INTEGER NOT NULL, planned REAL, renyi_order REAL, delta REAL, unit TEXT, assumes TEXT,
     train REAL NOT NULL DEFAULT 0, test REAL NOT NULL DEFAULT 0, first_charge INTEGER,
     UNIQUE (dataset, client, run));
 CREATE TABLE entries (
@@ -48,10 +48,12 @@ class Ledger:
         """Like `check`, and sets the job's budget aside until `close`. The client's other jobs are closed."""
         with self._database.transaction(write=True) as db:
             self._require_room(db, run, planned)
-            terms = (planned.rdp, planned.order, planned.delta) if planned else (None, None, None)
+            terms = (
+                (planned.rdp, planned.order, planned.delta, planned.unit, planned.assumes) if planned else [None] * 5
+            )
             db.execute(
-                "INSERT OR IGNORE INTO jobs (dataset, client, run, name, time, active, planned, renyi_order, delta)"
-                " VALUES (?, ?, ?, ?, ?, 1, ?, ?, ?)",
+                "INSERT OR IGNORE INTO jobs (dataset, client, run, name, time, active, planned, renyi_order, delta,"
+                " unit, assumes) VALUES (?, ?, ?, ?, ?, 1, ?, ?, ?, ?, ?)",
                 (self._dataset, self._client, run, name, _now(), *terms),
             )
             db.execute("UPDATE jobs SET active = (run = ?) WHERE client = ?", (run, self._client))
@@ -136,13 +138,15 @@ class Ledger:
             "dataset": self._dataset,
             "epsilon_budget": budget,
             "delta_budget": self._budget.delta,
+            "unit": next(iter(_by_unit(jobs)), None),
             "epsilon_spent": spent,
+            "epsilon_by_unit": _by_unit(jobs),
             "epsilon_reserved": reserved,
             "epsilon_left": None if budget is None else max(budget - spent - reserved, 0.0),
             "releases_without_dp": sum(not release["private"] for release in releases),
             "jobs": [
                 {"id": job["id"], "name": job["name"], "run": job["run"].hex(), "time": job["time"]}
-                | {"active": bool(job["active"])}
+                | {"active": bool(job["active"]), "unit": job["unit"], "assumes": job["assumes"]}
                 | {"epsilon": spend.epsilon if (spend := _spend(job)) else None, "delta": job["delta"]}
                 for job in jobs
             ],
@@ -160,6 +164,9 @@ class Ledger:
         for job in jobs:
             held = job["planned"] if job["active"] and job["client"] != self._client else 0.0
             spends.append(_spend(job, at_least=wanted.rdp if job is own else held))
+        if other := next((spend.unit for spend in spends if spend and spend.rdp and spend.unit != wanted.unit), None):
+            cure = "The two cannot be added up. Keep a second budget under another data.name if both are wanted."
+            raise Refusal("unit", f"Its ε is for each {wanted.unit}, and this budget's is for each {other}. {cure}")
         if not fits([*filter(None, spends), *([] if own else [wanted])], self._budget.epsilon, self._budget.delta):
             taken = sum(spend.epsilon for job, spend in zip(jobs, spends, strict=True) if spend and job is not own)
             detail = (
@@ -189,11 +196,21 @@ class Ledger:
 def _spend(job: sqlite3.Row, at_least: float | None = None) -> Spend | None:
     if job["planned"] is None:
         return None
-    return Spend(max(job["train"], job["test"], at_least or 0.0), job["renyi_order"], job["delta"], job["planned"])
+    rdp = max(job["train"], job["test"], at_least or 0.0)
+    return Spend(rdp, job["renyi_order"], job["delta"], job["planned"], job["unit"], job["assumes"])
+
+
+def _by_unit(jobs: list[sqlite3.Row]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for job in jobs:
+        if (spend := _spend(job)) and spend.rdp:
+            totals[spend.unit] = totals.get(spend.unit, 0.0) + spend.epsilon
+    return totals
 
 
 def _total(jobs: list[sqlite3.Row]) -> float:
-    return float(sum(spend.epsilon for job in jobs if (spend := _spend(job))))
+    """For the unit of the first job. Only an account without a budget can have another."""
+    return next(iter(_by_unit(jobs).values()), 0.0)
 
 
 def _reserved(jobs: list[sqlite3.Row]) -> float:

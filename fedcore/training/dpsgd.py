@@ -15,12 +15,11 @@ from fedcore.api.tensors import Tensors
 from fedcore.privacy.budget import Budget
 from fedcore.privacy.clipping import clip_rows, mean_by_unit
 from fedcore.privacy.noise import Noise
+from fedcore.privacy.schedule import Schedule
 from fedcore.training.examples import Examples
 from fedcore.training.isolation import Isolation
-from fedcore.training.loop import count_steps, losses
+from fedcore.training.loop import losses
 
-SAMPLE_RATE = 0.25
-LARGEST_DEFAULT_BATCH = 256
 _GRADIENT_VALUES = 1 << 23  # held at once, over all the examples of a pass
 
 
@@ -42,32 +41,39 @@ class PrivateGradients:
         isolation: Isolation,
     ) -> None:
         assert job.privacy is not None
-        self._app, self._model, self._params, self._examples, self._noise = job.app, model, params, examples, noise
+        self._job, self._model, self._params, self._examples, self._noise = job, model, params, examples, noise
         self._clip, self._isolation = job.privacy.clip, isolation
-        batch_size = job.train.batch_size or min(SAMPLE_RATE * count, LARGEST_DEFAULT_BATCH)
-        self._batch_size = min(batch_size, count)
-        self.rate = self._batch_size / count
-        self.steps = count_steps(job.train, count, self._batch_size)
-        self.sigma = budget.sigma(budget.update, rate=self.rate, steps=self.steps)
+        schedule = Schedule.of(job.train, budget, count)
+        self._batch_size, self.rate = schedule.batch_size, schedule.rate
+        self.steps, self.sigma = schedule.steps, schedule.sigma
 
     def __iter__(self) -> Generator[Tensors, None, None]:
-        at_once = max(_GRADIENT_VALUES // sum(param.numel() for param in self._params.values()), 1)
-        with per_example_gradients(self._app, self._model):
+        with per_example_gradients(self._job.app, self._model):
             for _ in range(self.steps):
                 # An empty sample still gets its noise and its step.
-                sums = [torch.zeros_like(param, dtype=torch.float64) for param in self._params.values()]
                 units = self._noise.sample(self._examples.unit_count, self.rate)
-                self._isolation.add(sums, self._examples, units, at_once, self._clipped)
+                sums = clipped_sum(self._job, self._model, self._params, self._examples, units, self._isolation)
                 yield {
-                    name: (self._noise.add(total, self.sigma * self._clip) / self._batch_size).to(param.dtype)
-                    for (name, param), total in zip(self._params.items(), sums, strict=True)
+                    name: (self._noise.add(sums[name], self.sigma * self._clip) / self._batch_size).to(param.dtype)
+                    for name, param in self._params.items()
                 }
 
-    def _clipped(self, inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
-        grads, _ = example_gradients(self._app, self._model, self._params, inputs, targets)
-        return clip_rows(
-            [rows if owners is None else mean_by_unit(rows, owners) for rows in grads.values()], self._clip
-        )
+
+def clipped_sum(
+    job: Job, model: nn.Module, params: Tensors, examples: Examples, units: Tensor, isolation: Isolation
+) -> Tensors:
+    """Within `per_example_gradients`: the sum of these units' clipped gradients, in float64 and with no noise yet."""
+    assert job.privacy is not None
+    clip = job.privacy.clip
+
+    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
+        grads, _ = example_gradients(job.app, model, params, inputs, targets)
+        return clip_rows([rows if owners is None else mean_by_unit(rows, owners) for rows in grads.values()], clip)
+
+    sums = {name: torch.zeros_like(param, dtype=torch.float64) for name, param in params.items()}
+    at_once = max(_GRADIENT_VALUES // sum(param.numel() for param in params.values()), 1)
+    isolation.add(list(sums.values()), examples, units, at_once, clipped)
+    return sums
 
 
 def example_gradients(

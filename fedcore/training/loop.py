@@ -7,13 +7,13 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from fedcore.aggregation import hooks
+from fedcore.aggregation import hooks, optimizers
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.job import Job
-from fedcore.api.sections import Train
 from fedcore.api.strategy import Local
 from fedcore.api.tensors import Tensors
+from fedcore.privacy.schedule import count_steps
 from fedcore.training.examples import Examples
 
 BATCH_SIZE = 32
@@ -21,18 +21,13 @@ BATCH_SIZE = 32
 
 def descend(job: Job, params: Tensors, gradients: Iterable[Tensors], local: Local) -> None:
     """Takes a step for each gradient, which must be drawn lazily, at the weights of that moment."""
-    optimizer = _optimizer(job.train, list(params.values()))
+    optimizer = optimizers.build(job.train, list(params.values()))
     current = {name: param.detach() for name, param in params.items()}
     for grads in gradients:
         for name, grad in hooks.correct(job.strategy, grads, current, local).items():
             params[name].grad = grad.to(params[name].dtype)
         optimizer.step()
         optimizer.zero_grad()
-
-
-def count_steps(train: Train, rows: float, batch_size: float) -> int:
-    # The margin keeps a quotient such as 4.000000000000001 from becoming five steps.
-    return train.steps or (train.epochs or 1) * math.ceil(rows / batch_size - 1e-9)
 
 
 def losses(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -73,9 +68,3 @@ class PlainGradients:
         count = math.ceil(len(self._examples) / self._batch_size)
         while True:
             yield from torch.randperm(len(self._examples)).tensor_split(count)
-
-
-def _optimizer(train: Train, params: list[Tensor]) -> torch.optim.Optimizer:
-    if train.optimizer == "adam":
-        return torch.optim.Adam(params, lr=train.lr, weight_decay=train.weight_decay)
-    return torch.optim.SGD(params, lr=train.lr, momentum=train.momentum, weight_decay=train.weight_decay)

@@ -14,5 +14,5 @@ def score(app: ClientApp, model: nn.Module, examples: Examples) -> tuple[dict[st
     metrics = survey.declare(app, "metrics", private=False)
     if metrics is None:
         raise PluginError(app, "metrics", "names nothing to sum, so there is nothing to score a model by. Define it.")
-    totals = metrics.totals(tally.exact(app, "metrics", metrics, examples, model.eval()), clients=1)
+    totals = metrics.totals(tally.exact(app, "metrics", metrics, examples, model.eval()), noises=0)
     return survey.summarize(app, totals), totals

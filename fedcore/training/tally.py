@@ -31,18 +31,10 @@ def exact(app: ClientApp, hook: str, survey: Survey, examples: Examples, forward
 
 
 @torch.no_grad()
-def noisy(
-    app: ClientApp,
-    hook: str,
-    survey: Survey,
-    examples: Examples,
-    forward: Forward,
-    noise: Noise,
-    count: float | None,
-    isolation: Isolation,
+def bounded(
+    app: ClientApp, hook: str, survey: Survey, examples: Examples, forward: Forward, isolation: Isolation
 ) -> Tensors:
-    """Each unit adds the mean of its clipped rows. `count` is their noisy number, if it has been drawn already."""
-    assert survey.sigmas is not None
+    """Each unit adds the mean of its clipped rows, and 1 to the count. There is no noise yet."""
 
     def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
         parts = []
@@ -56,10 +48,14 @@ def noisy(
 
     sums = _zeros(survey)
     isolation.add(list(sums.values()), examples, torch.arange(examples.unit_count), _BATCH, clipped)
-    if count is None:
-        sums[ROWS] = torch.tensor([float(examples.unit_count)], dtype=torch.float64)
-    released = {name: noise.add(total, survey.sigmas[name]) for name, total in sums.items()}
-    return released if count is None else released | {ROWS: torch.tensor([count], dtype=torch.float64)}
+    return sums | {ROWS: torch.tensor([float(examples.unit_count)], dtype=torch.float64)}
+
+
+def with_local_noise(survey: Survey, sums: Tensors, noise: Noise, count: float | None) -> Tensors:
+    """`count` is the noisy number of units, if it has been drawn already."""
+    assert survey.sigmas is not None
+    drawn = {} if count is None else {ROWS: torch.tensor([count], dtype=torch.float64)}
+    return {name: noise.add(total, survey.sigmas[name]) for name, total in sums.items() if name not in drawn} | drawn
 
 
 def example_rows(

@@ -64,7 +64,7 @@ def test_the_server_is_told_the_noise_that_its_clients_added():
     rig = Rig(APP, privacy={})
     with additions() as seen:
         values = rig.perform(toy_examples(5), "statistics", count=5.0).values
-    noise = rig.plan.surveys["statistics"].totals(values, clients=9).noise
+    noise = rig.plan.surveys["statistics"].totals(values, noises=9).noise
     assert list(noise.values()) == pytest.approx([3 * sigma for _, sigma in seen])
 
 

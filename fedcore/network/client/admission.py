@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
+from fedcore.api.job import held_out, loose_delta
 from fedcore.engine.plan import Plan
 from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import ClientHome, Pending
@@ -116,7 +117,9 @@ def _load(home: ClientHome, policy: Policy, plan: Plan) -> Worker:
             raise InputError(
                 f"{policy.data.path} has {len(rows)} usable rows; jobs.min_rows is {policy.jobs.min_rows}."
             )
-        data = examples.split(rows, job.app.test_fraction, job.seed, name)
+        if job.privacy and job.privacy.unit == "record" and (problem := loose_delta(job, rows.unit_count)):
+            raise InputError(problem)
+        data = examples.split(rows, held_out(job), job.seed, name)
     except Exception as error:
         home.ledger(policy).note_refusal(job.name)
         raise Refusal("data", f"The data does not fit it. {home.keep_private(error)}") from None

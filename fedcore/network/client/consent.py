@@ -61,11 +61,13 @@ class Proposal:
 
     @property
     def spend(self) -> Spend | None:
-        """The cost of the whole job."""
-        if self.job.privacy is None:
+        """The cost of the whole job. Central noise earns no credit: the client cannot see it added."""
+        if (privacy := self.job.privacy) is None or privacy.noise == "central":
             return None
-        budget = Budget.divide(self.job.privacy, rounds=1, evaluations=1, has_statistics=False)
-        return Spend(budget.evaluation.test, budget.order, budget.delta, planned=budget.evaluation.test)
+        budget = Budget.divide(privacy, rounds=1, evaluations=1, has_statistics=False)
+        return Spend(
+            budget.whole, budget.order, budget.delta, budget.whole, privacy.unit, disclosure.assumption(self.job)
+        )
 
     def changed_peers(self, trust: Trust, own_name: str) -> list[str]:
         others = (name for name in self.roster if name != own_name and name in trust.peers)
@@ -73,8 +75,13 @@ class Proposal:
 
     def describe(self, policy: Policy, spent: float, trust: Trust, own_name: str) -> str:
         job, budget = self.job, policy.budget.epsilon
+        purposes = {
+            "train": f'trains a model with "{name_of(job.strategy)}"',
+            "stats": "describes all the clients' rows together",
+            "evaluate": "scores a model of the server's on all the clients' rows",
+        }
         lines = [
-            f'The server offers the job {quoted(job.name)}, which trains a model with "{name_of(job.strategy)}".',
+            f"The server offers the job {quoted(job.name)}, which {purposes[job.task]}.",
             "",
             f'It would use the data set "{policy.data.name}" ({policy.data.path}).',
             disclosure.what_is_read(job),
@@ -83,7 +90,7 @@ class Proposal:
             *(f"  - {release}" for release in disclosure.what_leaves(job)),
             *disclosure.what_protects_it(job),
         ]
-        if job.privacy:
+        if job.privacy and self.spend:
             limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
             lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {spent:.3g}, {limit}.")
         lines += ["", f"The clients: {quoted(*self.roster)}."]

@@ -21,7 +21,7 @@ from fedcore.privacy.policy import Allowance, DataSet, Policy, Rules
 from fedcore.secagg.keys import Identity
 from fedcore.storage.homes import Home
 from fedcore.storage.ledger import Ledger
-from fedcore.storage.runs import MODEL
+from fedcore.storage.runs import SUMMARY
 
 SETTINGS, POLICY, LEDGER = "client.json", "policy.toml", "ledger.sqlite"
 AUTHORITY, CERTIFICATE, TLS_KEY, IDENTITY_KEY = "ca.crt", "tls.crt", "tls.key", "identity.key"
@@ -158,7 +158,7 @@ class ClientHome(Home):
         return (self.run_folder(run).path / WITHDRAWN).exists()
 
     def has_completed(self, run: bytes) -> bool:
-        return (self.run_folder(run).path / MODEL).exists()
+        return (self.run_folder(run).path / SUMMARY).exists()
 
     def keep_private(self, error: Exception) -> str:
         """Puts an error that may quote the data into a file of the owner's, and returns what a log may say instead."""

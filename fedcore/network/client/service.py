@@ -19,7 +19,8 @@ from fedcore.network.client.home import CERTIFICATE, ClientHome, OwnersAnswer, P
 from fedcore.network.client.participation import Participation
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Refusal
-from fedcore.storage.runs import JOB, MODEL, SUMMARY
+from fedcore.storage.homes import Home
+from fedcore.storage.runs import EXHIBITS, JOB, MODEL, SUMMARY
 
 log = logging.getLogger("fedcore")
 
@@ -176,9 +177,8 @@ class Service:
             if self._home.has_completed(ending.run):
                 model.discard()  # The receipt was lost. A model that the owner may have checked is never replaced.
             else:
-                folder.write(SUMMARY, _tidy(ending.summary))
-                folder.write(MODEL, model.take().tensors)
-            log.info("The run is complete. Its model is in %s", folder.path)
+                _keep_result(folder, ending.summary, model.take().tensors)
+            log.info("The run is complete. Its results are in %s", folder.path)
         else:
             model.discard()
             error = (RunError if joined else InputError)(f"The server has ended the run: {ending.summary[:200]!r}")
@@ -223,9 +223,14 @@ def _log_terms(home: ClientHome) -> None:
         log.warning("%r does not exist, so every job will be refused. Correct data.path.", str(policy.data.path))
 
 
-def _tidy(summary: str) -> bytes:
-    """The server's summary as a file. Whatever it sent, the file is JSON."""
+def _keep_result(folder: Home, text: str, model: bytes) -> None:
+    """Whatever the server sent, the files are JSON. The summary goes last, as it marks the run complete."""
     try:
-        return json.dumps(json.loads(summary), indent=2).encode() + b"\n"
-    except (ValueError, RecursionError):
-        return b'{"format": 1, "status": "completed"}\n'
+        summary = dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        summary = {"format": 1, "status": "completed"}
+    if model:
+        folder.write(MODEL, model)
+    if exhibits := summary.pop("exhibits", None):
+        folder.write(EXHIBITS, json.dumps(exhibits).encode() + b"\n")
+    folder.write(SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")

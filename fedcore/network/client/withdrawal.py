@@ -10,7 +10,7 @@ RUNS, WITHDRAWN = "runs", "withdrawn"
 def withdraw(folder: Path) -> bool:
     """Marks every run that was joined and has not completed, and says whether there was one."""
     joined = [job.parent for job in folder.glob(f"{RUNS}/*/job.toml")]
-    unfinished = [run for run in joined if not any((run / name).exists() for name in ("model.safetensors", WITHDRAWN))]
+    unfinished = [run for run in joined if not any((run / name).exists() for name in ("summary.json", WITHDRAWN))]
     for run in unfinished:
         Home(run).write(WITHDRAWN, b"")
     return bool(unfinished)

@@ -14,7 +14,7 @@ from torch import nn
 
 from fedcore.api import jobfile, plugins
 from fedcore.api.errors import InputError, RunError
-from fedcore.api.job import Job
+from fedcore.api.job import Job, fitted_to, loose_delta
 from fedcore.engine.effects import RoundEnded, RunEnded
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server, first_state
@@ -80,8 +80,14 @@ def host(
     first = first_state(plan, trained, copy=False)
     with _serving(home, metrics, job) as lobby, folder.claim(resume):
         saved = folder.read_checkpoint(Checkpoint)
+        roster = saved.terms.roster if saved else _draw_up(lobby, plan)
+        if job.privacy and job.privacy.unit == "client" and (problem := loose_delta(job, len(roster))):
+            raise InputError(problem)
+        if (job := fitted_to(job, len(roster))) is not plan.job:
+            plan = Plan(job)
         if saved is None:
-            terms = _draw_up(lobby, plan)
+            nonce = os.urandom(16)
+            terms = Terms(plan.run_id(nonce), nonce, jobfile.dumps(job), roster)
             saved = Checkpoint(job_options(job), terms, [], first, Traffic())
         else:
             if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
@@ -135,7 +141,7 @@ def _require_installed(job: Job) -> None:
             )
 
 
-def _draw_up(lobby: Lobby, plan: Plan) -> Terms:
+def _draw_up(lobby: Lobby, plan: Plan) -> dict[str, bytes]:
     """Waits for the invited clients. The roster is all who have enrolled by then."""
 
     def enrolled() -> dict[str, bytes]:
@@ -153,8 +159,7 @@ def _draw_up(lobby: Lobby, plan: Plan) -> Terms:
             f"The run cannot start: {len(lobby.connected)} clients connected in {timeout:g} s, and it needs "
             f"{plan.smallest}.{missing}\nInvite or start more clients, or raise cohort.timeout."
         )
-    nonce = os.urandom(16)
-    return Terms(plan.run_id(nonce), nonce, jobfile.dumps(plan.job), enrolled())
+    return enrolled()
 
 
 def _gather(lobby: Lobby, plan: Plan, saved: Checkpoint) -> list[str]:
@@ -196,7 +201,7 @@ def _why_not(lobby: Lobby, name: str) -> str:
 def _train(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progress: Progress) -> dict[str, Any]:
     terms, clients, traffic = saved.terms, saved.clients, saved.traffic
     lobby.update(phase="training")
-    server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server)
+    server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server, os.urandom)
     extras = {"simulated": False, "run": terms.run.hex(), "roster": fingerprint(terms.roster), "refused": lobby.refused}
     with (
         reporting(folder.path),
@@ -230,4 +235,5 @@ def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) ->
 
     lobby.wait(settled, plan.job.cohort.timeout)
     if due:
-        log.warning("%s will get the model on next connecting, while this server runs.", ", ".join(sorted(due)))
+        cure = f"The next `fedcore server run`, with or without a job, hands it out if {folder.path} is still there."
+        log.warning("The model has not reached %s. %s", ", ".join(sorted(due)), cure)

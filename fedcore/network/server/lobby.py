@@ -20,7 +20,7 @@ from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.sessions import Connected, Disconnected, Event
 from fedcore.privacy.policy import REFUSALS
-from fedcore.storage.runs import MODEL, SUMMARY
+from fedcore.storage.runs import EXHIBITS, MODEL, SUMMARY
 
 log = logging.getLogger("fedcore")
 
@@ -184,7 +184,9 @@ def _result(run: bytes, folder: Path, more_to_come: bool) -> Iterator[wire.Frame
     if not isinstance(summary, dict) or summary.get("run") != run.hex():
         raise ValueError("another run")
     summary.pop("refused", None)
-    size = (folder / MODEL).stat().st_size
+    if (folder / EXHIBITS).exists():
+        summary["exhibits"] = json.loads((folder / EXHIBITS).read_bytes())
+    size = 0 if summary.get("task") == "stats" else (folder / MODEL).stat().st_size
     ending = wire.Ending(
         run=run, completed=True, summary=json.dumps(summary), model_size=size, more_to_come=more_to_come
     )
@@ -195,4 +197,4 @@ def _result(run: bytes, folder: Path, more_to_come: bool) -> Iterator[wire.Frame
             while chunk := file.read(CHUNK):
                 yield wire.Frame(chunk=chunk)
 
-    return frames()
+    return frames() if size else iter([wire.Frame(ending=ending)])

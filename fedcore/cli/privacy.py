@@ -1,0 +1,61 @@
+"""`fedcore privacy`: what a job's budget buys."""
+
+import math
+
+from fedcore.api.errors import InputError
+from fedcore.api.job import Job, fitted_to, loose_delta, too_few
+from fedcore.cli.closing import print_table
+from fedcore.cli.console import out, plain
+from fedcore.engine import forecast
+from fedcore.engine.plan import Plan
+from fedcore.privacy.disclosure import guarantee
+from fedcore.simulation import population
+
+
+def explain(job: Job, clients: int | None, rows: int | None) -> None:
+    if job.privacy is None:
+        cure = "Add [privacy] to it, or try one with --set privacy.epsilon=1."
+        raise InputError(f"This job has no differential privacy, so there is no budget to explain.\n{cure}")
+    clients, units = _size(job, clients, rows)
+    plan = Plan(fitted_to(job, clients))
+    assert plan.budget is not None
+
+    out.print(plain(f"{job.name}: {clients:,} clients, {units:,} {job.privacy.unit}s in training", "bold"))
+    out.print(plain(guarantee(job)), soft_wrap=True)
+    lines = forecast.releases(plan, units / clients)
+    note = "Noise is the deviation of one whole noise, as a multiple of the most that one unit can change the sum."
+    if plan.trains and plan.closing in plan.surveys and job.privacy.unit == "record":
+        note += " A row is for training or for testing, never both, so each side has the whole budget."
+    cells = [[each.release, each.times, f"{each.share:.1%}", each.multiplier] for each in lines]
+    print_table({"title": "", "columns": ["Release", "Times", "Of the budget", "Noise"], "rows": cells, "note": note})
+
+    cohort = min(job.cohort.size or clients, clients)
+    sentences = [f"The budget is a Rényi cost of {plan.budget.whole:.4g} at order {plan.budget.order:g}."]
+    if plan.noise == "distributed":
+        sentences.append(f"In a cohort of {cohort}, each client adds 1/{plan.sharers(cohort)} of the noise's variance.")
+    whole = math.sqrt(plan.noises(cohort, cohort))
+    sentences.append(f"With all {cohort} present, a sum has {whole:.3g} times the noise in the table.")
+    if plan.trains and plan.turns < job.rounds:
+        sentences.append(f"A client trains in at most {plan.turns} of the {job.rounds} rounds.")
+    if plan.trains:
+        ratio = forecast.noise_to_clip(plan, clients, units)
+        sentences.append(f"Averaged over the run, the noise in a step is {ratio:.2g} times the clip.")
+    out.print(plain("\n" + "\n".join(sentences)), soft_wrap=True)
+    if warning := forecast.too_small(plan, clients, units):
+        out.print(plain(f"\nWarning: {warning}", "yellow"), soft_wrap=True)
+
+
+def _size(job: Job, clients: int | None, rows: int | None) -> tuple[int, int]:
+    """The number of clients, and of the units of privacy that train."""
+    assert job.privacy is not None
+    by_client = job.privacy.unit == "client"
+    if clients is None and rows is None and job.simulation:
+        loaded = population.load(job)
+        return len(loaded), population.training_units(job, loaded)
+    if clients is None or not (rows or by_client):
+        raise InputError("The noise depends on the federation's size.\nGive --clients and --rows, or add [simulation].")
+    units = clients if by_client or rows is None else rows
+    if problem := too_few(job, clients) or loose_delta(job, units):
+        raise InputError(problem)
+    trained_on = 1 - job.app.test_fraction if job.task == "train" and not by_client else 1
+    return clients, max(round(units * trained_on), 1)

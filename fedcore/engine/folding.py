@@ -1,0 +1,90 @@
+"""What the server makes of an opened sum: the next model, or more of a survey's totals."""
+
+import math
+from dataclasses import replace
+
+from fedcore.aggregation import client_level, hooks, optimizers
+from fedcore.aggregation.survey import ROWS
+from fedcore.aggregation.updates import LOSS, delta_slot
+from fedcore.aggregation.weights import widen
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.randomness import Entropy
+from fedcore.engine.messages import Task
+from fedcore.engine.plan import Plan
+from fedcore.engine.state import ServerState
+from fedcore.privacy.noise import Noise
+from fedcore.secagg.grid import Sum
+
+
+def complete_noise(plan: Plan, task: Task, total: Sum, clients: int, entropy: Entropy | None) -> Sum:
+    """A sum on the public grid in its own units, with central noise if that is due. Any other sum as it is."""
+    if (noisy := plan.noisy.get(task)) is None:
+        return total
+    whole = total.values
+    if plan.noise == "central":
+        assert entropy is not None
+        whole = noisy.add_noise(whole, Noise(entropy), sharers=1)
+    # Who was counted is public, so that is the denominator, whatever weight the uploads claim.
+    return Sum(noisy.from_grid(whole), weight=float(clients), saturated=total.saturated)
+
+
+def with_update(plan: Plan, state: ServerState, total: Sum, survivors: tuple[str, ...], population: int) -> ServerState:
+    job, round, used_clip = plan.job, state.record.round, state.clip
+    if job.privacy and state.clip is not None:
+        values, clip = client_level.restore(total.values, state.clip, len(survivors), job.privacy)
+        total, state = replace(total, values=values), replace(state, clip=clip)
+    elif job.privacy and job.privacy.is_pooled_gradient:
+        params = widen({name: state.model[name] for name in plan.weights.trainable})
+        rows = state.rows_per_client * len(survivors)
+        grads = {name: total.values[delta_slot(name)] / rows for name in params}
+        shared = hooks.share(job.strategy, state.strategy)
+        delta, optimizer = optimizers.step_on_server(job, params, grads, shared, state.optimizer)
+        total = replace(
+            total, values={delta_slot(name): part.double() * rows for name, part in delta.items()}, weight=rows
+        )
+        state = replace(state, optimizer=optimizer)
+
+    model, strategy = plan.updates.apply(
+        state.model, state.strategy, total, clients=len(survivors), population=population, round=round
+    )
+    loss = float(total.values[LOSS]) / total.weight if LOSS in total.values else None
+    return replace(
+        state,
+        model=model,
+        strategy=strategy,
+        counted=state.counted | dict.fromkeys(survivors, round) if plan.keeps_memory else {},
+        updates=state.updates + 1,
+        record=replace(state.record, status="updated", clients=len(survivors), train_loss=loss, clip=used_clip),
+    )
+
+
+def with_survey(state: ServerState, total: Sum, clients: int, noises: float) -> ServerState:
+    return replace(
+        state,
+        surveyed={name: value + state.surveyed.get(name, 0.0) for name, value in total.values.items()},
+        surveyed_clients=state.surveyed_clients + clients,
+        surveyed_noises=state.surveyed_noises + noises,
+    )
+
+
+def prepared(plan: Plan, state: ServerState) -> ServerState:
+    """Sets up the first model from the statistics, and the strategy from the first model."""
+    job, model = plan.job, state.model
+    if statistics := plan.surveys.get("statistics"):
+        totals = statistics.totals(state.surveyed, state.surveyed_noises)
+        if statistics.sums:
+            with blame(job.app, "prepare"):
+                given = job.app.prepare(totals)
+                hooks.like(job.app, "prepare", given, {name: model[name] for name in given if name in model})
+            if not all(tensor.isfinite().all() for tensor in given.values()):
+                raise PluginError(
+                    job.app, "prepare", "returned NaN or infinity. Allow for sums that are zero or noisy."
+                )
+            model = model | {name: tensor.detach().to(model[name].dtype) for name, tensor in given.items()}
+        if job.privacy and job.privacy.is_pooled_gradient and statistics.sigmas:
+            # A count within its own noise says only that there are few rows, and dividing by less would blow up.
+            rows = max(totals.rows, statistics.sigmas[ROWS] * math.sqrt(state.surveyed_noises))
+            state = replace(state, rows_per_client=rows / state.surveyed_clients)
+    clip = job.privacy.clip if job.privacy and job.privacy.unit == "client" else None
+    params = widen({name: model[name] for name in plan.weights.trainable})
+    return replace(state, model=model, strategy=hooks.init(job.strategy, params), clip=clip)
