@@ -86,7 +86,7 @@ class Regression(Objective):
 
     def summarize(self, totals: Totals) -> dict[str, float]:
         unit = self._unit(any(totals.noise.values()))
-        mean = {name: float(total) / totals.rows for name, total in totals.sums.items()}
+        mean = {name: float(total) / totals.rows for name, total in totals.sums.items() if name != "products"}
         squared_error, variance = max(mean["squared_error"], 0.0), mean["squared_label"] - mean["label"] ** 2
         scores = {"rmse": unit * math.sqrt(squared_error), "mae": unit * max(mean["absolute_error"], 0.0)}
         if variance > 1e-9 * abs(mean["squared_label"]):
