@@ -54,10 +54,10 @@ def examine(job: Job, data: Path | None = None) -> tuple[Job, Population]:
     elif simulated:
         with _collecting(problems):
             clients = population.load(job)
-        # A simulation stops at the first file that does not fit.
-        for path in files if clients is None else []:
-            with _collecting(problems):
-                examples.load(job.app, path)
+        if clients is None:  # A simulation stops at the first file that does not fit.
+            for path in files:
+                with _collecting(problems):
+                    examples.load(job.app, path)
     if plan and clients and job.task != "evaluate":
         with _collecting(problems):
             population.rehearse(plan, clients, first_state(plan))

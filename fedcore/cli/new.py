@@ -21,6 +21,7 @@ _DEFAULT_APP = "tabular"
 _EXAMPLES = {
     "app.missing": '["not done", -999]',
     "app.columns": "{ min = 0, max = 100 }",
+    "simulation.clients": "3",
     "app.reading.decimal": ",",
     "app.reading.encoding": "cp1251",
     "app.reading.separator": ";",
@@ -110,6 +111,8 @@ def _flags(message: str) -> str:
     option = rf"(?<![\w./\\\"])((?:{tables})(?:\.[a-z_]+)+)(?![\w/]|\.\w|[:,] (?:line|col|unknown|sheet))"
     named = re.findall(option + r'(?:(?: = | to one of )("[^"\n]*"|\w+))?', message)
     values = {key: value for key, value in named if value} or {key: _EXAMPLES.get(key, "VALUE") for key, _ in named}
+    if "the column's `missing`" in message:
+        values["app.columns.NAME.missing"] = "[-1]"
     assignments = (f"{key}{'.NAME' * (key == 'app.columns')}={value}" for key, value in values.items())
     return " ".join(f"--set {shlex.quote(assignment)}" for assignment in assignments)
 

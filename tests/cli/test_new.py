@@ -160,6 +160,10 @@ def test_awkward_names_and_values_survive_as_toml(frame):
     assert draft(frame.assign(**{name: np.resize(values, ROWS)}))[0]["columns"][name] == {"values": values}
 
 
+def test_columns_that_share_a_name_are_left_out_and_said_to_be(frame):
+    assert "#   age: several columns" in draft(frame.rename(columns={"pH": "age"}))[1]
+
+
 def test_an_existing_job_is_never_overwritten(frame, tmp_path):
     draft(frame)
     before = files_under(tmp_path)

@@ -79,6 +79,8 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     for name, reason in ((app.patient, "it is app.patient"), (site, "it is simulation.split_by")):
         if name:
             drafted[name] = Entry(name, left_out=reason)
+    for name in table.findings.shared_names:
+        drafted[name] = Entry(name, left_out="several columns have this name; rename all but one")
     for name, options in job["app"].get("columns", {}).items():
         _take_as_given(drafted[asked[Vocabulary(asked).find(name) or 0]], options)
     used = {name: entry for name, entry in drafted.items() if not entry.left_out}

@@ -20,6 +20,8 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     own_names: dict[str, str] = field(default_factory=dict)
     """The file's names for columns that the job calls otherwise."""
+    shared_names: list[str] = field(default_factory=list)
+    """In a table that was read whole, names that several columns have. None of those columns was read."""
     advice: Callable[[str], str] = lambda problems: ""
     """What to say once, below the problems."""
     _notes: dict[str, list[str]] = field(default_factory=dict)

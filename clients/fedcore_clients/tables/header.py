@@ -54,7 +54,12 @@ def locate(cells: Sequence[str], request: Request, findings: Findings, line: int
     by_key: dict[str, list[int]] = {}
     for position, name in enumerate(found):
         by_key.setdefault(key(name), []).append(position)
-    if names and not request.everything and not any(key(name) in by_key for name in names):
+    lost = bool(names) and not any(key(name) in by_key for name in names)
+    if lost and sum(parse(name) is not None for name in found) > len(found) / 2:
+        what = f"this row holds {listing(found, 4)}, so no row seems to name the columns."
+        findings.problem(what, "Add a first row that does. If there is one, set app.reading.header to its line.", line)
+        return {}
+    if lost and not request.everything:
         findings.problem(
             f"none of the job's columns ({listing(names, 4)}) is named here; the row holds {listing(found, 6)}.",
             "Check that this is the right file and that a row names its columns. If so, set separator, encoding or "
@@ -81,8 +86,7 @@ def locate(cells: Sequence[str], request: Request, findings: Findings, line: int
     if names and not request.everything:
         return located
     copies, taken = Counter(found), set(located.values())
-    if repeated := [name for name, count in copies.items() if name and count > 1]:
-        findings.note(f"left out the columns that share a name: {listing(repeated)}.")
+    findings.shared_names = [name for name, count in copies.items() if name and count > 1]
     located |= {name: at for at, name in enumerate(found) if name and copies[name] == 1 and at not in taken}
     return dict(sorted(located.items(), key=lambda item: item[1]))
 

@@ -20,6 +20,7 @@ from fedcore_clients.tables.vocabulary import Vocabulary
 
 SUFFIX = ".fedcore.toml"
 _MAX_BYTES = 2**22
+_PLAINER = {"tuple_type": "must be a list, in [brackets].", "string_too_short": "is empty. Fill it in."}
 
 
 class OwnColumn(Options):
@@ -127,8 +128,7 @@ def read_sidecar(table: Path) -> Sidecar | None:
         return Sidecar.model_validate(given)
     except ValidationError as error:
         problems = [
-            f"{shown(path)}: {'.'.join(map(str, each['loc']))}: "
-            + ("must be a list, in [brackets]." if each["type"] == "tuple_type" else each["msg"])
+            f"{shown(path)}: {'.'.join(map(str, each['loc']))}: {_PLAINER.get(each['type'], each['msg'])}"
             for each in error.errors()
         ]
         raise InputError("\n".join(problems).replace("Value error, ", "")) from None
@@ -163,6 +163,7 @@ def _refuse_near_misses(table: Path, path: Path) -> None:
 def _parse(raw: bytes, source: str) -> dict[str, Any]:
     if len(raw) > _MAX_BYTES:
         raise InputError(f"{source}: a settings file has at most {_MAX_BYTES >> 20} MiB.\nCheck that it is TOML.")
+    text = ""
     try:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         return tomllib.loads(re.sub(r"\r\n?", "\n", text))
@@ -170,7 +171,7 @@ def _parse(raw: bytes, source: str) -> dict[str, Any]:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{source}, line {line}: this is not UTF-8 text.\nSave the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{source}: not valid TOML: {error}.\n"
-            'Write each key once, as key = value. Put text, and keys with spaces or accents, in straight "quotes".'
-        ) from None
+        cure = 'Write each key once, as key = value. Put text, and keys with spaces or accents, in straight "quotes".'
+        if "\u00a0" in text:
+            cure += " Replace non-breaking spaces with ordinary ones."
+        raise InputError(f"{source}: not valid TOML: {error}.\n{cure}") from None

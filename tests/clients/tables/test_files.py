@@ -143,6 +143,7 @@ REFUSED = {
     "line 2: a quote opens": 'age,weight,town,note\n1,2,Lyon,"5 ft\n3,4,Lyon,6 ft"\n',
     "line 2: a cell runs on": 'age,weight,town\n1,2,"Lyon\n' + "3,4,Lyon\n" * 20_000,
     "columns 1 and 4 are each named": "age,weight,town,age\n1,2,Lyon,3\n",
+    "no row seems to name the columns": "61,70.5,Lyon\n48,80,Lyon\n",
     "gzip file is damaged": SAVED["gzip"][:-12],
     "workbook is damaged": SAVED["xlsx"][:-200],
     "Parquet file is damaged": SAVED["parquet"][:-20],
