@@ -17,6 +17,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -293,6 +294,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=48)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", default="", help="kill only at functions whose name matches this pattern")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--grace", type=float, default=driver.GRACE_SECONDS, help="how long the absent are waited for")
     options = parser.parse_args()
@@ -307,6 +309,8 @@ def main() -> None:
     for number in range(options.kills):
         job, victim = ("plain", "private")[number % 2], "server" if number % 4 < 2 else draw.choice(CLIENTS)
         steps = {step: count for (name, step), count in sorted(calls[job].items()) if name == victim}
+        if not (steps := {step: count for step, count in steps.items() if re.search(options.steps, step)}):
+            continue
         # Frequent steps get more points, but rare ones are not drowned.
         [step] = draw.choices(list(steps), [count**0.5 for count in steps.values()])
         point = Point(victim, step, 1 + int(draw.random() * steps[step]), draw.random() < 0.5)

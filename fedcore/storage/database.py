@@ -57,8 +57,10 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.OperationalError, OSError) as error:
-            cure = "Make room or fix the permissions, then start again; what was saved before is intact."
-            raise RunError(f"{self.path}: cannot use this file ({error}).\n{cure}") from None
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, OSError) as error:
+            # SQLite calls a missing table or column operational too, but gives it the generic code.
+            generic = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
+            if isinstance(error, sqlite3.OperationalError | OSError) and not generic:
+                cure = "Make room or fix the permissions, then start again; what was saved before is intact."
+                raise RunError(f"{self.path}: cannot use this file ({error}).\n{cure}") from None
             raise InputError(f"{self.path}: this file is damaged ({error}).\n{self.cure}") from None

@@ -246,6 +246,12 @@ def test_a_damaged_or_missing_file_in_the_servers_folder_is_named(federation, fi
     assert files_under(federation.home.path) == before
 
 
+def test_a_missing_table_is_called_damage_and_not_a_full_disk(federation):
+    with closing(sqlite3.connect(federation.home.path / "registry.sqlite")) as db:
+        db.execute("DROP TABLE members")
+    assert "this file is damaged" in fedcore("server", "status", federation.home.path).err
+
+
 def test_files_from_a_later_release_are_refused(federation):
     with closing(sqlite3.connect(federation.home.path / "registry.sqlite")) as db:
         db.execute("PRAGMA user_version = 2")

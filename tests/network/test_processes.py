@@ -19,7 +19,7 @@ def deploy_and_simulate(federation, path):
     processes = [federation.spawn("server", "run", "server", path, "--out", "run")]
     processes += [federation.spawn("client", "run", name, "--once") for name in job.simulation.files]
     simulated = simulate(job, out=federation.folder / "simulated")
-    for process in processes:
+    for process in reversed(processes):
         assert process.result() == 0, process.output
         assert "Traceback" not in process.output
     model = (federation.folder / "simulated/model.safetensors").read_bytes()
