@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 from fedcore.api.sections import Aggregation, Privacy, Train
 
+_CLIPS = (1e-12, 1e12)
+"""Far outside these, underflow would shrink the noise or the grid's step, and not the sensitivity."""
+
 
 def clashes(privacy: Privacy, train: Train, aggregation: Aggregation) -> Iterator[tuple[str, str]]:
     """Each key at fault, and why."""
@@ -34,5 +37,7 @@ def clashes(privacy: Privacy, train: Train, aggregation: Aggregation) -> Iterato
                     "with distributed noise a round is one step on all of a client's rows, since a second local step "
                     f'could cancel earlier noise. Remove {key} and raise rounds, or set privacy.noise = "local".',
                 )
+    if not _CLIPS[0] <= privacy.clip <= _CLIPS[1]:
+        yield "privacy.clip", f"must be between {_CLIPS[0]:g} and {_CLIPS[1]:g}. Try 1, and scale the loss to suit."
     if privacy.unit == "record" and privacy.clip_quantile is not None:
         yield "privacy.clip_quantile", 'adaptive clipping is for unit = "client". Remove it, and set privacy.clip.'

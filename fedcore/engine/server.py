@@ -91,6 +91,12 @@ class Server(Exchange):
             return False
         return sum(self.state.turns.get(name, 0) < self._plan.turns for name in self._clients) < self._plan.smallest
 
+    def _has_no_reserves(self) -> bool:
+        """Whether a round fell short because all who could have stood in for the missing are out of turns."""
+        called, turns = set(self.state.called), self.state.turns
+        others = [turns.get(name, 0) for name in self._clients if name not in called]
+        return bool(others) and min(others) >= self._plan.turns and not self._has_diverged()
+
     def _schedule(self) -> list[tuple[m.Task, Sequence[str] | None]]:
         """The round's tasks, each with its clients, or with None for a sample."""
         everyone = self._round in (0, self._job.rounds)
@@ -108,7 +114,7 @@ class Server(Exchange):
                 total, survivors, members = yield from self._attempt(task, group)
             except FellShort as short:
                 problem = f"{self._place(task)} fell short{self._absences()}: {short}"
-                self._missed = set(self._sums.missing)
+                self._missed |= self._sums.missing.keys()
                 if "spent" in self._sums.missing.values():
                     yield Notice(f"{problem}. It is skipped, as those clients may not send it again.")
                     return
@@ -117,6 +123,9 @@ class Server(Exchange):
                     self._note(retries=self.state.record.retries + (task == "update"))
                     yield Notice(f"{problem}. Trying again.")
                     continue
+                if task == "update" and self._has_no_reserves():
+                    yield Notice(f"{problem}. It is skipped, as the other clients' budgets are spent.")
+                    return
                 if task == "update":
                     raise RunError(f"{problem}.\n{self._advice()}") from None
                 yield Notice(f"{problem}. Going on without it.")

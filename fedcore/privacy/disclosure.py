@@ -8,6 +8,11 @@ from fedcore.api.plugins import name_of
 
 _LONGEST_NAME, _LONGEST_OPTION = 80, 120
 
+CLIENT_NEIGHBOURS = (
+    "ε compares a client's data with having none: its taking part is not hidden, and telling one data set from "
+    "another, even by one record, is bounded only by two or more times ε."
+)
+
 
 def quoted(*names: str) -> str:
     """Names that a server chose, shown so that none can pass for fedcore's own words or push them out of sight."""
@@ -83,18 +88,20 @@ def guarantee(job: Job) -> str:
     if privacy.noise == "local":
         return f"Each client adds noise to all that it sends. {gives}, whatever the server and the other clients do."
     if privacy.noise == "distributed":
-        return (
+        text = (
             f"Each client adds a share of the noise. {gives}, against the server too, provided that {assumption(job)}."
         )
-    return (
-        f"The server adds noise to each sum. {gives} against those who see the results, but NOT against the server, "
-        "which sees the sums without noise. No client can check that it adds any."
-    )
+    else:
+        text = (
+            f"The server adds noise to each sum. {gives} against those who see the results, but NOT against the "
+            "server, which sees the sums without noise. No client can check that it adds any."
+        )
+    return f"{text} {CLIENT_NEIGHBOURS}" if privacy.unit == "client" else text
 
 
 def assumption(job: Job) -> str | None:
     """What a client must take on trust for its ledger to credit the job's ε."""
     if job.privacy is None or job.privacy.noise != "distributed":
         return None
-    others = f"all but {job.cohort.colluders} of its clients"
+    others = f"all but {job.cohort.colluders} of its clients" if job.cohort.colluders else "all of its clients"
     return f"the roster is genuine, and {others} add their shares and keep them secret"

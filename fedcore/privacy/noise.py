@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcore.api.randomness import Entropy, expand
-from fedcore.privacy.poisson import SMALLEST_MEAN, poisson
+from fedcore.privacy.poisson import SMALLEST_MEAN, poisson_offsets
 
 _GRID_BITS = 10
 _TWISTER_STATE = slice(24, 24 + 8 * 624)  # where torch keeps it, in the bytes of a CPU generator's state
@@ -33,7 +33,7 @@ class Noise:
 
     def skellam(self, shape: torch.Size, variance: float) -> Tensor:
         """Whole numbers, in float64: differences of two Poisson variables. A tiny variance is raised, which is safe."""
-        draws = poisson(max(variance / 2, SMALLEST_MEAN), 2 * shape.numel(), self._uniform)
+        draws = poisson_offsets(max(variance / 2, SMALLEST_MEAN), 2 * shape.numel(), self._uniform)
         return torch.from_numpy(draws[::2] - draws[1::2]).reshape(shape)
 
     def sample(self, population: int, rate: float) -> Tensor:

@@ -50,6 +50,9 @@ class DataSet(Options):
 class Allowance(Options):
     epsilon: float | None = Field(None, gt=0, description="The total ε for all jobs. Without it there is no limit.")
     delta: float = Field(1e-5, gt=0, lt=1, description="The total δ for all jobs.")
+    unit: Literal["record", "client"] | None = Field(
+        None, description="What ε must protect. By default the first job to be charged decides."
+    )
 
 
 class Rules(Options):
@@ -92,6 +95,8 @@ def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
             )
         elif job.privacy.delta > policy.budget.delta:
             yield Refusal("budget", f"Its δ is {job.privacy.delta:g}, and budget.delta is {policy.budget.delta:g}.")
+    if job.privacy and policy.budget.unit not in (None, job.privacy.unit):
+        yield Refusal("unit", f'Its ε is for each {job.privacy.unit}, and budget.unit is "{policy.budget.unit}".')
     if rules.require_local_noise and (job.privacy is None or job.privacy.noise != "local"):
         yield Refusal("needs_local", "This client would not add all of its own noise; see jobs.require_local_noise.")
     if rules.require_secure_aggregation and not secure:

@@ -8,6 +8,9 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from fedcore.api.errors import InputError
+from fedcore.privacy.poisson import LARGEST_MEAN
+
 _STEPS_PER_ROOT = 128
 """Rounding moves a vector by up to √size steps. This many steps to each of those widens the sensitivity by 0.8%."""
 _FEWEST_STEPS = 4096
@@ -40,6 +43,13 @@ class Skellam:
         linear, square = order * l2**2 / 2, ((2 * order - 1) * l2**2 + 6 * l1) / 4
         variance = (linear + math.sqrt(linear**2 + 4 * rdp * square)) / (2 * rdp) * (1 + 1e-12)
         assert skellam_rdp(variance, l2, l1, int(order)) <= rdp
+        if variance > 2 * LARGEST_MEAN:
+            raise InputError(
+                f"privacy.epsilon: it cannot be reached, as {size:,} numbers would each need noise of "
+                f"{math.sqrt(variance) / steps:,.0f} times their bound, which is too much to draw accurately.\n"
+                f"Make it about {math.ceil(math.sqrt(variance / (2 * LARGEST_MEAN)))} times as large, "
+                "or use fewer rounds or a smaller model."
+            )
         return cls(sensitivity / steps, variance, l2)
 
     @property

@@ -115,10 +115,11 @@ class Ledger:
             query = f"SELECT count(*) FROM jobs WHERE dataset = ? AND NOT EXISTS ({released})"
             return int(db.execute(query, (self._dataset,)).fetchone()[0])
 
-    def epsilon_spent(self) -> float:
+    def epsilon_spent(self, unit: str | None = None) -> float:
         """The sum of each job's ε at its own δ. It measures the budget used; the guarantee is the budget itself."""
         with self._database.transaction() as db:
-            return _total(self._jobs(db))
+            jobs = self._jobs(db)
+        return _by_unit(jobs).get(unit, 0.0) if unit else _total(jobs)
 
     def statement(self) -> dict[str, Any]:
         """The whole account, as `fedcore client ledger --json` prints it."""
@@ -216,7 +217,8 @@ def _total(jobs: list[sqlite3.Row]) -> float:
 def _reserved(jobs: list[sqlite3.Row]) -> float:
     """What the active jobs have yet to spend."""
     active = [job for job in jobs if job["active"]]
-    return max(sum(spend.epsilon for job in active if (spend := _spend(job, job["planned"]))) - _total(active), 0.0)
+    planned = sum(spend.epsilon for job in active if (spend := _spend(job, job["planned"])))
+    return max(planned - sum(_by_unit(active).values()), 0.0)
 
 
 def _now() -> str:

@@ -66,7 +66,8 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
 
 def _has_consent(home: ClientHome, policy: Policy, proposal: Proposal, ask: Callable[[Pending], None]) -> bool:
     ledger, trust, name = home.ledger(policy), home.trust(), home.settings.name
-    spent, refusals, unused = ledger.epsilon_spent(), ledger.count_refusals(), ledger.count_unused()
+    spent = ledger.epsilon_spent(proposal.job.privacy.unit if proposal.job.privacy else None)
+    refusals, unused = ledger.count_refusals(), ledger.count_unused()
     try:
         description = proposal.describe(policy, spent, trust, name)
     except Exception as error:

@@ -101,4 +101,6 @@ class Proposal:
         lines.append(f"The roster's fingerprint is {fingerprint(self.roster)}.")
         if any(trust.peers.get(name) != key.hex() for name, key in self.roster.items()):
             lines.append("Compare it with the other clients' owners, outside fedcore: a server could invent peers.")
+            if disclosure.assumption(job):
+                lines.append("Among invented peers this client's share would be all the noise, and ε would NOT hold.")
         return "\n".join(lines)

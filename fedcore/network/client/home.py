@@ -186,6 +186,7 @@ def draft_policy(data: dict[str, object], budget: dict[str, object], jobs: dict[
 
 _EXAMPLES = {
     "epsilon": "3.0",
+    "unit": '"record"',
     "apps": '["tabular"]',
     "strategies": '["fedavg", "fedprox"]',
     "columns": '["age", "sex", "outcome"]',

@@ -110,4 +110,6 @@ class Participation:
                     yield effect.reply
 
     def _complain(self, error: Exception) -> None:
-        log.warning("Sitting this out. %s", self._home.keep_private(error))
+        privacy = self.proposal.job.privacy
+        what = "Sending zeros in place of a result" if privacy and privacy.unit == "client" else "Sitting this out"
+        log.warning("%s. %s", what, self._home.keep_private(error))
