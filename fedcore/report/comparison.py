@@ -29,7 +29,7 @@ class Comparison:
             ("Not completed", lambda run: run.summary.status != "completed", "Only the rounds done are shown.", True),
             ("Not private", lambda run: run.summary.not_private, "The noise was seeded, so it can be removed.", True),
             ("Simulated", lambda run: run.summary.simulated, "One computer held every client's data.", False),
-            ("Scored with noise", lambda run: run.summary.metrics_noise, "It can flatter a model, or wrong it.", False),
+            ("Scored with noise", lambda run: run.summary.metrics_noise, "Noise can move a score either way.", False),
             ("A client's copy", lambda run: run.is_copy, "The figures are the server's word.", False),
         ]
         found = [
@@ -72,14 +72,17 @@ class Comparison:
         rows = []
         for key, run in self.runs.items():
             spent, traffic = run.summary.privacy, run.summary.traffic
-            budget = [write.epsilon(spent.epsilon), write.delta(spent.delta)] if spent and run.private else ["None", ""]
+            budget = ["None", ""]
+            if spent and run.private:
+                budget = [f"{write.epsilon(spent.epsilon)}\n{spent.unit}, {spent.noise}", write.delta(spent.delta)]
             masked = "On" if run.summary.aggregation == "secure" else "Off"
             rows.append(
                 [self._labels[key], masked, *budget, write.size(traffic.bytes_up), write.size(traffic.bytes_down)]
             )
         note = (
-            "Each ε is for one run; “None” means no differential privacy. Runs on the same data add up, and one run"
-            " without it leaves that data with no guarantee. Each run's own report says what is and is not covered."
+            "Each ε is for one run, with its unit and kind of noise; “None” means no differential privacy. Runs on"
+            " the same data add up, and one run without it leaves that data with no guarantee."
+            " Each run's own report says what is and is not covered."
         )
         return grid("", ["Run", "Secure aggregation", "ε", "δ", "To the server", "To the clients"], rows, (0, 1), note)
 
@@ -127,7 +130,8 @@ def _score(run: RunRecord, name: str) -> str:
 
 
 def _rows_scored(run: RunRecord) -> str:
-    return f"{'about ' * bool(run.summary.privacy)}{run.summary.test_rows:,}" if run.summary.metrics else ""
+    known = run.summary.metrics and run.counts_rows
+    return f"{'about ' * bool(run.summary.privacy)}{run.summary.test_rows:,}" if known else ""
 
 
 def _spending(run: RunRecord) -> Points:

@@ -14,6 +14,7 @@ _RELEASES = {
     "evaluation": "Scores",
     "description": "Descriptive statistics",
 }
+_DIVISION = "How the budget is divided"
 _WEAK_EPSILON = 10
 
 
@@ -24,33 +25,44 @@ def what_left(run: RunRecord) -> list[str]:
 
 
 def guaranteed(run: RunRecord) -> list[str]:
-    summary = run.summary
+    summary, allies = run.summary, run.options.get("cohort.colluders", "the agreed number")
     found = ["No row and no error text is sent. A client runs only code that its owner installed."]
     if summary.aggregation == "secure":
-        fewest, allies = summary.disclosure.smallest_sum, run.options.get("cohort.colluders", "the agreed number")
+        fewest = summary.disclosure.smallest_sum
         found.append(
             f"Every upload is masked. Even a server that cheats can open only sums over {fewest or 'several'}"
             f"{' or more' * bool(fewest)} clients, provided that no more than {allies} of them side with it,"
             " and that the clients hold each other's true keys."
         )
     if summary.privacy and run.private:
-        found.append(_differential_privacy(summary.privacy))
+        found.append(_differential_privacy(summary.privacy, allies))
     return found
 
 
-def _differential_privacy(spent: Spent) -> str:
+def _differential_privacy(spent: Spent, allies: object) -> str:
+    scope, grounds = {
+        "local": (
+            "All that a client sends",
+            "Each client adds its own noise, so this holds whatever the server and the others do.",
+        ),
+        "distributed": (
+            "Every sum that the server opens",
+            "Each client adds a share of the noise, so this holds against the server too, provided that the roster is"
+            f" genuine and that all but {allies} of the clients add their shares and keep them secret.",
+        ),
+    }.get(
+        spent.noise, ("What the server publishes", "This holds only if the server adds the noise, and keeps it secret.")
+    )
     text = (
-        f"All that a client sends in this run is differentially private for each {spent.unit},"
+        f"{scope} in this run is differentially private for each {spent.protected},"
         f" with ε = {write.epsilon(spent.epsilon)} and δ = {write.delta(spent.delta)}."
     )
     if spent.epsilon <= _WEAK_EPSILON:
         text += (
-            f" Adding or removing one {spent.unit} makes no outcome more than"
+            f" Adding or removing one {spent.protected} makes no outcome more than"
             f" {write.epsilon(math.exp(spent.epsilon))} times as likely, apart from a probability of δ."
         )
-    if spent.noise == "local":
-        return f"{text} Each client adds its own noise, so this holds whatever the server and the others do."
-    return f"{text} The noise is {spent.noise}, so this rests on others adding it honestly."
+    return f"{text} {grounds}"
 
 
 def not_guaranteed(run: RunRecord) -> list[str]:
@@ -82,6 +94,8 @@ def not_guaranteed(run: RunRecord) -> list[str]:
 
 def _limits_of_noise(run: RunRecord, spent: Spent) -> list[str]:
     found = ["ε covers this run only. Every other run on the same data, trials included, adds its own."]
+    if spent.noise == "central":
+        found.append("ε does not hold against the server. It sees the sums without noise, and no client can check it.")
     if spent.unit == "record":
         patient = run.options.get("app.patient")
         record = f"all of a client's rows with one “{patient}”" if patient else "one row, unless the app groups rows"
@@ -103,13 +117,16 @@ def budget_sentence(run: RunRecord) -> str:
     figure = f"ε = {write.epsilon(spent.epsilon)}{of}"
     if not run.private:
         return f"This run has no guarantee. Had its noise been secret, it would have spent {figure}."
-    return f"A client that took part throughout has spent {figure}. A smaller ε means stronger privacy."
+    return f"A client has spent at most {figure}. A smaller ε means stronger privacy."
 
 
 def budget_grid(run: RunRecord) -> Grid | None:
     shares, trains = run.summary.disclosure.shares, run.summary.task == "train"
     if not (run.summary.privacy and shares and trains):
         return None
+    if not run.counts_rows:
+        rows = [[_RELEASES.get(name, name), f"{share:.0%}"] for name, share in shares.items()]
+        return grid(_DIVISION, ["Release", "Share"], rows, note="Shares are of the Rényi budget behind ε.")
     rows = [
         [_RELEASES.get(name, name), "Test" if name == "evaluation" else "Training", f"{share:.0%}"]
         for name, share in shares.items()
@@ -117,7 +134,7 @@ def budget_grid(run: RunRecord) -> Grid | None:
     note = (
         "Shares are of the Rényi budget behind ε. No record is both a training and a test row, so each side has 100%."
     )
-    return grid("How the budget is divided", ["Release", "Rows", "Share"], rows, (0, 1), note)
+    return grid(_DIVISION, ["Release", "Rows", "Share"], rows, (0, 1), note)
 
 
 def spending(run: RunRecord) -> list[tuple[float, float]]:

@@ -35,6 +35,8 @@ def cautions(run: RunRecord) -> list[Caution]:
         found.append(Caution("The run was stopped before its end.", f"{done} It can be resumed.", True))
     elif summary.status == "running":
         found.append(Caution("The run has not ended.", "It is under way, or was killed. These figures lag it.", True))
+    if summary.budget_ran_out:
+        found.append(Caution("Training ended early.", "Too few clients had any privacy budget left to go on."))
     if summary.not_private:
         text = f"Noise was added, but {summary.not_private}, so anyone who knows the job can remove it."
         found.append(Caution("This run is not private.", text, True))
@@ -66,7 +68,7 @@ def figures(run: RunRecord) -> list[Figure]:
         label = write.metric(name) + ", with noise" * bool(summary.privacy)
         detail = f"95% interval {write.interval(summary.intervals[name])}" if name in summary.intervals else ""
         found.append(Figure(label, write.number(score), detail))
-    if summary.task == "stats" and summary.test_rows:
+    if summary.task == "stats" and summary.test_rows and run.counts_rows:
         found.append(Figure("Rows described", f"{summary.test_rows:,}", "with noise" * bool(summary.privacy)))
     took_part = write.count(summary.rounds, "round") if summary.task == "train" else f"{summary.test_clients} answered"
     found.append(Figure("Clients", f"{summary.clients:,}", took_part))
@@ -87,7 +89,10 @@ def paragraphs(run: RunRecord) -> list[str]:
 
 def rows_scored(run: RunRecord) -> str:
     summary = run.summary
-    rows = write.count(summary.test_rows, "test row" if summary.task == "train" else "row")
+    noun = "test row" if summary.task == "train" else "row"
+    if not run.counts_rows:
+        return f"the {noun}s of {write.count(summary.test_clients, 'client')}"
+    rows = write.count(summary.test_rows, noun)
     return f"{'about ' * bool(summary.privacy)}{rows} at {write.count(summary.test_clients, 'client')}"
 
 
@@ -140,5 +145,10 @@ def _protection(run: RunRecord) -> str:
     else:
         text += "They are not masked: the server reads each client's own. "
     if summary.privacy and run.private:
-        return text + f"Added noise limits what they can reveal about any one {summary.privacy.unit}."
+        unit = summary.privacy.unit
+        if summary.privacy.noise == "central":
+            return (
+                text + f"The server is trusted to add noise, which limits what others can learn about any one {unit}."
+            )
+        return text + f"Added noise limits what they can reveal about any one {unit}."
     return text + "There is no differential privacy, so nothing limits what the results may reveal about a person."

@@ -23,6 +23,10 @@ class Spent(BaseModel):
     epsilon: float = Field(ge=0)
     delta: float = Field(ge=0)
 
+    @property
+    def protected(self) -> str:
+        return "client's whole data" if self.unit == "client" else self.unit
+
 
 class Traffic(BaseModel):
     bytes_up: Count
@@ -51,6 +55,7 @@ class Summary(BaseModel):
     status: Literal["running", "completed", "interrupted", "failed"]
     rounds: Count
     skipped_rounds: Count = 0
+    budget_ran_out: bool = False
     clients: Count
     aggregation: str
     metrics: Scores = {}
@@ -136,6 +141,11 @@ class RunRecord:
     def private(self) -> bool:
         """Whether differential privacy holds, which takes more than noise having been added."""
         return self.summary.privacy is not None and self.summary.not_private is None
+
+    @property
+    def counts_rows(self) -> bool:
+        """Where the unit of privacy is a client, each counts as one however many rows it has."""
+        return self.summary.privacy is None or self.summary.privacy.unit != "client"
 
 
 class _Unusable(Exception):

@@ -28,7 +28,7 @@ def scores(run: RunRecord) -> Grid | None:
     else:
         notes = ["Every row was scored. If the model was trained on any of them, the scores flatter it."]
     if summary.privacy:
-        notes.append("The scores and the row count carry privacy noise; ± is about one standard deviation of it.")
+        notes.append("Scores and counts carry privacy noise; ± is about one standard deviation of it.")
     if summary.intervals:
         notes.append(f"Intervals allow for the sampling of these rows{' and for the noise' * bool(summary.privacy)}.")
     columns = ["Measure", "Score", "95% interval", "Noise"]

@@ -66,6 +66,20 @@ def test_noise_that_is_large_beside_the_score_is_pointed_out(private, tmp_path, 
     assert ("may have moved AUROC by up to about 0.160" in Page(write_report(run)).text) == warned
 
 
+@pytest.mark.parametrize(
+    ("privacy", "claim"),
+    [
+        ({"noise": "distributed"}, "provided that the roster is genuine"),
+        ({"noise": "central", "unit": "client"}, "ε does not hold against the server"),
+        ({"unit": "client"}, "for each client's whole data"),
+    ],
+)
+def test_a_guarantee_that_rests_on_others_says_on_what(tmp_path, privacy, claim):
+    simulate(study_job(tmp_path, rounds=1, privacy=privacy), out=tmp_path / "run")
+    text = Page(tmp_path / "run").text
+    assert claim in text and "whatever the server and the others do" not in text
+
+
 def test_seeded_noise_is_not_called_private(tmp_path):
     simulate(study_job(tmp_path, rounds=1, privacy={}, simulation={"seeded_noise": True}), out=tmp_path / "run")
     text = Page(tmp_path / "run").text
