@@ -9,7 +9,15 @@ from typing import Annotated
 import typer
 
 from fedcore.cli import client, server
-from fedcore.cli.arguments import JobArgument, OutOption, ResumeOption, ServerOption, SetOption, command_group
+from fedcore.cli.arguments import (
+    JobArgument,
+    JsonOption,
+    OutOption,
+    ResumeOption,
+    ServerOption,
+    SetOption,
+    command_group,
+)
 from fedcore.cli.console import log_to_console, say
 
 app = command_group("Federated learning with secure aggregation and differential privacy.")
@@ -152,6 +160,23 @@ def privacy(
     from fedcore.cli.simulate import load_job
 
     explain(load_job(job, overrides), clients, rows)
+
+
+@app.command()
+def audit(
+    job: JobArgument,
+    overrides: SetOption = None,
+    canaries: Annotated[
+        int | None, typer.Option(help="How many to plant: by default 18,000 records, or 1,000 clients.")
+    ] = None,
+    confidence: Annotated[float, typer.Option(help="How sure the bound is.")] = 0.95,
+    as_json: JsonOption = False,
+) -> None:
+    """Attack a job's training with planted canaries, and set a lower bound on ε beside the claimed one."""
+    from fedcore.cli.audit import show_audit
+    from fedcore.cli.simulate import load_job
+
+    show_audit(load_job(job, overrides), canaries, confidence, as_json)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import random
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from fedcore.api.errors import RunError
 from fedcore.api.randomness import Entropy, derive_seed, expand
@@ -35,16 +35,18 @@ class Federation:
         server: ServerState,
         clients: Mapping[str, ClientState],
         traffic: Traffic,
+        make_server: Callable[..., Server] = Server,
+        make_client: Callable[..., Client] = Client,
     ) -> None:
         self.traffic = traffic
         self._seed, self._options = plan.job.seed, plan.job.simulation or Simulation()
         run = plan.run_id(os.urandom(16))
         identities = {name: Identity.generate() for name in population}
         roster = {name: identity.public_key().public_bytes_raw() for name, identity in identities.items()}
-        self._server = Server(plan, run, roster, server, self._central_entropy)
+        self._server = make_server(plan, run, roster, server, self._central_entropy)
         self._workers = {name: Worker(plan, name, data) for name, data in population.items()}
         self._clients = {
-            name: Client(plan, run, name, identity, roster, os.urandom, clients.get(name, ClientState()))
+            name: make_client(plan, run, name, identity, roster, os.urandom, clients.get(name, ClientState()))
             for name, identity in identities.items()
         }
         self._complaints: dict[str, Exception] = {}

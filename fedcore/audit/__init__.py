@@ -1,0 +1,1 @@
+"""Attacks a job's own pipeline with planted canaries, to find a lower bound on its ε."""
