@@ -20,11 +20,14 @@ from fedcore.storage.runs import EXHIBITS, JOB
 from fedcore.training import examples
 from fedcore.training.scoring import score
 
+_OF_THE_DATA = ("reading", "missing", "patient")
+"""The keys of `[app]` that concern the clients' files, and not the model."""
+
 
 def show_stats(
     job: Path, assignments: list[str] | None, server: Path | None, folder: Path | None, resume: bool
 ) -> None:
-    summary, exhibits = _carry_out(load_job(job, assignments, {"task": "stats"}), None, server, folder, resume)
+    summary, exhibits = _carry_out(_load(job, assignments, {"task": "stats"}), None, server, folder, resume)
     closing.print_heading(summary)
     for table in exhibits:
         closing.print_table(table)
@@ -40,16 +43,22 @@ def evaluate(
     resume: bool,
 ) -> None:
     """The model's own app reads the data, whatever app the job names: with other columns the weights mean nothing."""
-    for key in assignments or []:
-        if key.strip().startswith(("app.", "seed")) and not key.strip().startswith(
-            ("app.reading.", "app.missing", "app.patient")
-        ):
+    for assignment in assignments or []:
+        table, key, *_ = [*assignment.partition("=")[0].strip().split("."), ""]
+        if table == "seed" or (table == "app" and key not in _OF_THE_DATA):
             cure = "Of [app], only reading, missing and patient may be set."
-            raise InputError(f'--set "{key}": the model keeps the app and the seed that it was trained with.\n{cure}')
+            raise InputError(
+                f'--set "{assignment}": the model keeps the app and the seed that it was trained with.\n{cure}'
+            )
     trained_job, model = read_trained(trained)
-    origin = jobfile.parse(jobfile.read_text(trained / JOB), str(trained / JOB))
-    fixed = {"task": "evaluate", "app": origin["app"], "seed": origin.get("seed", 0), "strategy": {}}
-    loaded = load_job(job or trained / JOB, assignments, fixed)
+    origin, given = (
+        jobfile.parse(jobfile.read_text(path), str(path)) for path in (trained / JOB, job or trained / JOB)
+    )
+    # Ignoring the job's patient column would quietly make each row the unit of privacy.
+    own = given["app"] if isinstance(given.get("app"), dict) else {}
+    app = origin["app"] | {key: own[key] for key in _OF_THE_DATA if key in own}
+    fixed = {"task": "evaluate", "app": app, "seed": origin.get("seed", 0), "strategy": {}}
+    loaded = _load(job or trained / JOB, assignments, fixed)
     if job is None and server is None and not any(key.startswith("simulation") for key in assignments or []):
         say(
             "Scoring every row of the run's own data, its training rows too. For other data, give a JOB or --data.",
@@ -82,6 +91,13 @@ def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
     closing.print_scores(scores, findings.intervals, len(rows))
     _print_results(findings.exhibits, job, model)
     out.print("Computed on this machine, without noise. Nothing was sent.")
+
+
+def _load(path: Path, assignments: list[str] | None, fixed: dict[str, Any]) -> Job:
+    job = load_job(path, assignments, fixed)
+    if job.task != fixed["task"]:
+        raise InputError(f"--set task: `fedcore {fixed['task']}` sets the task itself.\nLeave it out.")
+    return job
 
 
 def _print_results(exhibits: list[dict[str, Any]], job: Job, model: nn.Module) -> None:

@@ -99,7 +99,7 @@ def measures(counts: Tensor, noise: float, brier: tuple[float, Interval]) -> Tab
     note = "A row is predicted positive if its probability is over 0.5. A measure with no rows to count is left empty."
     if noise:
         note += " So is one whose rows are lost in the DP noise. The intervals include that noise."
-        note += " Average precision comes from a few wide bins, and tends to be too low."
+        note += " Average precision comes from a few wide bins, and may be off by about 0.02 more."
     return Table(title="Performance", columns=["Measure", "Score", "95% from", "to"], rows=rows, note=note)
 
 
@@ -125,7 +125,8 @@ def _rate(right: list[int], wrong: list[int], counts: Tensor) -> Tensor:
 
 def _spaced(length: Tensor) -> Tensor:
     """At most `_POINTS` places, evenly spread along a curve. `length` rises from 0 to 2."""
-    return torch.searchsorted(length, torch.linspace(0, 2, _POINTS, dtype=length.dtype)).unique()
+    places: Tensor = torch.searchsorted(length, torch.linspace(0, 2, _POINTS, dtype=length.dtype)).unique()
+    return places
 
 
 def _calibration(negatives: Tensor, positives: Tensor, edges: Tensor, noise: float) -> tuple[list[float], list[float]]:

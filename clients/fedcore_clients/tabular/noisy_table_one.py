@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fedcore.api import Table, Totals
 from fedcore_clients.tabular.description import Profile
 from fedcore_clients.tabular.suppression import is_small
-from fedcore_clients.tabular.table_one import ALL, COUNTED, HIDDEN, MISSING, Row, percent, too_few
+from fedcore_clients.tabular.table_one import ALL, COUNTED, HIDDEN, MISSING, Row, percent, withheld
 
 _CLEAR = 2.0
 """A mean is shown only if its rows are this many times their count's noise."""
@@ -16,7 +16,7 @@ def noisy_tables(profiles: Sequence[Profile], totals: Totals, min_cell: int) -> 
     label = profiles[0]
     rows, rows_noise = float(label.counts.sum()), label.noise * math.sqrt(label.bins.size - 1)
     if round(rows) < max(min_cell, 1):
-        return [too_few(min_cell)]
+        return [withheld(f"The count, with its DP noise of about ±{rows_noise:.0f}, is under {max(min_cell, 1)}")]
     numbers: list[Row] = []
     counts: dict[bool, list[Row]] = {False: [], True: []}
     for profile in profiles:
@@ -30,8 +30,8 @@ def noisy_tables(profiles: Sequence[Profile], totals: Totals, min_cell: int) -> 
             numbers.append([profile.name, *_moments(profile, totals, present, noise, min_cell), *missing])
 
     note = (
-        f"{COUNTED} If the job names a patient column, each patient counts once, as the mean of their rows. Every "
-        "figure has DP noise, so counts do not add up; ± is about one standard deviation of that noise. Percentages "
+        f"{COUNTED} Where the unit of privacy is a patient or a client, it counts once, as the mean of its rows. "
+        "Every figure has DP noise, so counts do not add up; ± is about one standard deviation of it. Percentages "
         f"are of all rows. {HIDDEN} hides a mean or deviation that is lost in the noise"
     )
     note += f", or a noisy count from 1 to {min_cell - 1}." if min_cell > 1 else "."

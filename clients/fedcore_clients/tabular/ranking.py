@@ -45,9 +45,10 @@ def auroc_interval(area: float, counts: Tensor) -> Interval:
 
 def average_precision(counts: Tensor, coarse: bool = False) -> Tensor:
     """Scores in a fine bin are tied. Those in a coarse one are not, so its precision is taken half-way through it."""
-    negatives, positives = counts.reshape(2, -1).flip(1)
+    negatives, positives = counts.reshape(2, -1).flip(1).unbind()
     found, flagged = (each.cumsum(0) - each * coarse / 2 for each in (positives, positives + negatives))
-    return (positives * found / flagged.clamp(min=1e-9)).sum() / positives.sum()
+    precision: Tensor = found / flagged.clamp(min=1e-9)
+    return (precision * positives).sum() / positives.sum()
 
 
 def average_precision_interval(score: float, counts: Tensor, coarse: bool = False) -> Interval:

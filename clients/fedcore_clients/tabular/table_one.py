@@ -22,7 +22,7 @@ def exact_tables(profiles: Sequence[Profile], min_cell: int) -> list[Table]:
     label = profiles[0]
     sizes = label.counts.sum(1).round().long().tolist()
     if sum(sizes) < max(min_cell, 1):
-        return [too_few(min_cell)]
+        return [withheld(f"There are fewer than {max(min_cell, 1)} rows")]
     grouped = len(sizes) > 1 and not any(is_small(size, min_cell) for size in sizes)
     groups = label.bins.names() if grouped else []
     numbers: list[Row] = []
@@ -57,8 +57,8 @@ def exact_tables(profiles: Sequence[Profile], min_cell: int) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def too_few(min_cell: int) -> Table:
-    note = f"There are fewer than {max(min_cell, 1)} rows, so nothing is shown."
+def withheld(reason: str) -> Table:
+    note = f"{reason}, so nothing is shown."
     return Table(title="Rows", columns=["Group", "Rows"], rows=[[ALL, HIDDEN]], note=note)
 
 
@@ -96,8 +96,8 @@ class _View:
         telling = [self._tells(group, self._sums[group]) for group in range(len(self._counts))]
         for group, name in enumerate([ALL, *groups][: len(self._counts)]):
             # With the overall mean, the other classes' means would give away the one that is hidden.
-            withheld = any(telling) if group else telling[0]
-            moments: Row = [HIDDEN, HIDDEN] if withheld else self._moments(group, self._sums[group])
+            tells = any(telling) if group else telling[0]
+            moments: Row = [HIDDEN, HIDDEN] if tells else self._moments(group, self._sums[group])
             yield [self._profile.name, name, *moments, *self._count(group, self._bins.size - 1)]
 
     def _count(self, group: int, place: int) -> Row:

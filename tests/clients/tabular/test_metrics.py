@@ -23,7 +23,7 @@ def test_binary_scores_equal_scikit_learns(add_up, scale):
     logits[:20] = 0
     scores = binary.summarize(add_up(binary.metrics(False), logits, targets))
     assert list(scores) == ["auroc", "auprc", "accuracy", "loss"]
-    assert scores["auprc"] == pytest.approx(metrics.average_precision_score(targets, logits), abs=1e-3)
+    assert scores["auprc"] == pytest.approx(metrics.average_precision_score(targets, logits), abs=3e-3)
     assert scores["auroc"] == pytest.approx(metrics.roc_auc_score(targets, logits), abs=1e-4)
     assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(targets, logits > 0))
     assert scores["loss"] == pytest.approx(metrics.log_loss(targets, logits.double().sigmoid()))

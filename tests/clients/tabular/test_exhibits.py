@@ -1,0 +1,76 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn import metrics
+
+from fedcore import Job, simulate
+from fedcore.api import Curve
+from fedcore.engine.findings import of_model
+from fedcore_clients.tabular import Tabular
+
+BINARY = Tabular(label="y", columns={"x": {}})
+COLUMNS = {"age": {}, "ward": {"values": ["unused", "a", "b"]}, "constant": {}}
+
+
+def scored(rows):
+    generator = torch.Generator().manual_seed(0)
+    logits = 1.5 * torch.randn(rows, 1, generator=generator) - 1
+    return logits, logits[:, 0].sigmoid().bernoulli(generator=generator).long()
+
+
+def curves(totals):
+    return {each.title: each for each in BINARY.exhibits(BINARY.model(), totals) if isinstance(each, Curve)}
+
+
+def test_curves_are_short_and_follow_scikit_learns(add_up):
+    logits, targets = scored(20_000)
+    drawn = curves(add_up(BINARY.metrics(False), logits, targets))
+    assert all(5 < len(curve.x) <= 100 for curve in drawn.values())
+    roc, recall, calibration = drawn.values()
+    assert (roc.x[0], roc.y[0], roc.x[-1], roc.y[-1]) == (0, 0, 1, 1)
+    assert np.trapezoid(roc.y, roc.x) == pytest.approx(metrics.roc_auc_score(targets, logits), abs=1e-3)
+    precisions, recalls, _ = metrics.precision_recall_curve(targets, logits)
+    assert recall.y == pytest.approx(np.interp(recall.x, recalls[::-1], precisions[::-1]), abs=0.01)
+    deciles = pd.DataFrame({"p": logits[:, 0].sigmoid(), "y": targets}).pipe(
+        lambda t: t.groupby(pd.qcut(t.p, 10)).mean()
+    )
+    assert calibration.x == pytest.approx(deciles.p.tolist(), abs=0.02)
+    assert calibration.y == pytest.approx(deciles.y.tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize(("rows", "noise"), [(1, 0.0), (3, 0.0), (2, 50.0), (200, 10.0), (3000, 15.0)])
+def test_curves_stay_possible_under_noise_and_on_few_rows(add_up, rows, noise):
+    for seed in range(4):
+        totals = add_up(BINARY.metrics(noise > 0), *scored(rows), noise, seed)
+        findings = of_model(BINARY, BINARY.model(), totals, BINARY.summarize(totals), {})
+        json.dumps([findings.intervals, findings.exhibits], allow_nan=False)
+        for title, curve in curves(totals).items():
+            assert all(0 <= value <= 1 for value in (*curve.x, *curve.y))
+            assert list(curve.x) == sorted(curve.x)
+            assert title != "ROC curve" or list(curve.y) == sorted(curve.y)
+            assert ("noise" in curve.note) == (noise > 0)
+
+
+@pytest.mark.parametrize("objective", ["binary", "regression", "multiclass"])
+def test_coefficients_in_the_columns_units_add_up_to_the_prediction(save, objective):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"age": random.integers(20, 90, 200), "ward": random.choice(["a", "b"], 200)})
+    label = 100 * table.age if objective == "regression" else (table.age + 20 * (table.ward == "a") > 60).astype(int)
+    path = save(table.mask(random.random(table.shape) < 0.1).assign(constant=7, y=label))
+    app = {"name": "tabular", "label": "y", "objective": objective, "columns": COLUMNS}
+    run = simulate(Job(rounds=2, app=app, aggregation={"method": "mean"}, simulation={"data": path, "clients": 3}))
+    shown = run.exhibits[-1]
+    assert "no standard errors" in shown["note"]
+    rows = [dict(zip(shown["columns"], row, strict=True)) for row in shown["rows"]]
+    terms = {(row["Column"], row["Term"].split(",")[0]): row["Coefficient"] for row in rows}
+    assert terms["ward", "unused"] is terms["constant", "per unit"] is None
+
+    outputs = run.model(torch.tensor([[50, 1, 7], [31, 2, 7], [50, np.nan, 7]])).detach()
+    expected = outputs[:, 1] - outputs[:, 0] if objective == "multiclass" else outputs[:, 0]
+    base, slope = terms["", "intercept"], terms["age", "per unit"]
+    added = [base + 50 * slope, base + 31 * slope + terms["ward", "b"], base + 50 * slope + terms["ward", "missing"]]
+    assert added == pytest.approx(expected.tolist(), rel=1e-4, abs=1e-5)
+    assert objective == "regression" or rows[0]["Odds ratio"] == pytest.approx(np.exp(slope))
