@@ -1,0 +1,110 @@
+"""Turns an image file, however it was saved, into bytes of the agreed shape."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from fedcore.api import InputError
+
+MAX_PIXELS = 80_000_000
+MAX_BYTES = 8 * 2**30
+ENDINGS = frozenset(
+    {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+# Named, because some of Pillow's other readers start outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_ORIENTATION = 0x0112
+_TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels."
+
+Bytes = NDArray[np.uint8]
+
+
+class Shape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+    @property
+    def values(self) -> int:
+        return self.channels * self.height * self.width
+
+
+class Unreadable(Exception):
+    """What is wrong with one file."""
+
+
+def room_for(count: int, shape: Shape, path: Path) -> Bytes:
+    if count * shape.values > MAX_BYTES:
+        raise InputError(
+            f"{path}: {count:,} images of {shape.height}×{shape.width} take more than {MAX_BYTES >> 30} GiB of memory."
+            "\nLower app.size, or use fewer images."
+        )
+    return np.empty((count, *shape), np.uint8)
+
+
+def shape_of(path: Path) -> Shape:
+    """From the file's header."""
+    with _opened(path) as image:
+        width, height = image.size
+        # Asking a PNG for its EXIF would decode it, and Pillow has already turned a TIFF's size.
+        if image.format in ("JPEG", "MPO") and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+            width, height = height, width
+        return Shape(1 if Image.getmodebase(image.mode) == "L" else 3, height, width)
+
+
+def read(path: Path, shape: Shape) -> tuple[Bytes, list[str]]:
+    """The image, and what is odd about it."""
+    with _opened(path) as file:
+        # A phone's MPO holds the photograph and a preview or a depth map.
+        several = file.format != "MPO" and getattr(file, "is_animated", False)
+        remarks = ["only the first of several frames is used"] if several else []
+        file.draft(None, (4 * max(shape),) * 2)
+        image = ImageOps.exif_transpose(file)
+        if image.mode == "F" or image.mode.startswith("I"):
+            image = _to_eight_bits(image)
+            if np.asarray(image).max() <= 16:
+                remarks.append("only the darkest sixteenth of the range is used, so little detail is left")
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return fit(image, shape), remarks
+
+
+def fit(image: Image.Image, shape: Shape) -> Bytes:
+    image = image.convert("L" if shape.channels == 1 else "RGB")
+    resized = np.asarray(image.resize((shape.width, shape.height), Image.Resampling.BILINEAR))
+    return resized.reshape(shape.height, shape.width, shape.channels).transpose(2, 0, 1)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips, which turns nearly all of a 16-bit image white."""
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise Unreadable(f"has values outside 0 to {white}, so its brightness is unknown.")
+    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    if not path.is_file():
+        raise Unreadable("is a broken link, or not an ordinary file.")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Unreadable(_TOO_LARGE)
+            yield image
+    except Unreadable:
+        raise
+    except Image.DecompressionBombError as error:
+        raise Unreadable(_TOO_LARGE) from error
+    except UnidentifiedImageError as error:
+        raise Unreadable("is empty." if not path.stat().st_size else "is not an image that can be read.") from error
+    except PermissionError as error:
+        raise Unreadable("may not be read by this user.") from error
+    except Exception as error:  # Pillow's readers raise many kinds.
+        raise Unreadable(f"is cut off or damaged ({error}).") from error
