@@ -157,6 +157,8 @@ class Ledger:
         }
 
     def _require_room(self, db: sqlite3.Connection, run: bytes, wanted: Spend | None) -> None:
+        if wanted and wanted.assumes:
+            self._require_alone(db, run)
         if self._budget.epsilon is None or wanted is None:
             return
         jobs = self._jobs(db)
@@ -179,6 +181,16 @@ class Ledger:
             if taken + wanted.epsilon <= self._budget.epsilon:
                 detail += " The ε add up, but the jobs fail the Rényi filter together. One with a smaller ε may pass."
             raise Refusal("budget", detail)
+
+    def _require_alone(self, db: sqlite3.Connection, run: bytes) -> None:
+        """A record that is twice in one sum, under one noise, costs four times as much, and is charged only twice."""
+        query = "SELECT client FROM jobs WHERE dataset = ? AND run = ? AND client != ?"
+        if other := db.execute(query, (self._dataset, run, self._client)).fetchone():
+            raise Refusal(
+                "budget",
+                f'The client "{other["client"]}" has joined this run with the same data set, "{self._dataset}", and '
+                "distributed noise hides a record only once in a sum. If their data differ, change one's data.name.",
+            )
 
     def _jobs(self, db: sqlite3.Connection) -> list[sqlite3.Row]:
         """In the order of their first charge, on which the filter depends."""

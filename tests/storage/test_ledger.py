@@ -1,4 +1,5 @@
 import multiprocessing
+from dataclasses import replace
 
 import pytest
 
@@ -37,6 +38,18 @@ def test_each_data_set_has_its_own_budget(path):
     spend(open_ledger(path, 1), A)
     spend(other := open_ledger(path, 1, dataset="other"), B)
     assert other.statement()["other_datasets"] == ["patients"]
+
+
+@pytest.mark.parametrize("budget", [None, 9])
+def test_one_data_set_enters_a_run_twice_only_if_each_client_adds_all_of_its_noise(path, budget):
+    shared = replace(ONE, assumes="the others add their shares")
+    for client in ("a", "b"):
+        spend(open_ledger(path, budget, client), A)
+    spend(open_ledger(path, budget, "a"), B, shared)
+    with pytest.raises(Refusal, match='"a" has joined this run with the same data set'):
+        open_ledger(path, budget, "b").admit(B, "job", shared)
+    spend(open_ledger(path, budget, "b", dataset="other"), B, shared)
+    assert open_ledger(path).epsilon_spent() == pytest.approx(3)
 
 
 def test_training_and_test_rows_each_get_the_whole_of_a_job(path):
