@@ -12,6 +12,9 @@ from fedcore.audit.view import ByRound, View, sign_of
 GUESSES = {"updates": (0.1, 0.3, 0.7), "steps": (0.3,)}
 """For each attack, the shares of the canaries on which it guesses. They are fixed, and each counts as a test."""
 
+_QUIET = 0.05
+"""With fresh noise in each of 30 rounds, the quietest mix of them still has about 0.4 of the mean power."""
+
 
 def scores(view: View, coordinates: Mapping[str, list[int]], privacy: Privacy) -> dict[str, Tensor]:
     """For each attack, a score for each canary: the higher, the likelier that it was present."""
@@ -42,9 +45,13 @@ def guess(scores: Tensor, share: float) -> tuple[Tensor, Tensor]:
 
 
 def _over_rounds(rounds: ByRound) -> Tensor:
-    """The rounds, added with the canaries' signs. The weights add up to zero, so noise that repeats drops out."""
+    """The rounds, added with the canaries' signs; or, if some rounds repeat their noise, so that it drops out."""
     signs = torch.tensor([sign_of(round) for round in rounds], dtype=torch.float64)
-    return (signs - signs.mean() if len(signs) > 1 else signs) @ torch.stack(list(rounds.values()))
+    seen = torch.stack(list(rounds.values()))
+    powers, mixes = torch.linalg.eigh(seen[:, -SPARE:] @ seen[:, -SPARE:].T)
+    quiet = mixes[:, powers < _QUIET * powers.mean()]
+    weights: Tensor = quiet @ (quiet.T @ signs)
+    return (weights if weights.norm() > 0.5 else signs) @ seen
 
 
 def _unexplained(seen: Tensor, others: Sequence[Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job, fitted_to
+from fedcore.api.options import overrides
 from fedcore.api.randomness import derive_seed, expand
 from fedcore.audit import attacks
 from fedcore.audit.bound import lower_bound
@@ -124,6 +125,11 @@ def _check(job: Job, canaries: int | None, confidence: float) -> None:
         raise InputError(f"This job has no differential privacy, so there is no claim to audit.\n{cure}")
     if job.task != "train":
         raise InputError(f'task: an audit attacks training, and this job\'s task is "{job.task}".\nRemove that line.')
+    if overrides(job.app, "fit"):
+        raise InputError(
+            f"app: {type(job.app).__name__} has its own training loop, in which an audit cannot plant canaries.\n"
+            "Audit the same [privacy] table with an app that has none: the clipping and the noise are the same code."
+        )
     if canaries is not None and canaries < FEWEST_CANARIES:
         raise InputError(f"--canaries: {canaries} can show nothing.\nUse {FEWEST_CANARIES} or more.")
     if not 0.5 <= confidence < 1:

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from fedcore.api.job import Job, smallest_sum
-from fedcore.api.sections import Privacy
+from fedcore.api.sections import Aggregation, Evaluation, Privacy
 from fedcore.audit.canaries import plant, wrap
 from fedcore.simulation.population import Population
 from fedcore.training.examples import Examples, Split
@@ -72,8 +72,13 @@ class Stage:
                 "app": wrap(job.app, real[0], in_one_run + SPARE, push),
                 "rounds": rounds,
                 "privacy": privacy.model_copy(update={"max_rounds": None, "clip": clip}),
+                "train": job.train.model_copy(update={"schedule": "constant", "warmup": 0}),
                 "cohort": job.cohort.model_copy(update={"size": None}),
-                "simulation": job.simulation.model_copy(update={"dropout": 0.0}),
+                "aggregation": Aggregation(method="mean") if job.aggregation.is_robust else job.aggregation,
+                "evaluation": Evaluation(),
+                "personal": None,
+                "start": None,
+                "simulation": job.simulation.model_copy(update={"dropout": 0.0, "faulty": 0.0}),
             }
         )
         changes = tuple(_changes(job, small, real, bystanders + holders, len(population)))
@@ -109,7 +114,13 @@ def _changes(job: Job, small: Job, real: Sequence[Examples], clients: int, popul
         yield f"at most {_REAL_UNITS} of a client's own records"
     if small.privacy.clip != job.privacy.clip:
         yield f"a first clip of {small.privacy.clip:g}, so that a step of Adam exceeds it"
-    if job.app.test_fraction:
-        yield "no evaluation"
-    if job.simulation.dropout:
-        yield "no dropouts"
+    dropped = {
+        "a constant learning rate": small.train != job.train,
+        f"a mean in place of {job.aggregation.method}": job.aggregation.is_robust,
+        "no personal models": job.personal,
+        "a new model to start from": job.start,
+        "no evaluation": job.app.test_fraction,
+        "no dropouts": job.simulation.dropout,
+        "no faulty clients": job.simulation.faulty,
+    }
+    yield from (change for change, applies in dropped.items() if applies)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 
 ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 128), *(round(128 * 1.05**k) for k in range(73)))
-"""The last is above 4,000, which reaches ε = 0.01."""
+"""The last is above 4,000, which reaches the smallest ε and δ that a job may have."""
 
 _LARGEST_EXACT_ORDER = 1000
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Self
 
-from fedcore.api.errors import InputError
 from fedcore.api.sections import Privacy
 from fedcore.privacy.accounting import ORDERS, best_order, noise_for, to_epsilon
 
@@ -51,10 +50,6 @@ class Budget:
         order = best_order(privacy.epsilon, privacy.delta, orders)
         # The margin keeps rounding in a long sum of costs from landing above ε.
         whole = (privacy.epsilon - to_epsilon(0, order, privacy.delta)) * (1 - 1e-9)
-        if whole <= 0:
-            raise InputError(
-                f"privacy.epsilon: {privacy.epsilon} cannot be reached with δ = {privacy.delta}.\nRaise one of them."
-            )
         count, statistics = COUNT_SHARE, STATISTICS_SHARE if has_statistics else 0.0
         evaluation, testing = Cost(test=whole / max(evaluations, 1)), 0.0
         if privacy.unit == "client":

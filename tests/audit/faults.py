@@ -1,0 +1,43 @@
+"""Faults to plant in the real pipeline. Each takes a pytest `MonkeyPatch`."""
+
+from fedcore.api.randomness import expand
+from fedcore.privacy.noise import Noise
+from fedcore.secagg.keys import digest
+from fedcore.simulation.federation import Federation
+
+MODES = {
+    "record/local": {"unit": "record", "noise": "local"},
+    "record/distributed": {"unit": "record", "noise": "distributed"},
+    "client/distributed": {"unit": "client", "noise": "distributed"},
+    "client/central": {"unit": "client", "noise": "central"},
+}
+
+
+def no_clipping(patch):
+    for module in ("fedcore.training.dpsgd", "fedcore.aggregation.client_level"):
+        patch.setattr(f"{module}.clip_rows", lambda parts, bound: [part.double() for part in parts])
+
+
+def too_little_noise(patch, factor=20):
+    """Divides the deviation of all noise by `factor`."""
+    add, skellam = Noise.add, Noise.skellam
+    patch.setattr(Noise, "add", lambda self, values, sigma: add(self, values, sigma / factor))
+    patch.setattr(Noise, "skellam", lambda self, shape, variance: skellam(self, shape, variance / factor**2))
+
+
+def noise_reused_across_rounds(patch):
+    patch.setattr(Federation, "_entropy", lambda self, name, work: expand(digest("key", self._seed, name)))
+    patch.setattr(Federation, "_central_entropy", lambda self, count: expand(digest("key", self._seed))(count))
+
+
+def noise_reused_across_clients(patch):
+    patch.setattr(Federation, "_entropy", lambda self, name, work: expand(digest("key", self._seed, work.round)))
+
+
+def noise_reused_across_steps(patch):
+    normal = Noise._normal
+
+    def first_draw(self, count):
+        return vars(self).setdefault("drawn", {}).setdefault(count, normal(self, count))
+
+    patch.setattr(Noise, "_normal", first_draw)
