@@ -6,8 +6,9 @@ from typing import Any
 
 import rich.progress as bars
 
-from fedcore.cli.console import err, say
+from fedcore.cli.console import err, plain, say
 from fedcore.storage.journal import Progress
+from fedcore.sweep.run import SweepProgress
 
 
 class _Bars(Progress):
@@ -30,11 +31,37 @@ class _Bars(Progress):
         self._display.start()
         if label not in self._tasks:
             self._tasks[label] = self._display.add_task(label, total=total, completed=done, note="")
-        self._display.update(self._tasks[label], completed=done, note=note)
+        self._display.update(self._tasks[label], completed=done, note=plain(note).plain)
+
+
+class _SweepBars(_Bars, SweepProgress):
+    def runs(self, done: int, total: int, note: str) -> None:
+        if err.is_terminal:
+            self._show("Runs", done, total, note)
+        elif done < total:
+            say(f"Run {done + 1}/{total}  {note}")
+
+    def rounds(self, done: int, total: int, line: dict[str, Any] | None) -> None:
+        if err.is_terminal:
+            if line is None and "Round" in self._tasks:
+                self._display.reset(self._tasks["Round"], total=total, completed=done)
+            super().rounds(done, total, line)
 
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
+    with _display() as display:
+        yield _Bars(display)
+
+
+@contextmanager
+def show_sweep() -> Iterator[SweepProgress]:
+    with _display() as display:
+        yield _SweepBars(display)
+
+
+@contextmanager
+def _display() -> Iterator[bars.Progress]:
     display = bars.Progress(
         bars.TextColumn("{task.description}"),
         bars.BarColumn(bar_width=24),
@@ -45,7 +72,7 @@ def show_progress() -> Iterator[Progress]:
         redirect_stdout=False,
     )
     try:
-        yield _Bars(display)
+        yield display
     finally:
         if display.live.is_started:
             display.stop()

@@ -14,6 +14,7 @@ from fedcore.cli import console
 from fedcore.cli.closing import print_closing
 from fedcore.cli.progress import show_progress
 from fedcore.cli.report import point_to_report
+from fedcore.report.board import charting
 from fedcore.simulation.run import Run, run
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import CHECKPOINT
@@ -22,18 +23,22 @@ INTERRUPTED = 130
 
 
 def load_job(path: Path, assignments: list[str] | None, preset: Mapping[str, Any] | None = None) -> Job:
-    overrides = dict(preset or {})
+    return Job.load(path, dict(preset or {}) | parse_overrides(assignments))
+
+
+def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:
+    overrides = {}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not (equals and key.strip()):
             raise InputError(f'--set "{assignment}": this is not KEY=VALUE.\nWrite it as in --set train.lr=0.05.')
         overrides[key.strip()] = parse_value(value.strip())
-    return Job.load(path, overrides)
+    return overrides
 
 
-def run_simulation(job: Job, out: Path | None, baselines: bool, resume: bool) -> Run:
-    with following(out) as progress:
-        result = run(job, out, baselines, resume, progress)
+def run_simulation(job: Job, out: Path | None, baselines: bool, resume: bool, tensorboard: bool = False) -> Run:
+    with following(out) as progress, charting(out if tensorboard else None, progress) as observer:
+        result = run(job, out, baselines, resume, observer)
     print_result(result.summary, out)
     return result
 

@@ -14,7 +14,7 @@ from fedcore.report.records import Curve, RunRecord
 Points = list[tuple[float, float]]
 
 _CHOOSE_THE_TEST_ROWS = ("task", "seed", "app.test_fraction", "app.label", "app.patient", "simulation.")
-_LEAVE_THE_TEST_ROWS = ("simulation.dropout", "simulation.seeded_noise")
+_LEAVE_THE_TEST_ROWS = ("simulation.dropout", "simulation.seeded_noise", "simulation.fault")
 
 
 class Comparison:
@@ -30,6 +30,14 @@ class Comparison:
             ("Not private", lambda run: run.summary.not_private, "The noise was seeded, so it can be removed.", True),
             ("Simulated", lambda run: run.summary.simulated, "One computer held every client's data.", False),
             ("Scored with noise", lambda run: run.summary.metrics_noise, "Noise can move a score either way.", False),
+            (
+                "Best round kept",
+                lambda run: run.summary.kept_round,
+                "The test rows chose it, which flatters it.",
+                False,
+            ),
+            ("With faulty clients", lambda run: run.summary.faulty_clients, "The simulation made them so.", False),
+            ("With personal models", results.has_personal, "Each is scored on its own client's rows only.", False),
             ("A client's copy", lambda run: run.is_copy, "The figures are the server's word.", False),
         ]
         found = [
@@ -39,7 +47,7 @@ class Comparison:
         ]
         splitting = [key for key in self._differing() if key.startswith(_CHOOSE_THE_TEST_ROWS)]
         counts = {run.summary.test_rows for run in self.runs.values() if not run.summary.privacy} - {0}
-        if self._metrics and (len(counts) > 1 or set(splitting) - set(_LEAVE_THE_TEST_ROWS)):
+        if self._metrics and (len(counts) > 1 or any(not key.startswith(_LEAVE_THE_TEST_ROWS) for key in splitting)):
             text = "Their data, clients, task or seed differ, so a gap in scores need not be a gap between models."
             found.append(Caution("These runs may be scored on different rows.", text))
         return found + [Caution(f"Run {key}:", gap, True) for key, run in self.runs.items() for gap in run.gaps]

@@ -6,6 +6,7 @@ from fedcore.engine.messages import REASONS
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
 from fedcore.report.grids import Grid, grid
+from fedcore.report.overview import ROBUST
 from fedcore.report.records import RunRecord
 
 _MOST_CLIENTS = 50
@@ -20,7 +21,10 @@ def participation(run: RunRecord) -> str:
     ]
     if sizes := [line.clients for line in run.history if line.status == "updated"]:
         span = f"{min(sizes):,} to " * (min(sizes) < max(sizes)) + write.count(max(sizes), "client")
-        sentences.append(f"Each change to the model came from {span}.")
+        if summary.aggregation in ROBUST:
+            sentences.append(f"The server heard from {span} a round, and gave no more weight to those with more rows.")
+        else:
+            sentences.append(f"Each change to the model came from {span}.")
     if summary.skipped_rounds:
         sentences.append(f"The model was left unchanged in {write.count(summary.skipped_rounds, 'round')}.")
     if retried := sum(line.retries > 0 for line in run.history):
@@ -34,7 +38,7 @@ def participation_chart(run: RunRecord) -> Chart | None:
     if len({line.clients for line in run.history}) < 2:
         return None
     counted = Line("", [(line.round, line.clients) for line in run.history])
-    return Chart("Clients in each round", "Round", "Updates summed", [counted], by_round=True, from_zero=True)
+    return Chart("Clients in each round", "Round", "Updates received", [counted], by_round=True, from_zero=True)
 
 
 def absences(run: RunRecord) -> Grid | None:
@@ -61,6 +65,5 @@ def traffic(run: RunRecord) -> Grid:
 
 def options(run: RunRecord) -> list[tuple[str, str]]:
     """Leaves out the tables that the run's task ignores."""
-    ignored = ("stats.",) if run.summary.task != "stats" else ()
-    unused = (*ignored, *(("train.", "strategy.", "evaluation.") if run.summary.task != "train" else ()))
+    unused = ("train.", "strategy.", "evaluation.", "personal.") if run.summary.task != "train" else ()
     return [(key, write.option(key, value)) for key, value in run.options.items() if not key.startswith(unused)]

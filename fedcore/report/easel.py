@@ -87,12 +87,12 @@ def _plot(axes: Axes, chart: Chart) -> None:
         xs, ys = [*xs, 0.0], [0.0, 1.0]
     ys = [*ys, 0.0] if chart.from_zero else ys
     whole = chart.from_zero and all(float(value).is_integer() for value in ys) and max(ys) > 1
-    axes.set_xticks(across := _ticks([*xs, 0.0] if chart.by_round else xs, chart.by_round))
-    axes.set_yticks(up := _ticks(ys, whole))
+    axes.set_xticks(across := ticks([*xs, 0.0] if chart.by_round else xs, chart.by_round))
+    axes.set_yticks(up := ticks(ys, whole))
     axes.set(xlim=(across[0], across[-1]), ylim=(up[0], up[-1]))
 
 
-def _ticks(values: list[float], whole: bool) -> list[float]:
+def ticks(values: list[float], whole: bool) -> list[float]:
     """Round numbers that enclose the values, and are few enough digits apart to fit beside the axis."""
     low, high = min(values, default=0.0), max(values, default=1.0)
     margin = max(0.01 * max(abs(low), abs(high)) - (high - low), 0.0) / 2 if low or high else 0.5

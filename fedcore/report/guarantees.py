@@ -5,6 +5,7 @@ import math
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
 from fedcore.report.grids import Grid, grid
+from fedcore.report.overview import ROBUST
 from fedcore.report.records import RunRecord, Spent
 
 _RELEASES = {
@@ -71,6 +72,11 @@ def not_guaranteed(run: RunRecord) -> list[str]:
         found.append("Nothing was hidden from whoever ran this simulation: they held all the data.")
     if summary.aggregation != "secure":
         found.append("A client's own figures are not secret. They are not masked, and the server sees each upload.")
+    if summary.aggregation in ROBUST and summary.task == "train":
+        found.append(
+            "The way changes are combined withstands a minority of wildly faulty clients. It does not stop small,"
+            " crafted changes, and it protects neither statistics nor scores."
+        )
     if summary.privacy and run.private:
         found += _limits_of_noise(run, summary.privacy)
     else:
@@ -104,6 +110,12 @@ def _limits_of_noise(run: RunRecord, spent: Spent) -> list[str]:
         found.append(f"An ε above {_WEAK_EPSILON} is a very weak bound.")
     if run.summary.baselines:
         found.append("The baselines are not covered. They read the rows directly, without noise.")
+    if "start" in run.options:
+        found.append("ε does not cover the training of the model that this run began from.")
+    if run.options.get("personal.fine_tune") or (run.keeps_layers and spent.unit == "client"):
+        found.append("The personal models are not covered. Each learnt from its client's rows without noise.")
+    if run.summary.partition:
+        found.append("The picture of the partition is not covered. It counts labels directly, without noise.")
     if run.summary.task == "evaluate":
         found.append("ε covers this scoring, and not the training of the model that was scored.")
     return found

@@ -8,6 +8,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from fedcore.aggregation.survey import PERSONAL
+
 _METRICS = {
     "auroc": ("AUROC", "How often a case is ranked above a non-case. 0.5 is chance, and 1 is perfect."),
     "auprc": ("AUPRC", "The area under the precision-recall curve. Chance is the share of cases."),
@@ -27,11 +29,12 @@ _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def metric(name: str) -> str:
-    return _METRICS.get(name, (name, ""))[0]
+    plain = name.removeprefix(PERSONAL)
+    return _METRICS.get(plain, (plain, ""))[0] + " (personal models)" * (plain != name)
 
 
 def meaning(name: str) -> str:
-    return _METRICS.get(name, (name, ""))[1]
+    return _METRICS.get(name.removeprefix(PERSONAL), (name, ""))[1]
 
 
 def number(value: float | None, places: int | None = None) -> str:
@@ -78,7 +81,7 @@ def listing(phrases: Sequence[str]) -> str:
 def option(key: str, value: Any) -> str:
     """A job option's value. Folders are left out: a report travels, and they say who ran it and where."""
     is_plugin_file = key in ("app.name", "strategy.name") and ":" in str(value)
-    if is_plugin_file or key == "simulation.data" or key.startswith("simulation.files."):
+    if is_plugin_file or key in ("start", "simulation.data") or key.startswith("simulation.files."):
         return re.split(r"[/\\]", str(value))[-1]
     return value if isinstance(value, str) and value else _inline(value)
 

@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass
 
+from fedcore.aggregation.survey import PERSONAL
 from fedcore.report import notation as write
 from fedcore.report.records import RunRecord
 
 TASKS = {"train": "Model training", "stats": "Descriptive statistics", "evaluate": "Model evaluation"}
 STATUSES = {"completed": "Completed", "failed": "Failed", "interrupted": "Interrupted", "running": "Unfinished"}
 
+ROBUST = {
+    "median": "takes the median of the changes, number by number",
+    "trimmed_mean": "averages the changes without the highest and lowest of each number",
+    "krum": "uses only the changes that lie closest to the others (Krum)",
+}
+"""What the server does in place of averaging."""
+
+_NAMED_FAULTY = 5
 _NOTABLE_NOISE = 0.02
 """As a share of the score."""
 
@@ -37,6 +46,16 @@ def cautions(run: RunRecord) -> list[Caution]:
         found.append(Caution("The run has not ended.", "It is under way, or was killed. These figures lag it.", True))
     if summary.budget_ran_out:
         found.append(Caution("Training ended early.", "Too few clients had any privacy budget left to go on."))
+    if summary.kept_round and summary.metrics:
+        text = (
+            f"The model is that of round {summary.kept_round:,}, which had the best {_watched(run)} on the test rows."
+            " Expect it to do a little worse on new rows; the intervals do not allow for that."
+        )
+        found.append(Caution("The test rows chose the model.", text))
+    if faulty := summary.faulty_clients:
+        more = [f"{len(faulty) - _NAMED_FAULTY:,} more"] * (len(faulty) > _NAMED_FAULTY)
+        text = f"{write.listing([*faulty[:_NAMED_FAULTY], *more])} sent false updates on purpose."
+        found.append(Caution(f"The simulation made {write.count(len(faulty), 'client')} faulty.", text))
     if summary.not_private:
         text = f"Noise was added, but {summary.not_private}, so anyone who knows the job can remove it."
         found.append(Caution("This run is not private.", text, True))
@@ -53,6 +72,9 @@ def cautions(run: RunRecord) -> list[Caution]:
     if summary.baselines and run.private:
         text = "They read the data directly. This report shows them, so it is not differentially private as a whole."
         found.append(Caution("The baselines are outside the privacy guarantee.", text))
+    if summary.partition and run.private:
+        text = "It counts labels exactly. This report shows it, so it is not differentially private as a whole."
+        found.append(Caution("The picture of the partition is outside the privacy guarantee.", text))
     if run.is_copy:
         text = (
             "Its figures are the server's word, and it has no record of single rounds."
@@ -84,7 +106,8 @@ def figures(run: RunRecord) -> list[Figure]:
 
 
 def paragraphs(run: RunRecord) -> list[str]:
-    return [" ".join(filter(None, [_deed(run), _outcome(run), _against_baselines(run)])), _protection(run)]
+    told = [_deed(run), _course(run), _outcome(run), _against_baselines(run), _personal_outcome(run)]
+    return [" ".join(filter(None, told)), _protection(run)]
 
 
 def rows_scored(run: RunRecord) -> str:
@@ -105,9 +128,29 @@ def _deed(run: RunRecord) -> str:
         return f"{clients} {'described' if done else 'set out to describe'} their data together."
     if summary.task == "evaluate":
         return f"{clients} {'scored' if done else 'set out to score'} an existing {model}, without training it."
+    model = f"the shared layers of a {model}" if run.keeps_layers else f"one {model}"
     if not done:
-        return f"{clients} set out to train one {model} together."
-    return f"{clients} trained one {model} together, in {write.count(summary.rounds, 'round')}."
+        return f"{clients} set out to train {model} together."
+    return f"{clients} trained {model} together, in {write.count(summary.rounds, 'round')}."
+
+
+def _course(run: RunRecord) -> str:
+    if run.summary.task != "train":
+        return ""
+    sentences = {
+        "They began from an earlier model.": "start" in run.options,
+        f"They ended early, as the test {_watched(run)} had stopped improving.": run.summary.stopped_early,
+        "The other layers stayed with each client, which so has a personal model.": run.keeps_layers,
+        "Each client fine-tuned a copy on its own rows.": run.options.get("personal.fine_tune"),
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+def _watched(run: RunRecord) -> str:
+    if not run.options:
+        return "watched score"
+    name = run.options.get("evaluation.maximize") or run.options.get("evaluation.minimize")
+    return write.metric(str(name)) if name else "loss"
 
 
 def _outcome(run: RunRecord) -> str:
@@ -117,11 +160,20 @@ def _outcome(run: RunRecord) -> str:
     if not summary.metrics:
         return "The model has no scores, so this report cannot say how good it is."
     name, score = next(iter(summary.metrics.items()))
+    whose = "personal models'" if name.startswith(PERSONAL) else "model's"
     bounds = f" (95% interval {write.interval(summary.intervals[name])})" if name in summary.intervals else ""
-    text = f"On {rows_scored(run)}, the model's {write.metric(name)} is {write.number(score)}{bounds}."
+    measure = write.metric(name.removeprefix(PERSONAL))
+    text = f"On {rows_scored(run)}, the {whose} {measure} is {write.number(score)}{bounds}."
     if name in summary.metrics_noise:
         return f"{text} That figure carries privacy noise of about ±{write.number(summary.metrics_noise[name])}."
     return f"{text} That figure carries privacy noise." if summary.privacy else text
+
+
+def _personal_outcome(run: RunRecord) -> str:
+    name = next(iter(run.summary.metrics), "")
+    if (score := run.summary.metrics.get(PERSONAL + name)) is None:
+        return ""
+    return f"With each client's personal model on its own test rows, it is {write.number(score)}."
 
 
 def _against_baselines(run: RunRecord) -> str:

@@ -7,7 +7,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fedcore.report import conduct, guarantees, notation, overview, results
+from fedcore.report import conduct, guarantees, notation, overview, partition, results
 from fedcore.report.comparison import Comparison
 from fedcore.report.easel import Easel
 from fedcore.report.grids import exhibit_grid
@@ -15,7 +15,7 @@ from fedcore.report.records import RunRecord
 
 
 def run_page(run: RunRecord) -> str:
-    return _render(
+    return render(
         "run.html",
         run=run,
         summary=run.summary,
@@ -23,16 +23,17 @@ def run_page(run: RunRecord) -> str:
         results=results,
         guarantees=guarantees,
         conduct=conduct,
+        partition=partition.picture(run),
         curves=[results.exhibit_chart(curve) for curve in run.curves],
         tables=[exhibit_grid(table) for table in run.tables],
     )
 
 
 def comparison_page(runs: Sequence[RunRecord]) -> str:
-    return _render("comparison.html", comparison=Comparison(runs))
+    return render("comparison.html", comparison=Comparison(runs))
 
 
-def _render(template: str, **values: object) -> str:
+def render(template: str, **values: object) -> str:
     return _environment().get_template(template).render(values, easel=Easel())
 
 

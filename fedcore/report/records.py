@@ -49,6 +49,24 @@ class Baselines(BaseModel):
     alone_by_client: dict[str, Scores] = {}
 
 
+class Partition(BaseModel):
+    labels: list[str] = Field(min_length=1)
+    more_labels: Count
+    counts: list[list[Count]] = Field(min_length=1)
+    rows: list[Count]
+    fewest_rows: Count
+    most_rows: Count
+    commonest_share: float
+    commonest_share_pooled: float
+
+    @model_validator(mode="after")
+    def _line_up(self) -> Self:
+        for counts, rows in zip(self.counts, self.rows, strict=True):
+            if len(counts) != len(self.labels) or sum(counts) > rows:
+                raise ValueError("the counts do not match the labels and rows")
+        return self
+
+
 class Summary(BaseModel):
     name: str
     task: Literal["train", "stats", "evaluate"] = "train"
@@ -56,6 +74,8 @@ class Summary(BaseModel):
     rounds: Count
     skipped_rounds: Count = 0
     budget_ran_out: bool = False
+    stopped_early: bool = False
+    kept_round: Count | None = None
     clients: Count
     aggregation: str
     metrics: Scores = {}
@@ -69,6 +89,8 @@ class Summary(BaseModel):
     simulated: bool = False
     not_private: str | None = None
     baselines: Baselines | None = None
+    faulty_clients: list[str] = []
+    partition: Partition | None = None
     error: str | None = None
     run: str | None = None
     roster: str | None = None
@@ -83,6 +105,7 @@ class Round(BaseModel):
     left_out: dict[str, str] = {}
     saturated: Count = 0
     train_loss: float | None = None
+    measures: Scores = {}
     metrics: Scores = {}
     test_clients: Count = 0
     epsilon: float | None = None
@@ -141,6 +164,11 @@ class RunRecord:
     def private(self) -> bool:
         """Whether differential privacy holds, which takes more than noise having been added."""
         return self.summary.privacy is not None and self.summary.not_private is None
+
+    @property
+    def keeps_layers(self) -> bool:
+        """Whether some layers stayed on the clients, so that there is no one whole model."""
+        return bool(self.options.get("personal.layers") or self.options.get("personal.batch_norm"))
 
     @property
     def counts_rows(self) -> bool:

@@ -1,13 +1,15 @@
 """A run's scores, baselines and curves."""
 
+from fedcore.aggregation.survey import PERSONAL
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
 from fedcore.report.grids import Grid, grid
-from fedcore.report.overview import rows_scored
+from fedcore.report.overview import ROBUST, rows_scored
 from fedcore.report.records import Curve, RunRecord, Scores
 
 MOST_CURVES = 3
 """How many metrics get a learning curve, besides the loss."""
+_MOST_MEASURES = 6
 
 
 def scores(run: RunRecord) -> Grid | None:
@@ -23,16 +25,27 @@ def scores(run: RunRecord) -> Grid | None:
         ]
         for name, score in summary.metrics.items()
     ]
-    if summary.task == "train":
+    if run.options.get("app.name") == "flower":
+        notes = ["The Flower client chose these rows, and fedcore cannot tell whether it also trained on them."]
+    elif summary.task == "train":
         notes = ["Test rows are held out of training, but come from the same clients: this is internal validation."]
     else:
         notes = ["Every row was scored. If the model was trained on any of them, the scores flatter it."]
+    if has_personal(run):
+        notes.append(
+            "Each personal model is scored on its own client's rows. It can gain just by knowing which outcomes are"
+            " common there, so its scores say nothing of another site."
+        )
     if summary.privacy:
         notes.append("Scores and counts carry privacy noise; ± is about one standard deviation of it.")
     if summary.intervals:
         notes.append(f"Intervals allow for the sampling of these rows{' and for the noise' * bool(summary.privacy)}.")
     columns = ["Measure", "Score", "95% interval", "Noise"]
     return grid(f"Scores on {rows_scored(run)}", columns, rows, note=" ".join(notes))
+
+
+def has_personal(run: RunRecord) -> bool:
+    return any(name.startswith(PERSONAL) for name in run.summary.metrics)
 
 
 def baselines(run: RunRecord) -> list[Grid]:
@@ -69,11 +82,17 @@ def training_loss(run: RunRecord) -> list[tuple[float, float]]:
 
 
 def learning_curves(run: RunRecord) -> list[Chart]:
-    losses = [Line("Training rows", training_loss(run)), Line("Test rows", metric_by_round(run, "loss"), 1)]
+    losses = [
+        Line("Training rows", training_loss(run)),
+        Line("Test rows", metric_by_round(run, "loss"), 1),
+        Line("Test rows, personal models", metric_by_round(run, f"{PERSONAL}loss"), 2),
+    ]
     drawn = [("Loss", "Mean loss", [line for line in losses if line.points])]
-    names = [name for name in dict.fromkeys(name for line in run.history for name in line.metrics) if name != "loss"]
-    for name in names[:MOST_CURVES]:
-        drawn.append((write.metric(name), "On the test rows", [Line("", metric_by_round(run, name))]))
+    names = dict.fromkeys(name.removeprefix(PERSONAL) for line in run.history for name in line.metrics)
+    for name in [name for name in names if name != "loss"][:MOST_CURVES]:
+        personal = Line("Personal models", metric_by_round(run, PERSONAL + name), 2)
+        shared = Line("Shared model" * bool(personal.points), metric_by_round(run, name))
+        drawn.append((write.metric(name), "On the test rows", [line for line in (shared, personal) if line.points]))
     return [
         Chart(title, "Round", y_label, lines, by_round=True)
         for title, y_label, lines in drawn
@@ -81,8 +100,21 @@ def learning_curves(run: RunRecord) -> list[Chart]:
     ]
 
 
+def measure_curves(run: RunRecord) -> list[Chart]:
+    points: dict[str, list[tuple[float, float]]] = {}
+    for line in run.history:
+        for name, value in line.measures.items():
+            points.setdefault(name, []).append((line.round, value))
+    charts = [Chart(name, "Round", "Value", [Line("", each)], by_round=True) for name, each in points.items()]
+    return charts[:_MOST_MEASURES]
+
+
 def learning_note(run: RunRecord) -> str:
     notes = ["Each point carries privacy noise."] if run.summary.privacy else []
+    if run.summary.kept_round:
+        notes.append(f"The model that was kept is that of round {run.summary.kept_round:,}.")
+    if run.summary.aggregation in ROBUST and training_loss(run):
+        notes.append("The clients' training losses are combined as their changes are, so that curve is no plain mean.")
     if len({line.test_clients for line in run.history if line.metrics}) > 1:
         notes.append("Not every client was scored in every round, so a jump may come from the rows and not the model.")
     return " ".join(notes)

@@ -20,7 +20,7 @@ class Study(Toy):
         mean = float(totals.sums[MATHS]) / totals.rows
         return {MATHS: (mean - 0.25, mean + 0.25)}
 
-    def exhibits(self, model, totals):
+    def exhibits(self, model, totals, min_cell):
         weights = model.weight[0].tolist()
         return [
             Curve(title=SCRIPT, x_label=MATHS, y_label=FORMULA, x=[0, 0.2, 1], y=[0, 0.7, 1], diagonal=True, note=LONG),

@@ -114,12 +114,12 @@ class Images(ClientApp):
             "loss": around_mean(totals, "loss", self._loss_bound()),
         }
 
-    def exhibits(self, model: nn.Module, totals: Totals | None) -> Sequence[Curve | Table]:
+    def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
         if totals is None or "confusion" not in totals.sums:
             return []
         classes = list(self._agreed()[0])
         counts = totals.sums["confusion"].reshape(len(classes), -1)
-        return [confusion(counts, classes, 0.0, "The most probable class is predicted.")]
+        return [confusion(counts, "class", classes, 0.0, "The most probable class is predicted.", min_cell)]
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
         if private:

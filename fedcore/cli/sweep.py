@@ -1,0 +1,65 @@
+"""`fedcore sweep`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+
+from fedcore.cli import console
+from fedcore.cli.arguments import JobArgument, SetOption
+
+if TYPE_CHECKING:
+    from fedcore.sweep.results import Results
+
+TensorBoardOption = Annotated[
+    bool, typer.Option("--tensorboard", help="Also write each round's figures for TensorBoard.")
+]
+
+_PRINTED_METRICS = 2
+
+
+def sweep(
+    job: JobArgument,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or that of a sweep to carry on or extend.")],
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="An option's values, as in train.lr=0.01,0.1.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Runs of each setting.")] = 3,
+    overrides: SetOption = None,
+    tensorboard: TensorBoardOption = False,
+) -> None:
+    """Simulate a job over a grid of settings and several seeds, and compare their means and spreads."""
+    from fedcore.cli.progress import show_sweep
+    from fedcore.cli.report import point_to_report
+    from fedcore.cli.simulate import INTERRUPTED, parse_overrides
+    from fedcore.sweep.grid import parse_axes, plan_trials
+    from fedcore.sweep.run import TABLE, run_sweep
+
+    trials = plan_trials(job, parse_overrides(overrides), parse_axes(vary or []), seeds)
+    try:
+        with show_sweep() as progress:
+            results = run_sweep(trials, out, tensorboard, progress)
+    except KeyboardInterrupt:
+        console.say("Stopped. Run the same command to carry on.")
+        raise typer.Exit(INTERRUPTED) from None
+    _print(results)
+    console.out.print(console.plain(f"The whole table is in {out / TABLE}"), soft_wrap=True)
+    point_to_report(out)
+    if any(len(row.runs) < row.planned for row in results.rows):
+        raise typer.Exit(1)
+
+
+def _print(results: "Results") -> None:
+    console.out.print(console.plain(f"\n{results.title}", "bold"))
+    columns, rows = results.table(results.leading(_PRINTED_METRICS))
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
+    for place, name in enumerate(columns):
+        figure = place >= len(results.keys)
+        table.add_column(console.plain(name), justify="right" if figure else "left", overflow="fold", no_wrap=figure)
+    for row in rows:
+        table.add_row(*map(console.plain, row))
+    console.out.print(table)
+    for sentence in (*results.notes(), *results.privacy):
+        console.out.print(console.plain(sentence), soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Sweeps: one simulated job, over a grid of settings and several seeds."""

@@ -1,0 +1,134 @@
+"""What all the runs in a sweep's folder have spent together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fedcore.api.errors import InputError
+from fedcore.api.job import Job
+from fedcore.engine.plan import Plan
+from fedcore.privacy.accounting import to_epsilon
+from fedcore.report import notation as write
+from fedcore.storage.files import replace_file
+
+
+class Cost(BaseModel):
+    """The Rényi cost of a run that goes to its end."""
+
+    rdp: float = Field(gt=0)
+    order: float = Field(gt=1)
+    delta: float = Field(gt=0, lt=1)
+    unit: str
+    noise: str
+    seeded: bool
+    warm: bool
+    """Whether it began from an earlier model."""
+    dealt: str | None
+    """For the unit `client`: what decided the clients, if they were made up."""
+
+
+class Charge(BaseModel):
+    run: str | None
+    """Its folder, or None once that has been deleted and the run done again."""
+    cost: Cost | None
+
+
+class Total(BaseModel):
+    unit: str
+    runs: int
+    epsilon: float
+    delta: float
+
+
+class Account(BaseModel):
+    """Every run that was ever started, whether it ended, failed, left the grid or was deleted."""
+
+    format: Literal[1]
+    charges: list[Charge]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            raise InputError(
+                f"{path}: this file is damaged, or from a later fedcore, so what the sweep has spent is unknown.\n"
+                "Restore it, upgrade fedcore, or choose another --out."
+            ) from None
+
+    def save(self, path: Path) -> None:
+        replace_file(path, self.model_dump_json(indent=1).encode() + b"\n")
+
+    def find(self, run: str) -> Charge | None:
+        return next((charge for charge in self.charges if charge.run == run), None)
+
+    def sentences(self) -> list[str]:
+        costs = [charge.cost for charge in self.charges if charge.cost]
+        sound = [cost for cost in costs if not cost.seeded]
+        if not costs:
+            return ["Differential privacy: off in every run."]
+        totals = compose(sound)
+        redealt = len({cost.dealt for cost in sound if cost.unit == "client"}) > 1
+        gaps = {
+            f"{write.count(len(self.charges) - len(costs), 'run')} had no DP": len(costs) < len(self.charges),
+            f"{write.count(len(costs) - len(sound), 'run')} drew the noise from the seed": len(sound) < len(costs),
+            "the runs protect different units, whose ε cannot be added": len(totals) > 1,
+            "the data is dealt to other clients from run to run": redealt,
+        }
+        figures = [f"ε = {write.epsilon(total.epsilon)}, δ = {total.delta:g} for each {total.unit}" for total in totals]
+        if reasons := [reason for reason, applies in gaps.items() if applies]:
+            found = [f"Differential privacy: NONE for the sweep as a whole, as {write.listing(reasons)}."]
+            for total, figure in zip(totals, figures, strict=True):
+                proviso = ", were their clients the same" * (total.unit == "client" and redealt)
+                found.append(f"Taken alone, {write.count(total.runs, 'private run')} would spend {figure}{proviso}.")
+        else:
+            runs = write.count(len(sound), "run")
+            found = [f"Differential privacy: {figures[0]}, in total over the {runs} started in this folder."]
+        if any(cost.noise == "central" for cost in sound):
+            found.append("Where the server added the noise, that does not hold against the server.")
+        if any(cost.noise == "distributed" for cost in sound):
+            found.append("Where the clients shared the noise, that rests on no more than cohort.colluders cheating.")
+        if any(cost.warm for cost in sound):
+            found.append("That leaves out the training of the model that `start` names.")
+        return found
+
+
+def cost_of(job: Job) -> Cost | None:
+    if job.privacy is None:
+        return None
+    budget, source = Plan(job).budget, job.simulation
+    assert budget is not None and source is not None
+    unit, dealt = str(job.privacy.unit), None
+    if unit == "record" and (patient := getattr(job.app, "patient", None)):
+        unit = f'patient, as "{patient}" names them'
+    elif unit == "client":
+        made_up = not (source.files or source.split_by)
+        dealt = repr((source.partition, source.clients, source.alpha, job.seed)) if made_up else source.split_by
+    return Cost(
+        rdp=budget.whole,
+        order=budget.order,
+        delta=budget.delta,
+        unit=unit,
+        noise=job.privacy.noise,
+        seeded=source.seeded_noise,
+        warm=job.start is not None,
+        dealt=dealt,
+    )
+
+
+def compose(costs: Sequence[Cost]) -> list[Total]:
+    """A total for each unit of privacy.
+
+    Rényi costs add at one order (Mironov 2017, Proposition 1). Each run is accounted at its own, and a cost at a
+    higher order bounds that at a lower one, so they are added at the lowest. Seeds move a row between training and
+    test, but each run's cost covers whichever side it is on.
+    """
+    totals = []
+    for unit in dict.fromkeys(cost.unit for cost in costs):
+        same = [cost for cost in costs if cost.unit == unit]
+        delta = max(cost.delta for cost in same)
+        epsilon = to_epsilon(sum(cost.rdp for cost in same), min(cost.order for cost in same), delta)
+        totals.append(Total(unit=unit, runs=len(same), epsilon=max(epsilon, 0.0), delta=delta))
+    return totals
