@@ -77,7 +77,11 @@ def _require_usable(home: Home, invitation: Invitation) -> None:
 def _policy(home: Home, data: Path, max_epsilon: float | None, auto_approve: bool) -> tuple[str | None, Policy]:
     """The policy, and its text if it has yet to be written."""
     path = home.path / files.POLICY
+    has_joined = any((home.path / name).exists() for name in (files.SETTINGS, "runs"))
     if not path.exists():
+        if has_joined:
+            # A new policy would come with a new budget.
+            raise InputError(f"{path}: this file is missing.\nRestore it from a backup, and then join again.")
         if max_epsilon is not None and not 0 < max_epsilon < float("inf"):
             raise InputError(f"--max-epsilon: {max_epsilon} will not do.\nGive a positive number, such as 3.")
         source = {"path": str(data), "name": data.stem or "data", "ledger": files.LEDGER}
@@ -96,7 +100,7 @@ def _policy(home: Home, data: Path, max_epsilon: float | None, auto_approve: boo
             raise InputError(
                 f"{path}: {flag} differs from {key}, and joining again keeps the policy.\nEdit the file first."
             )
-    if not policy.data.ledger.exists() and not (home.path / files.SETTINGS).exists():
+    if not policy.data.ledger.exists() and not has_joined:
         return jobfile.read_text(path), policy  # A policy written by hand, ahead of the first join.
     return None, policy
 
