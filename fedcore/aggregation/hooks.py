@@ -1,5 +1,6 @@
 """Calls a strategy's hooks and checks what they return, so that a mistake is reported against its hook."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,23 +9,23 @@ from typing import Any
 from torch import Tensor
 
 from fedcore.api.errors import PluginError, blame
-from fedcore.api.strategy import Aggregate, Local, Strategy
+from fedcore.api.strategy import Aggregate, Local, Pool, Strategy
 from fedcore.api.tensors import Bundle, Tensors
 
 
 def init(strategy: Strategy, params: Tensors) -> Bundle:
     with blame(strategy, "init"):
-        return _bundle(strategy, "init", strategy.init(params))
+        return bundle(strategy, "init", strategy.init(params))
 
 
 def share(strategy: Strategy, state: Bundle) -> Bundle:
     with blame(strategy, "share"):
-        return _bundle(strategy, "share", strategy.share(state))
+        return bundle(strategy, "share", strategy.share(state))
 
 
 def first_memory(strategy: Strategy, params: Tensors) -> Bundle:
     with blame(strategy, "first_memory"):
-        return _bundle(strategy, "first_memory", strategy.first_memory(params))
+        return bundle(strategy, "first_memory", strategy.first_memory(params))
 
 
 def correct(strategy: Strategy, grads: Tensors, params: Tensors, local: Local) -> Tensors:
@@ -37,19 +38,35 @@ def report(strategy: Strategy, delta: Tensors, local: Local) -> tuple[Bundle, Bu
     local = replace(local, memory={group: dict(part) for group, part in local.memory.items()})
     with blame(strategy, "report"):
         upload, memory = _pair(strategy, "report", strategy.report(delta, local), "(upload, memory)")
-    return _bundle(strategy, "report", upload), _bundle(strategy, "report", memory)
+    return bundle(strategy, "report", upload), bundle(strategy, "report", memory)
 
 
 def update(strategy: Strategy, params: Tensors, state: Bundle, aggregate: Aggregate) -> tuple[Tensors, Bundle]:
     with blame(strategy, "update"):
         moved, state = _pair(strategy, "update", strategy.update(params, state, aggregate), "(params, state)")
-    return like(strategy, "update", moved, params), _bundle(strategy, "update", state)
+    return like(strategy, "update", moved, params), bundle(strategy, "update", state)
+
+
+def select(strategy: Strategy, pool: Pool, state: Bundle, fewest: int) -> list[str]:
+    with blame(strategy, "select"):
+        chosen = set(strategy.select(pool, state))
+    if strangers := chosen - set(pool.clients):
+        raise PluginError(strategy, "select", f"chose {strangers.pop()!r}. Return names from pool.clients.")
+    if len(chosen) < min(fewest, len(pool.clients)):
+        raise PluginError(strategy, "select", f"chose {len(chosen)} clients, and a round needs {fewest}. Choose more.")
+    return sorted(chosen)
+
+
+def measure(strategy: Strategy, params: Tensors, state: Bundle, aggregate: Aggregate) -> dict[str, float]:
+    with blame(strategy, "measure"):
+        numbers = {str(name): float(each) for name, each in strategy.measure(params, state, aggregate).items()}
+    return {name: number for name, number in numbers.items() if math.isfinite(number)}
 
 
 @contextmanager
 def unchanged(strategy: Strategy, hook: str, *given: Bundle) -> Iterator[None]:
     """Refuses a hook that writes into these tensors: they are the model, or what a retry starts from."""
-    versions = [(name, t, t._version) for bundle in given for part in bundle.values() for name, t in part.items()]
+    versions = [(name, t, t._version) for each in given for part in each.values() for name, t in part.items()]
     yield
     for name, tensor, version in versions:
         if tensor._version != version:
@@ -75,10 +92,10 @@ def _pair(strategy: Strategy, hook: str, given: Any, expected: str) -> tuple[Any
     return given
 
 
-def _bundle(strategy: Strategy, hook: str, given: Any) -> Bundle:
+def bundle(plugin: object, hook: str, given: Any) -> Bundle:
     if not (isinstance(given, dict) and all(isinstance(k, str) and _is_tensors(v) for k, v in given.items())):
         cure = 'Use a dict of dicts of tensors, such as {"count": {"steps": torch.tensor(0)}}.'
-        raise PluginError(strategy, hook, f"returned something that cannot be saved or sent. {cure}")
+        raise PluginError(plugin, hook, f"returned something that cannot be saved or sent. {cure}")
     return given
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 
@@ -10,6 +11,7 @@ from fedcore.aggregation.integers import Part
 from fedcore.aggregation.layout import Layout
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
+from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram, Total, Totals
 from fedcore.privacy.budget import Budget, Cost
@@ -20,8 +22,13 @@ ROWS = ""
 HOOKS = {"statistics": "statistics", "evaluation": "metrics", "description": "description"}
 """The client app's hook that declares each task's sums."""
 
+PERSONAL = "personal_"
+"""Starts the name of each sum and score that is of the clients' personal models."""
+
 ROWS_SHARE = 0.1
 _RESAMPLES = 100
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,10 @@ def declare(app: ClientApp, hook: str, private: bool) -> Survey | None:
     for name, spec in sums.items():
         if not (name and isinstance(spec, Total | Histogram) and spec.size >= 1 and 0 < spec.share < math.inf):
             raise PluginError(app, hook, f'"{name}" must be a named Total or Histogram with a positive size and share.')
+        if name.startswith(PERSONAL):
+            raise PluginError(app, hook, f'"{name}" starts like the scores of personal models. Rename it.')
+        if overrides(app, "evaluate") and (isinstance(spec, Histogram) or spec.size > 1):
+            raise PluginError(app, hook, f'"{name}" must be a Total of size 1, as `evaluate` gives single numbers.')
         if private and not 0 < sensitivity(spec) < math.inf:
             raise PluginError(app, hook, f'"{name}" has no bound, so no noise can hide an example. Give it a `bound`.')
     return Survey(sums) if sums else None
@@ -75,10 +86,30 @@ def sensitivity(spec: Total | Histogram) -> float:
     return math.sqrt(spec.picks) if isinstance(spec, Histogram) else spec.bound or math.inf
 
 
-def summarize(app: ClientApp, totals: Totals) -> dict[str, float]:
+def by_model(named: Mapping[str, T]) -> dict[str, dict[str, T]]:
+    """Those of the shared model under "", and those of the personal models under `PERSONAL`, by their plain names."""
+    parts: dict[str, dict[str, T]] = {}
+    for name, value in named.items():
+        parts.setdefault(PERSONAL if name.startswith(PERSONAL) else "", {})[name.removeprefix(PERSONAL)] = value
+    return parts
+
+
+def totals_by_model(totals: Totals) -> dict[str, Totals]:
+    noises = by_model(totals.noise)
+    return {prefix: replace(totals, sums=sums, noise=noises[prefix]) for prefix, sums in by_model(totals.sums).items()}
+
+
+def all_scores(app: ClientApp, totals: Totals) -> dict[str, float]:
     with blame(app, "summarize"):
-        scores = {str(name): float(score) for name, score in app.summarize(totals).items()}
-    return {name: score for name, score in scores.items() if math.isfinite(score)}
+        return {
+            f"{prefix}{name}": float(score)
+            for prefix, part in totals_by_model(totals).items()
+            for name, score in app.summarize(part).items()
+        }
+
+
+def summarize(app: ClientApp, totals: Totals) -> dict[str, float]:
+    return {name: score for name, score in all_scores(app, totals).items() if math.isfinite(score)}
 
 
 def spread(app: ClientApp, survey: Survey, values: Tensors, noises: float) -> dict[str, float]:

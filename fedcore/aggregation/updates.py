@@ -1,20 +1,25 @@
 """The update pipeline: what a client uploads after training, and what the server makes of the sum."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 
 from fedcore.aggregation import hooks
 from fedcore.aggregation.layout import Layout
+from fedcore.aggregation.optimizers import local_for
 from fedcore.aggregation.weights import Weights, widen
 from fedcore.api.errors import FedcoreError, PluginError
 from fedcore.api.job import Job
-from fedcore.api.strategy import Aggregate, Local, Strategy
+from fedcore.api.options import overrides
+from fedcore.api.strategy import Aggregate, Local
 from fedcore.api.tensors import Bundle, Tensors
 from fedcore.secagg.grid import Sum, magnitude
 
 LOSS = "loss"
+HAS_LOSS = "has loss"
+"""1 or 0, from an app that owns its loop and need not give one."""
 
 SMALL_UPDATE = 512
 """Up to this many numbers go on the wide grid, whose extra bytes cost less than a sum to set a narrow one."""
@@ -38,14 +43,14 @@ class Trained:
 class Updates:
     """Building one runs every hook of the strategy on a zero update: that finds the shapes, and most mistakes."""
 
-    def __init__(self, job: Job, weights: Weights) -> None:
+    def __init__(self, job: Job, weights: Weights, personal: Collection[str] = ()) -> None:
         self._strategy = job.strategy
-        self._trainable = list(weights.trainable)
+        self._trainable = [name for name in weights.trainable if name not in personal]
         # Under DP a buffer may not depend on the data, so there is nothing to average. The loss would be a release.
-        self._buffers = [] if job.privacy else list(weights.buffers)
-        self._has_loss = job.privacy is None
+        self._buffers = [] if job.privacy else [name for name in weights.buffers if name not in personal]
+        self._losses = [] if job.privacy else [LOSS, HAS_LOSS] if overrides(job.app, "fit") else [LOSS]
 
-        params = widen(weights.trainable)
+        params = self.params(weights.trainable)
         zeros = {name: torch.zeros_like(param) for name, param in params.items()}
         model = {"params": params}
         with hooks.unchanged(job.strategy, "init", model):
@@ -54,50 +59,61 @@ class Updates:
             shared = hooks.share(job.strategy, state)
         with hooks.unchanged(job.strategy, "first_memory", model):
             memory = hooks.first_memory(job.strategy, dict(params))
-        local = Local(start=params, shared=shared, memory=memory, lr=job.train.lr, steps=1)
+        local = local_for(job, 1, params, shared, memory)
         with hooks.unchanged(job.strategy, "correct", model, shared, memory):
             hooks.correct(job.strategy, zeros, params, local)
         with hooks.unchanged(job.strategy, "report", model, shared, memory):
             upload, kept = hooks.report(job.strategy, zeros, local)
-        self.keeps_memory = type(job.strategy).report is not Strategy.report
+        self.keeps_memory = overrides(job.strategy, "report")
         _require_sound(job, reports=self.keeps_memory, remembers=bool(memory or kept))
         self._template = {group: widen({n: t.to("meta") for n, t in part.items()}) for group, part in upload.items()}
         mean = {group: widen(part) for group, part in upload.items()}
         aggregate = Aggregate(mean=mean, weight=1.0, clients=1, population=1, round=1)
         with hooks.unchanged(job.strategy, "update", model, state):
             hooks.update(job.strategy, params, state, aggregate)
+        with hooks.unchanged(job.strategy, "measure", model, state):
+            hooks.measure(job.strategy, params, state, aggregate)
 
         shapes = {name: tuple(tensor.shape) for name, tensor in _flatten(upload).items()}
         shapes |= {_buffer(name): tuple(weights.buffers[name].shape) for name in self._buffers}
         self.shapes = shapes
-        loss: dict[str, tuple[int, ...]] = {LOSS: ()} if self._has_loss else {}
-        small = sum(map(math.prod, shapes.values())) <= SMALL_UPDATE
-        self.layout = Layout(wide=shapes | loss) if small else Layout(wide=loss, scaled=shapes)
+        loss: dict[str, tuple[int, ...]] = dict.fromkeys(self._losses, ())
+        if job.aggregation.is_robust:
+            # They travel as floats: a faulty client could make a shared grid too coarse for everyone else.
+            self.layout = Layout(counts=shapes | loss)
+        elif sum(map(math.prod, shapes.values())) <= SMALL_UPDATE:
+            self.layout = Layout(wide=shapes | loss)
+        else:
+            self.layout = Layout(wide=loss, scaled=shapes)
+
+    def params(self, model: Tensors) -> Tensors:
+        """The part of a model that the strategy sees."""
+        return widen({name: model[name] for name in self._trainable})
 
     def report(self, trained: Trained) -> tuple[Tensors, Bundle]:
         """On a client: the values for the sum, and the strategy's next memory."""
-        delta = {name: now - trained.local.start[name] for name, now in widen(trained.weights.trainable).items()}
+        delta = {name: now - trained.local.start[name] for name, now in self.params(trained.weights.trainable).items()}
         require_finite(delta)
         upload, memory = hooks.report(self._strategy, delta, trained.local)
         values = widen(hooks.like(self._strategy, "report", _flatten(upload), _flatten(self._template)))
         for name, now in widen({name: trained.weights.buffers[name] for name in self._buffers}).items():
             # An attention mask holds −∞, and −∞ − −∞ is NaN.
             values[_buffer(name)] = torch.where(now == trained.start[name], 0.0, now - trained.start[name])
-        if self._has_loss:
-            values[LOSS] = torch.tensor(trained.loss, dtype=torch.float64)
+        losses = {LOSS: trained.loss or 0.0, HAS_LOSS: trained.loss is not None}
+        values |= {name: torch.tensor(losses[name], dtype=torch.float64) for name in self._losses}
         require_finite(values)
         return values, memory
 
     def apply(
         self, model: Tensors, state: Bundle, total: Sum, *, clients: int, population: int, round: int
-    ) -> tuple[Tensors, Bundle]:
-        """On the server: the next model, with every dtype kept, and the strategy's next state."""
+    ) -> tuple[Tensors, Bundle, dict[str, float]]:
+        """On the server: the next model, with every dtype kept, and the strategy's next state and measures."""
         mean = {
             group: {name: (total.values[_slot(group, name)] / total.weight).to(t.dtype) for name, t in part.items()}
             for group, part in self._template.items()
         }
         aggregate = Aggregate(mean=mean, weight=total.weight, clients=clients, population=population, round=round)
-        moved, state = hooks.update(self._strategy, widen({n: model[n] for n in self._trainable}), state, aggregate)
+        moved, state = hooks.update(self._strategy, self.params(model), state, aggregate)
         moved = {name: tensor.detach().to(model[name].dtype) for name, tensor in moved.items()}
         try:
             require_finite(moved)
@@ -106,7 +122,12 @@ class Updates:
             raise PluginError(self._strategy, "update", f"{error}. {cure}") from None
         for name in self._buffers:
             moved[name] = (model[name] + total.values[_buffer(name)] / total.weight).to(model[name].dtype)
-        return model | moved, state
+        return model | moved, state, hooks.measure(self._strategy, self.params(moved), state, aggregate)
+
+
+def mean_loss(total: Sum) -> float | None:
+    weight = float(total.values[HAS_LOSS]) if HAS_LOSS in total.values else total.weight
+    return float(total.values[LOSS]) / weight if LOSS in total.values and weight > 0 else None
 
 
 def delta_slot(name: str) -> str:
@@ -115,7 +136,13 @@ def delta_slot(name: str) -> str:
 
 
 def _require_sound(job: Job, reports: bool, remembers: bool) -> None:
-    if job.privacy is None or job.task != "train":
+    if job.task != "train":
+        return
+    if job.aggregation.is_robust and remembers:
+        problem = f"a client's memory assumes that the server takes the mean, and not {job.aggregation.method}"
+        cure = 'Use a strategy such as fedavg or fedadam, or set aggregation.method = "secure".'
+        raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
+    if job.privacy is None:
         return
     cure = 'Use a strategy such as fedavg or fedadam, or set privacy.unit = "record" and privacy.noise = "local".'
     if job.privacy.is_pooled_gradient and (reports or remembers):

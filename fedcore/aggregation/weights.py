@@ -1,5 +1,7 @@
 """Sorts a model's tensors by how a run treats them."""
 
+import copy
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -63,6 +65,9 @@ def build_model(app: ClientApp, seed: int) -> nn.Module:
             raise PluginError(app, "model", f'"{name}" is lazy or complex. Give each layer real weights of a set size.')
     if not Weights.of(model).trainable:
         raise PluginError(app, "model", "the model has nothing to train. Leave at least one parameter unfrozen.")
+    # The app may have returned layers that its user holds, and would not expect training to change.
+    with suppress(RuntimeError, TypeError):
+        return copy.deepcopy(model).cpu()
     return model
 
 

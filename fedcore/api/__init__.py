@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from fedcore.api.exhibits import Curve, Table
     from fedcore.api.job import Job
     from fedcore.api.options import Options
-    from fedcore.api.strategy import Aggregate, Local, Strategy
+    from fedcore.api.strategy import Aggregate, Local, Pool, Strategy
     from fedcore.api.tensors import Bundle, Tensors
     from fedcore.api.totals import Histogram, Total, Totals
+    from fedcore.api.turns import Result, Turn
 
 __all__ = [
     "Aggregate",
@@ -25,12 +26,15 @@ __all__ = [
     "Job",
     "Local",
     "Options",
+    "Pool",
+    "Result",
     "RunError",
     "Strategy",
     "Table",
     "Tensors",
     "Total",
     "Totals",
+    "Turn",
 ]
 
 if not TYPE_CHECKING:
@@ -38,7 +42,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         # Loaded on first use, so that a command that needs only the errors does not wait for torch.
         if name in __all__:
-            for module in ("errors", "options", "tensors", "totals", "exhibits", "strategy", "app", "job"):
+            for module in ("errors", "options", "tensors", "totals", "exhibits", "turns", "strategy", "app", "job"):
                 if name in (names := vars(import_module(f"{__name__}.{module}"))):
                     return names[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

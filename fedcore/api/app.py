@@ -10,11 +10,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from fedcore.api.errors import InputError
+from fedcore.api.errors import InputError, PluginError
 from fedcore.api.exhibits import Curve, Table
 from fedcore.api.options import Options
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram, Total, Totals
+from fedcore.api.turns import Result, Turn
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Data:
 
 
 class ClientApp(Options):
-    """Fields are the job's `[app]` options. Only `model`, `load` and `loss` must be written."""
+    """Fields are the job's `[app]` options. Most apps write only `model`, `load` and `loss`."""
 
     test_fraction: float = Field(
         0.2, ge=0, lt=1, description="Share of rows held out for metrics. 0 trains on every row and reports none."
@@ -41,13 +42,25 @@ class ClientApp(Options):
     def model(self) -> nn.Module:
         """A new model. It must not depend on any client's data."""
 
-    @abstractmethod
-    def load(self, path: Path) -> Data | Dataset[Any]:
-        """Reads one client's data. Each example must depend on its own record alone, or DP does not hold."""
+    def load(self, path: Path) -> Any:
+        """Reads one client's data, as a `Data` or a `Dataset`.
 
-    @abstractmethod
+        Each example must depend on its own record alone, or DP does not hold. An app that has its own `fit` and
+        `evaluate` may return anything, which is handed to them unsplit.
+        """
+        raise PluginError(self, "load", "is not defined. Define it, or pass the data to simulate(job, data=...).")
+
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """One loss for each example, with shape (batch,)."""
+        raise PluginError(self, "loss", "is not defined. Define it, to return one loss for each example.")
+
+    def fit(self, model: nn.Module, data: Any, turn: Turn) -> Result:
+        """In place of fedcore's loop: trains `model` in place. That rules out record-level DP and `correct`."""
+        raise NotImplementedError
+
+    def evaluate(self, model: nn.Module, data: Any, turn: Turn) -> Result:
+        """Beside `fit`, in place of fedcore's test split and sums: scores `model`."""
+        raise NotImplementedError
 
     def metrics(self, private: bool) -> Mapping[str, Total | Histogram]:
         """What to sum over the test examples, from (outputs, targets). `private` says that noise will be added."""
@@ -61,8 +74,8 @@ class ClientApp(Options):
         """On the server: 95% confidence intervals of the scores, for sampling error. fedcore adds that of DP noise."""
         return {}
 
-    def exhibits(self, model: nn.Module, totals: Totals | None) -> Sequence[Curve | Table]:
-        """On the server: what the report shows of the final model, and of the sums of `metrics` if there are any."""
+    def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
+        """On the server: what the report shows of the model and of any sums of `metrics`, with no small count."""
         return ()
 
     def description(self, private: bool) -> Mapping[str, Total | Histogram]:
@@ -95,6 +108,10 @@ class ClientApp(Options):
             f"simulation.split_by: {type(self).__name__} cannot split its data by a column.\n"
             "Use simulation.partition or simulation.files."
         )
+
+    def load_part(self, path: Path, index: int, count: int) -> Any:
+        """For `simulation.clients`, in an app with its own `evaluate`: the data of one client, numbered from 0."""
+        raise InputError(f"simulation.data: {type(self).__name__} cannot deal out its data.\nUse simulation.files.")
 
     def complete(self, paths: Sequence[Path]) -> tuple[Self, Sequence[str]]:
         """In a simulation without DP: fills in options that can be read off the data, and says which."""

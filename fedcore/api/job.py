@@ -10,7 +10,7 @@ from fedcore.api import jobfile, pairings, plugins
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import blame
 from fedcore.api.options import Options, mistakes
-from fedcore.api.sections import Aggregation, Cohort, Evaluation, Privacy, Simulation, Stats, Train
+from fedcore.api.sections import Aggregation, Cohort, Evaluation, JobPath, Personal, Privacy, Simulation, Stats, Train
 from fedcore.api.strategy import Strategy
 
 ADAM_LR = 0.003
@@ -32,12 +32,16 @@ class Job(Options):
     seed: int = Field(
         0, ge=0, lt=2**63, description="Fixes the first model, the test split, batches and cohorts; never the noise."
     )
+    start: JobPath | None = Field(
+        None, description="An earlier run's folder, or a safetensors file, whose model this run starts from."
+    )
     app: ClientApp
     privacy: Privacy | None = None
     train: Train = Field({}, validate_default=True)
     strategy: Strategy = Field({}, validate_default=True)
     cohort: Cohort = Cohort()
     aggregation: Aggregation = Aggregation()
+    personal: Personal | None = None
     evaluation: Evaluation = Evaluation()
     stats: Stats = Stats()
     simulation: Simulation | None = None
@@ -96,7 +100,7 @@ class Job(Options):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.privacy and (clashes := dict(pairings.clashes(self.privacy, self.train, self.aggregation))):
+        if clashes := dict(pairings.clashes(self)):
             raise mistakes(clashes)
         if self.cohort.size is not None and (problem := too_few(self, self.cohort.size)):
             raise mistakes({"cohort.size": problem})
@@ -109,7 +113,12 @@ class Job(Options):
 
 def smallest_sum(job: Job) -> int:
     """The fewest clients that any sum may cover. A secure one must hide a client behind at least one honest other."""
-    return max(job.cohort.min_size, job.cohort.colluders + 2 if job.aggregation.method == "secure" else 1)
+    return max(job.cohort.min_size, _method_needs(job))
+
+
+def _method_needs(job: Job) -> int:
+    needs = {"secure": job.cohort.colluders + 2, "mean": 1, "median": 3, "trimmed_mean": 3, "krum": 5}
+    return needs[job.aggregation.method]
 
 
 def fitted_to(job: Job, clients: int) -> Job:
@@ -146,5 +155,8 @@ def too_few(job: Job, clients: int) -> str | None:
     if job.aggregation.method == "secure" and clients < job.cohort.colluders + 2:
         reason = f"a secure sum needs {smallest_sum(job)} to hide each from the server and {job.cohort.colluders} ally"
         cures.append(f"cohort.colluders = {clients - 2}" if clients >= 2 else 'aggregation.method = "mean"')
+    elif clients < _method_needs(job):
+        reason = f"{job.aggregation.method} needs {_method_needs(job)} to outvote one faulty client"
+        cures.append('aggregation.method = "mean"')
     count = "1 client is" if clients == 1 else f"{clients} clients are"
     return f"{count} too few: {reason}. Use more clients, or accept less privacy with {' and '.join(cures)}."

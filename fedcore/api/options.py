@@ -30,6 +30,11 @@ class Options(BaseModel):
         return given
 
 
+def overrides(plugin: Options, hook: str) -> bool:
+    """Whether the plugin has a hook of its own, in place of the default of `ClientApp` or `Strategy`."""
+    return sum(hook in vars(kind) for kind in type(plugin).__mro__) > 1
+
+
 def _is_number(annotation: Any) -> bool:
     return [kind for kind in get_args(annotation) or [annotation] if kind is not type(None)] in ([int], [float])
 

@@ -1,15 +1,76 @@
-"""Which privacy modes go with which other options. Each refusal names the nearest job that works."""
+"""Which options go with which. Each refusal names the nearest job that works."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from fedcore.api.sections import Aggregation, Privacy, Train
+from fedcore.api.options import overrides
+from fedcore.api.sections import Aggregation, Personal, Privacy, Train
+
+if TYPE_CHECKING:
+    from fedcore.api.job import Job
+
+Clashes = Iterator[tuple[str, str]]
 
 _CLIPS = (1e-12, 1e12)
 """Far outside these, underflow would shrink the noise or the grid's step, and not the sensitivity."""
 
 
-def clashes(privacy: Privacy, train: Train, aggregation: Aggregation) -> Iterator[tuple[str, str]]:
+def clashes(job: "Job") -> Clashes:
     """Each key at fault, and why."""
+    if job.privacy:
+        yield from _with_privacy(job.privacy, job.train, job.aggregation)
+    yield from _with_own_loop(job)
+    if job.task != "train":
+        return
+    if job.personal:
+        yield from _with_personal_models(job, job.personal)
+    if job.train.warmup >= job.rounds:
+        yield "train.warmup", f"must be less than the {job.rounds} rounds. Lower it."
+    if job.evaluation.watches:
+        key = "evaluation.patience" if job.evaluation.patience else "evaluation.keep"
+        if not job.app.test_fraction:
+            yield key, "needs scores, and there are no test rows. Raise app.test_fraction."
+        elif job.privacy and not job.evaluation.every and job.rounds > 1:
+            yield key, "needs several scores, and under DP only the last round has one. Set evaluation.every."
+
+
+def _with_own_loop(job: "Job") -> Clashes:
+    app, fits, evaluates = type(job.app).__name__, overrides(job.app, "fit"), overrides(job.app, "evaluate")
+    if evaluates and not fits:
+        yield "app", f"{app} has its own `evaluate`, which goes only with its own `fit`. Define that, or use `metrics`."
+    if not (evaluates or overrides(job.app, "loss") or (fits and overrides(job.app, "metrics"))):
+        yield "app", f"{app} must define loss."
+    if evaluates and (job.task == "stats" or overrides(job.app, "statistics")):
+        yield "app", f"{app} has its own `evaluate` and keeps its data to itself, so no statistics can be summed."
+    if not fits:
+        return
+    if job.privacy and job.privacy.unit == "record" and (evaluates or job.task == "train"):
+        yield (
+            "privacy.unit",
+            f'{app} has its own training loop, so fedcore cannot clip each record\'s gradient. Set unit = "client".',
+        )
+    if job.task == "train" and overrides(job.strategy, "correct"):
+        yield (
+            "strategy.name",
+            f"{type(job.strategy).__name__} corrects each step, and {app} has its own training loop. Use a strategy "
+            "that works on the server, such as fedavg or fedadam.",
+        )
+
+
+def _with_personal_models(job: "Job", personal: Personal) -> Clashes:
+    if job.privacy and job.privacy.unit == "record" and personal.fine_tune:
+        yield (
+            "personal.fine_tune",
+            "fine-tuning adds no noise, so the scores of its models could betray a training record. Use "
+            'personal.layers, which DP-SGD covers, or privacy.unit = "client".',
+        )
+    if job.privacy and job.privacy.is_pooled_gradient and personal.keeps_layers:
+        yield "personal", 'with distributed noise a client takes no steps of its own. Set privacy.noise = "local".'
+    if personal.keeps_layers and job.evaluation.keep == "best":
+        yield "evaluation.keep", "clients keep their own layers of the last round only. Use evaluation.patience alone."
+
+
+def _with_privacy(privacy: Privacy, train: Train, aggregation: Aggregation) -> Clashes:
     if (privacy.unit, privacy.noise) == ("record", "central"):
         yield (
             "privacy.noise",
@@ -23,11 +84,19 @@ def clashes(privacy: Privacy, train: Train, aggregation: Aggregation) -> Iterato
             'Set noise = "distributed", or "central" if the server is trusted.',
         )
     if privacy.noise == "distributed" and aggregation.method != "secure":
-        other = "local" if privacy.unit == "record" else "central"
+        other = 'privacy.noise = "local"' if privacy.unit == "record" else 'privacy.noise = "central"'
+        if privacy.unit == "client" and aggregation.is_robust:
+            other = 'privacy.unit = "record" with local noise'
         yield (
             "aggregation.method",
             "distributed noise protects only a sum, and without secure aggregation the server sees each client's "
-            f'small share. Set method = "secure", or privacy.noise = "{other}".',
+            f'small share. Set method = "secure", or {other}.',
+        )
+    if (privacy.unit, privacy.noise) == ("client", "central") and aggregation.is_robust:
+        yield (
+            "aggregation.method",
+            f"central noise is sized for what one client can add to a sum, which does not bound {aggregation.method}. "
+            'Set method = "secure", where clipping limits a faulty client, or use unit = "record" with local noise.',
         )
     if privacy.is_pooled_gradient:
         for key in ("steps", "epochs", "batch_size"):

@@ -16,6 +16,10 @@ def _beside_the_job(path: Path, info: ValidationInfo) -> Path:
 JobPath = Annotated[Path, AfterValidator(_beside_the_job)]
 
 
+def _is_changed(table: Options, key: str) -> bool:
+    return bool(getattr(table, key) != type(table).model_fields[key].default)
+
+
 class Train(Options):
     """What a client does in a round. The client app may choose other defaults than these."""
 
@@ -31,6 +35,11 @@ class Train(Options):
     )
     epochs: int | None = Field(None, ge=1, description="Passes over the client's data in a round: 1 by default.")
     steps: int | None = Field(None, ge=1, description="Steps in a round, in place of `epochs`.")
+    schedule: Literal["constant", "linear", "cosine", "exponential"] = Field(
+        "constant", description="How `lr` falls from round to round."
+    )
+    decay_to: float = Field(0.01, gt=0, le=1, description="For a schedule: the last round's rate, as a part of `lr`.")
+    warmup: int = Field(0, ge=0, description="Rounds over which the rate first rises to `lr`.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -38,6 +47,8 @@ class Train(Options):
             raise mistakes({"steps": "cannot be set together with train.epochs. Remove one of them."})
         if self.momentum and self.optimizer != "sgd":
             raise mistakes({"momentum": 'applies to SGD only. Remove it, or set train.optimizer = "sgd".'})
+        if self.schedule == "constant" and _is_changed(self, "decay_to"):
+            raise mistakes({"decay_to": 'has no effect here. Remove it, or set train.schedule = "cosine".'})
         return self
 
 
@@ -55,9 +66,50 @@ class Cohort(Options):
 class Aggregation(Options):
     """How updates are combined."""
 
-    method: Literal["secure", "mean"] = Field(
-        "secure", description="`secure` hides each update in the sum; `mean` shows it to the server."
+    method: Literal["secure", "mean", "median", "trimmed_mean", "krum"] = Field(
+        "secure",
+        description="`secure` hides each update in the sum. The others show it to the server, and the last three "
+        "withstand faulty clients.",
     )
+    faulty: float = Field(
+        0.2, gt=0, lt=0.5, description="For `trimmed_mean` and `krum`: the share of a cohort that may be faulty."
+    )
+    chosen: int | None = Field(
+        None, ge=1, description="For `krum`: how many of the best updates to average; by default all but the faulty."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, methods in (("faulty", ("trimmed_mean", "krum")), ("chosen", ("krum",))):
+            if _is_changed(self, key) and self.method not in methods:
+                raise mistakes({key: f'has no effect here. Remove it, or set aggregation.method = "{methods[0]}".'})
+        return self
+
+    @property
+    def is_robust(self) -> bool:
+        return self.method not in ("secure", "mean")
+
+
+class Personal(Options):
+    """A model of its own for each client. A job without this table has one model for all."""
+
+    layers: tuple[str, ...] = Field(
+        (), description='Layers or tensors that never leave a client, by name or by a pattern such as `"head.*"`.'
+    )
+    batch_norm: bool = Field(False, description="Keeps every BatchNorm layer on the client too (FedBN).")
+    fine_tune: int = Field(
+        0, ge=0, description="Passes over its own data that a client makes before it scores or uses the model."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.keeps_layers or self.fine_tune):
+            raise ValueError("has no effect. Set layers, batch_norm or fine_tune, or remove the table.")
+        return self
+
+    @property
+    def keeps_layers(self) -> bool:
+        return bool(self.layers or self.batch_norm)
 
 
 class Privacy(Options):
@@ -104,7 +156,7 @@ class Privacy(Options):
 
 
 class Evaluation(Options):
-    """When the model is scored on the clients' test rows."""
+    """When the model is scored on the clients' test rows, and what the scores decide."""
 
     every: int | None = Field(
         None,
@@ -112,10 +164,27 @@ class Evaluation(Options):
         description="Rounds between evaluations; the last round always has one. By default 1, and under DP the last "
         "round only, since evaluations share a budget.",
     )
+    patience: int | None = Field(None, ge=1, description="Stops after this many evaluations with no better score.")
+    keep: Literal["last", "best"] = Field("last", description="Which round's model the run ends with.")
+    minimize: str | None = Field(None, description="For `patience` and `keep`: the score to lower, `loss` by default.")
+    maximize: str | None = Field(None, description="The score to raise, in place of `minimize`.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.minimize and self.maximize:
+            raise mistakes({"maximize": "cannot be set together with evaluation.minimize. Remove one of them."})
+        if (self.minimize or self.maximize) and not self.watches:
+            key = "minimize" if self.minimize else "maximize"
+            raise mistakes({key: 'has no effect alone. Set evaluation.patience, or evaluation.keep = "best".'})
+        return self
+
+    @property
+    def watches(self) -> bool:
+        return self.patience is not None or self.keep == "best"
 
 
 class Stats(Options):
-    """What `fedcore stats` shows."""
+    """What the tables of `fedcore stats`, and of any run's results, may show."""
 
     min_cell: int = Field(
         5, ge=0, description="Smaller counts are suppressed, with any others that would give them away."
@@ -134,6 +203,11 @@ class Simulation(Options):
     alpha: float = Field(0.5, gt=0, description="For `dirichlet`: the smaller, the more the clients' labels differ.")
     files: dict[str, JobPath] | None = Field(None, min_length=1, description="A file for each client, by name.")
     dropout: float = Field(0.0, ge=0, le=1, description="The share of clients that vanish somewhere in each round.")
+    faulty: float = Field(0.0, ge=0, le=1, description="The share of clients whose every update is faulty.")
+    fault: Literal["flip", "noise"] = Field(
+        "flip", description="What they send: their update with its sign flipped, or random numbers of its size."
+    )
+    fault_scale: float = Field(10.0, ge=0, le=1e12, description="How many times larger they make it.")
     seeded_noise: bool = Field(
         False, description="Draws DP noise from the seed, so that a run repeats. Such a run is marked as not private."
     )
@@ -147,6 +221,6 @@ class Simulation(Options):
             for rival in rivals:
                 if getattr(self, source) is not None and getattr(self, rival) is not None:
                     raise mistakes({rival: f"cannot be set together with simulation.{source}. Remove one of them."})
-        if self.partition != "dirichlet" and self.alpha != type(self).model_fields["alpha"].default:
+        if self.partition != "dirichlet" and _is_changed(self, "alpha"):
             raise mistakes({"alpha": 'has no effect here. Remove it, or set simulation.partition = "dirichlet".'})
         return self

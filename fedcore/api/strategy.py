@@ -1,6 +1,8 @@
 """The strategy plugin: how clients step and how the server folds their mean into the model."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from random import Random
 
 from fedcore.api.options import Options
 from fedcore.api.tensors import Bundle, Tensors
@@ -36,6 +38,25 @@ class Local:
     """The client's learning rate."""
     steps: int
     """How many steps the client takes in this round."""
+    optimizer: str = "sgd"
+    """The client's: "sgd" or "adam"."""
+    momentum: float = 0.0
+    """That of the client's SGD."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool:
+    """The clients from whom a round's cohort is chosen."""
+
+    clients: Sequence[str]
+    """Their names, sorted. Under DP, those who have a turn left."""
+    size: int
+    """How many the job asks for."""
+    round: int
+    last_counted: Mapping[str, int]
+    """The last round whose mean held each client's update, or 0."""
+    random: Random
+    """Seeded from the job, and afresh for each retry."""
 
 
 class Strategy(Options):
@@ -56,6 +77,14 @@ class Strategy(Options):
         """On the server: the next model and the next state."""
         delta = aggregate.mean["delta"]
         return {name: param + delta[name] for name, param in params.items()}, state
+
+    def select(self, pool: Pool, state: Bundle) -> Sequence[str]:
+        """On the server: which clients to ask to train."""
+        return pool.random.sample(pool.clients, pool.size)
+
+    def measure(self, params: Tensors, state: Bundle, aggregate: Aggregate) -> Mapping[str, float]:
+        """On the server, after `update`: numbers for the round's line in the history."""
+        return {}
 
     def first_memory(self, params: Tensors) -> Bundle:
         """On the client: its memory before it has ever been counted."""

@@ -11,11 +11,15 @@ PerExample = Callable[[Tensor, Tensor], Tensor]
 """Maps a batch and its targets to one row for each example, which must depend on that example alone."""
 
 
+def _unstated(outputs: Tensor, targets: Tensor) -> Tensor:
+    raise TypeError("a Total needs a function, unless the app has its own `evaluate`")
+
+
 @dataclass(frozen=True)
 class Total:
     """The sum of `size` numbers for each example. `of` returns shape (batch, size), or (batch,)."""
 
-    of: PerExample
+    of: PerExample = _unstated
     _: KW_ONLY
     size: int = 1
     bound: float | None = None

@@ -1,11 +1,13 @@
 """The table and the few sentences that close a run."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box
 from rich.filesize import decimal
 from rich.table import Table
 
+from fedcore.aggregation.survey import PERSONAL, by_model
 from fedcore.cli.console import out, plain
 
 
@@ -63,7 +65,7 @@ def print_protection(summary: dict[str, Any]) -> None:
 def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
     baselines, private = summary.get("baselines", {}), summary["privacy"] is not None
     noise = {name: f"± {_number(spread)}" for name, spread in summary["metrics_noise"].items()}
-    released = {name: _number(score) for name, score in summary["metrics"].items()}
+    released, noises = by_model({name: _number(score) for name, score in summary["metrics"].items()}), by_model(noise)
     labels = {
         "federated": "Federated, with DP" if private else "Federated",
         "federated_without_dp": "Federated, without DP",
@@ -75,16 +77,33 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
         for key, label in labels.items()
         if key in baselines
     }
-    if private:
-        return rows | {"As released, with noise": released, "  of about": noise}
-    return rows or {"Federated": released}
+    if "" in released and (private or not rows):
+        rows["As released, with noise" if private else "Federated"] = released[""]
+    if "" in noises:
+        rows["  of about"] = noises[""]
+    if PERSONAL in released:
+        rows["Personal models, with noise" if private else "Personal models"] = released[PERSONAL]
+    if PERSONAL in noises:
+        rows["  that of about"] = noises[PERSONAL]
+    return rows
+
+
+def _course(summary: dict[str, Any]) -> Iterator[str]:
+    if faulty := summary.get("faulty_clients"):
+        yield f"Simulated as faulty: {', '.join(faulty[:5])}{f' and {len(faulty) - 5} more' if faulty[5:] else ''}."
+    if summary["stopped_early"]:
+        yield "Training stopped early, as the score had stopped improving."
+    if summary["kept_round"]:
+        yield f"The model is that of round {summary['kept_round']}. The test rows chose it, so its scores flatter it."
+    if PERSONAL in by_model(summary["metrics"]):
+        yield "Each personal model was scored on its own client's test rows."
 
 
 def _sentences(summary: dict[str, Any]) -> list[str]:
-    secure = summary["aggregation"] == "secure"
-    sentences = [
-        f"Secure aggregation: {'on; the server saw only sums' if secure else 'off; the server saw each upload'}."
-    ]
+    method = summary["aggregation"]
+    saw = "on; the server saw only sums" if method == "secure" else "off; the server saw each upload"
+    robust = "" if method in ("secure", "mean") else f", which {method} needs"
+    sentences = [*_course(summary), f"Secure aggregation: {saw}{robust}."]
     if privacy := summary["privacy"]:
         spent = f"ε = {privacy['epsilon']:.3g}, δ = {privacy['delta']:g} for each {privacy['unit']}"
         if "not_private" in summary:
@@ -99,8 +118,10 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
             sentences.append("The clients shared the noise, so that rests on no more than cohort.colluders cheating.")
         if summary.get("budget_ran_out"):
             sentences.append("Training stopped early, as too few clients had any of privacy.max_rounds left.")
+        if "partition" in summary:
+            sentences.append("The report's picture of the partition is exact, and outside that guarantee.")
         if "baselines" in summary:
-            sentences.append('Only "As released" is inside that guarantee. The others read the data.')
+            sentences.append('Only the scores "with noise" are inside that guarantee. The others read the data.')
         elif summary["metrics"] and summary.get("simulated") and summary["task"] == "train":
             sentences.append("The scores carry noise too. Add --baselines to see the exact ones.")
     else:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedcore.aggregation import robust
 from fedcore.aggregation.weights import outline
 from fedcore.api.randomness import Entropy, expand
 from fedcore.engine import messages as m
@@ -214,6 +215,8 @@ class Client:
     def _encode(self, tag: m.Tag, grid: Grid) -> Vector:
         assert self._outcome is not None
         values, weight = self._outcome.values, self._outcome.weight
+        if self._plan.is_robust(tag.sum):
+            return robust.pack(values, grid)
         if noisy := self._plan.noisy.get(tag.sum):
             values = noisy.to_grid(values)
             if self._plan.noise == "distributed":

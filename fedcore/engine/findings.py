@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedcore.aggregation.survey import by_model, totals_by_model
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.exhibits import Curve, Table
@@ -36,7 +37,13 @@ def find(
         with blame(app, "tabulate"):
             tables = app.tabulate(totals, plan.job.stats.min_cell) if totals else ()
             return Findings(exhibits=[_plain(app, "tabulate", table) for table in tables])
-    return of_model(app, model, totals, scores, noise)
+    parts, intervals = totals_by_model(totals) if totals else {}, {}
+    for prefix, part in parts.items():
+        with blame(app, "intervals"):
+            found = _intervals(app, part, by_model(scores).get(prefix, {}), by_model(noise).get(prefix, {}))
+        intervals |= {prefix + name: interval for name, interval in found.items()}
+    # Without its personal layers the server's model is nobody's, so there is nothing to show of it.
+    return Findings(intervals, [] if plan.personal else _exhibits(app, model, parts.get(""), plan.job.stats.min_cell))
 
 
 def of_model(
@@ -44,8 +51,12 @@ def of_model(
 ) -> Findings:
     with blame(app, "intervals"):
         intervals = _intervals(app, totals, scores, noise) if totals else {}
+    return Findings(intervals, _exhibits(app, model, totals, min_cell=0))
+
+
+def _exhibits(app: ClientApp, model: nn.Module, totals: Totals | None, min_cell: int) -> list[dict[str, Any]]:
     with blame(app, "exhibits"):
-        return Findings(intervals, [_plain(app, "exhibits", exhibit) for exhibit in app.exhibits(model, totals)])
+        return [_plain(app, "exhibits", exhibit) for exhibit in app.exhibits(model, totals, min_cell)]
 
 
 def _intervals(

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from fedcore.aggregation import client_level, hooks, optimizers
 from fedcore.aggregation.survey import ROWS
-from fedcore.aggregation.updates import LOSS, delta_slot
-from fedcore.aggregation.weights import widen
+from fedcore.aggregation.updates import delta_slot, mean_loss
 from fedcore.api.errors import PluginError, blame
+from fedcore.api.options import overrides
 from fedcore.api.randomness import Entropy
 from fedcore.engine.messages import Task
 from fedcore.engine.plan import Plan
@@ -34,27 +34,28 @@ def with_update(plan: Plan, state: ServerState, total: Sum, survivors: tuple[str
         values, clip = client_level.restore(total.values, state.clip, len(survivors), job.privacy)
         total, state = replace(total, values=values), replace(state, clip=clip)
     elif job.privacy and job.privacy.is_pooled_gradient:
-        params = widen({name: state.model[name] for name in plan.weights.trainable})
+        params = plan.updates.params(state.model)
         rows = state.rows_per_client * len(survivors)
         grads = {name: total.values[delta_slot(name)] / rows for name in params}
         shared = hooks.share(job.strategy, state.strategy)
-        delta, optimizer = optimizers.step_on_server(job, params, grads, shared, state.optimizer)
+        delta, optimizer = optimizers.step_on_server(job, round, params, grads, shared, state.optimizer)
         total = replace(
             total, values={delta_slot(name): part.double() * rows for name, part in delta.items()}, weight=rows
         )
         state = replace(state, optimizer=optimizer)
 
-    model, strategy = plan.updates.apply(
+    model, strategy, measures = plan.updates.apply(
         state.model, state.strategy, total, clients=len(survivors), population=population, round=round
     )
-    loss = float(total.values[LOSS]) / total.weight if LOSS in total.values else None
+    record = replace(state.record, status="updated", clients=len(survivors), clip=used_clip, measures=measures)
+    counts = plan.keeps_memory or overrides(job.strategy, "select")
     return replace(
         state,
         model=model,
         strategy=strategy,
-        counted=state.counted | dict.fromkeys(survivors, round) if plan.keeps_memory else {},
+        counted=state.counted | dict.fromkeys(survivors, round) if counts else {},
         updates=state.updates + 1,
-        record=replace(state.record, status="updated", clients=len(survivors), train_loss=loss, clip=used_clip),
+        record=replace(record, train_loss=mean_loss(total)),
     )
 
 
@@ -70,9 +71,10 @@ def with_survey(state: ServerState, total: Sum, clients: int, noises: float) -> 
 def prepared(plan: Plan, state: ServerState) -> ServerState:
     """Sets up the first model from the statistics, and the strategy from the first model."""
     job, model = plan.job, state.model
-    if statistics := plan.surveys.get("statistics"):
+    if state.surveyed_clients:
+        statistics = plan.surveys["statistics"]
         totals = statistics.totals(state.surveyed, state.surveyed_noises)
-        if statistics.sums:
+        if statistics.sums and not job.start:
             with blame(job.app, "prepare"):
                 given = job.app.prepare(totals)
                 hooks.like(job.app, "prepare", given, {name: model[name] for name in given if name in model})
@@ -86,5 +88,4 @@ def prepared(plan: Plan, state: ServerState) -> ServerState:
             rows = max(totals.rows, statistics.sigmas[ROWS] * math.sqrt(state.surveyed_noises))
             state = replace(state, rows_per_client=rows / state.surveyed_clients)
     clip = job.privacy.clip if job.privacy and job.privacy.unit == "client" else None
-    params = widen({name: model[name] for name in plan.weights.trainable})
-    return replace(state, model=model, strategy=hooks.init(job.strategy, params), clip=clip)
+    return replace(state, model=model, strategy=hooks.init(job.strategy, plan.updates.params(model)), clip=clip)

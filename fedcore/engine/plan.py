@@ -3,15 +3,17 @@
 import json
 from dataclasses import replace
 
-from fedcore.aggregation import client_level
+from fedcore.aggregation import client_level, personal
 from fedcore.aggregation.integers import NoisySum, Part
 from fedcore.aggregation.layout import Layout
-from fedcore.aggregation.survey import HOOKS, ROWS_SHARE, Survey, declare
+from fedcore.aggregation.survey import HOOKS, PERSONAL, ROWS_SHARE, Survey, declare
 from fedcore.aggregation.updates import Updates
 from fedcore.aggregation.weights import Weights, build_model, snapshot
 from fedcore.api.errors import PluginError
 from fedcore.api.job import Job, held_out, smallest_sum
+from fedcore.api.options import overrides
 from fedcore.api.sections import Privacy
+from fedcore.engine import stopping
 from fedcore.engine.codec import fingerprint
 from fedcore.engine.messages import Seal, SumName, Task
 from fedcore.privacy.budget import COUNT_SHARE, STATISTICS_SHARE, Budget
@@ -31,14 +33,20 @@ class Plan:
         """Working space: whoever uses it loads the weights that it needs first."""
         self.first_local = snapshot(self.weights.local)
         self.frozen = fingerprint({"frozen": self.weights.frozen})
-        self.updates = Updates(job, self.weights)
-        self.keeps_memory = self.updates.keeps_memory or bool(self.weights.local)
-
         self.trains = job.task == "train"
+        self.personal = personal.tensors(job.personal, self.model) if job.personal and self.trains else ()
+        """The names of the tensors that each client trains for itself. The server holds their first values."""
+        self.updates = Updates(job, self.weights, self.personal)
+        self.keeps_memory = bool(
+            self.updates.keeps_memory or self.weights.local or self.personal or overrides(job.app, "fit")
+        )
+
         self.closing: Task = "description" if job.task == "stats" else "evaluation"
         """The task on the test rows, with which a round may close."""
         self._every = job.evaluation.every or (job.rounds if job.privacy else 1)
         self.surveys = self._declare_surveys()
+        if self.trains and job.evaluation.watches:
+            stopping.require_score(job, self.surveys.get("evaluation"))
 
         self.noise = job.privacy.noise if job.privacy else None
         self.turns = min((job.privacy and job.privacy.max_rounds) or job.rounds, job.rounds) if self.trains else 0
@@ -54,7 +62,7 @@ class Plan:
 
     def run_id(self, nonce: bytes) -> bytes:
         """Names one run of this job in every message and signature."""
-        options = self.job.model_dump(mode="json", exclude={"simulation"})
+        options = self.job.model_dump(mode="json", exclude={"simulation", "start"})
         return keys.digest("run", json.dumps(options, sort_keys=True), nonce)
 
     def tasks(self, round: int) -> tuple[Task, ...]:
@@ -73,6 +81,10 @@ class Plan:
         if name == "scale":
             return self.updates.layout.scale()
         return self.updates.layout if name == "update" else self.surveys[name].layout
+
+    def is_robust(self, name: SumName) -> bool:
+        """Whether the server takes the uploads one by one, as floats, in place of their sum."""
+        return name == "update" and self.job.aggregation.is_robust
 
     def manifest(self, seal: Seal, sent: bytes) -> Manifest:
         tag, count = seal.tag, len(seal.members)
@@ -105,8 +117,10 @@ class Plan:
         return {"local": survivors, "central": 1, None: 0}[self.noise]
 
     def _divide_budget(self, privacy: Privacy) -> Budget:
-        if self.trains:
-            (check_model if privacy.unit == "record" else check_buffers)(self.model)
+        if self.trains and privacy.unit == "record":
+            check_model(self.model)
+        elif self.trains:
+            check_buffers(self.model, self.personal)
         budget = Budget.divide(privacy, self.turns, self.evaluations(self.job.rounds), "statistics" in self.surveys)
         if self.noise == "local":
             for task, survey in self.surveys.items():
@@ -133,4 +147,7 @@ class Plan:
         if not (self.trains or surveys):
             problem = f"names nothing to sum, so `fedcore {self.job.task}` has nothing to show. Define it."
             raise PluginError(app, HOOKS[self.closing], problem)
+        if self.trains and self.job.personal and (shared := surveys.get("evaluation")):
+            own = {PERSONAL + name: spec for name, spec in shared.sums.items()}
+            surveys["evaluation"] = Survey(own if self.personal else {**shared.sums, **own})
         return surveys

@@ -11,7 +11,7 @@ from fedcore.aggregation.layout import MAGNITUDES, exponents_for
 from fedcore.aggregation.weights import Weights, snapshot
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.randomness import Entropy
-from fedcore.engine import cohorts, folding
+from fedcore.engine import cohorts, folding, stopping
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer
 from fedcore.engine.exchange import Exchange, Script
@@ -24,11 +24,11 @@ from fedcore.secagg.unmask import UnmaskingFailed
 
 
 def first_state(plan: Plan, trained: nn.Module | None = None, *, copy: bool = True) -> ServerState:
-    """Call it before `plan.model` is used. `trained` is the model that a job is to evaluate.
+    """Call it before `plan.model` is used. `trained` is the model that a job is to evaluate, or to start from.
 
     A server that never trains on `plan.model` can spare the copy.
     """
-    if (plan.job.task == "evaluate") != (trained is not None):
+    if plan.job.task == "evaluate" and trained is None:
         raise InputError('task: "evaluate" needs a trained model.\nRun `fedcore evaluate RUN JOB` instead.')
     weights = plan.weights if trained is None else Weights.of(trained)
     model = snapshot(weights.shared) if copy else {name: tensor.detach() for name, tensor in weights.shared.items()}
@@ -55,7 +55,7 @@ class Server(Exchange):
 
     def _run(self) -> Script[None]:
         try:
-            while self._round <= self._job.rounds:
+            while not stopping.is_over(self._job, self.state):
                 if self._round and not (self.state.attempt or self.state.done) and self._is_spent():
                     yield Notice(f"Training stops after round {self._round - 1}: the clients' budgets are spent.")
                     # What is left is the last round's evaluation, which has been paid for.
@@ -73,7 +73,7 @@ class Server(Exchange):
             yield from self._try_until_opened(task, group)
             self._change(done=self.state.done + 1, masked=None)
         if self._round == 0:
-            if "statistics" in self._plan.surveys and not self.state.surveyed_clients:
+            if self.state.done and not self.state.surveyed_clients:
                 self._start_over("The statistics that the model needs could not be summed.")
             self.state = folding.prepared(self._plan, self.state)
         elif self.state.surveyed_clients:
@@ -84,6 +84,7 @@ class Server(Exchange):
         self.state = state.next_round()
         if record.test_clients and (record.test_rows or self._plan.budget):
             self._change(totals=state.surveyed, totals_noises=state.surveyed_noises)
+        self.state = stopping.watch(self._job, self.state, record)
         yield RoundEnded(record, self.state)
 
     def _is_spent(self) -> bool:
@@ -99,6 +100,8 @@ class Server(Exchange):
 
     def _schedule(self) -> list[tuple[m.Task, Sequence[str] | None]]:
         """The round's tasks, each with its clients, or with None for a sample."""
+        if self._round == 0 and self._job.start and not (self._job.privacy and self._job.privacy.is_pooled_gradient):
+            return []  # An earlier model has its scale already.
         everyone = self._round in (0, self._job.rounds)
         return [
             (task, group)
@@ -162,11 +165,11 @@ class Server(Exchange):
 
     def _call(self, task: m.Task) -> list[str]:
         state, job = self.state, self._job
-        if task != "update" or self._plan.turns == job.rounds:
-            return cohorts.sample(job, self._clients, self._round, state.attempt)
-        cohort = cohorts.in_turn(
-            job, self._clients, self._round, state.attempt, state.turns, state.called, self._missed
-        )
+        if task != "update":
+            return cohorts.sample(job, self._clients, state)
+        if self._plan.turns == job.rounds:
+            return cohorts.select(job, self._clients, state)
+        cohort = cohorts.in_turn(job, self._clients, state, self._missed)
         new = sorted(set(cohort) - set(state.called))
         self._change(
             turns=state.turns | {name: state.turns.get(name, 0) + 1 for name in new}, called=(*state.called, *new)
@@ -176,6 +179,9 @@ class Server(Exchange):
     def _sum(self, seal: m.Seal, sent: bytes) -> Script[tuple[Sum, tuple[str, ...], tuple[str, ...]]]:
         """The sum, the clients in it, and the clients still present."""
         manifest = self._plan.manifest(seal, sent)
+        if self._plan.is_robust(seal.tag.sum):
+            total, survivors = yield from self._sums.robust(seal, manifest, self._job.aggregation)
+            return total, survivors, survivors
         if not self._plan.secure:
             total, survivors = yield from self._sums.plain(seal, manifest)
             return total, survivors, survivors
@@ -192,7 +198,8 @@ class Server(Exchange):
 
     def _invite(self, task: m.Task, invited: Sequence[str]) -> m.Invite:
         shared = hooks.share(self._job.strategy, self.state.strategy) if task == "update" else {}
-        counted = {name: self.state.counted[name] for name in invited if name in self.state.counted}
+        last = self.state.counted if self._plan.keeps_memory else {}
+        counted = {name: last[name] for name in invited if name in last}
         clip = self.state.clip if task == "update" else None
         return m.Invite(self._tag(task), self.state.model, shared, self._plan.frozen, counted, clip)
 

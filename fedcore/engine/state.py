@@ -22,6 +22,7 @@ class Record:
     saturated: int = 0
     train_loss: float | None = None
     clip: float | None = None
+    measures: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     metrics_noise: dict[str, float] = field(default_factory=dict)
     test_clients: int = 0
@@ -39,6 +40,17 @@ class MaskedSum:
     maskers: tuple[str, ...]
     survivors: tuple[str, ...]
     confirmations: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Best:
+    """The best score so far. The rest is filled in only if the run is to end with that round's model."""
+
+    round: int
+    score: float
+    model: Tensors = field(default_factory=dict)
+    totals: Tensors = field(default_factory=dict)
+    totals_noises: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -74,11 +86,20 @@ class ServerState:
     """For record-level distributed noise: the noisy mean count, from which gradients get their denominator."""
     optimizer: Bundle = field(default_factory=dict)
     """For record-level distributed noise, where the server takes the step."""
+    best: Best | None = None
+    since_best: int = 0
+    """How many evaluations have had no better score."""
+
+    def kept(self) -> "ServerState":
+        """With the model that the run would end with now, and that model's totals."""
+        if self.best is None or not self.best.model:
+            return self
+        return replace(self, model=self.best.model, totals=self.best.totals, totals_noises=self.best.totals_noises)
 
     def next_round(self) -> "ServerState":
         """Without what served this round alone."""
         fresh = ServerState(self.model, self.strategy, Record(self.record.round + 1))
-        kept = ("counted", "updates", "turns", "clip", "rows_per_client", "optimizer")
+        kept = ("counted", "updates", "turns", "clip", "rows_per_client", "optimizer", "best", "since_best")
         return replace(fresh, **{name: getattr(self, name) for name in kept})
 
 
@@ -88,6 +109,8 @@ class Memory:
 
     strategy: Bundle
     buffers: Tensors
+    """Integer buffers, and the tensors of personal layers."""
+    app: Bundle = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from fedcore.aggregation import robust
+from fedcore.api.sections import Aggregation
 from fedcore.engine import messages as m
 from fedcore.engine.exchange import Ask, Script
 from fedcore.engine.state import MaskedSum
@@ -51,6 +53,15 @@ class Sums:
     def plain(self, seal: m.Seal, manifest: Manifest) -> Script[tuple[Sum, tuple[str, ...]]]:
         total, survivors = yield from self._uploads(dict.fromkeys(seal.members, seal), manifest)
         return _decode(total, manifest, survivors), survivors
+
+    def robust(self, seal: m.Seal, manifest: Manifest, options: Aggregation) -> Script[tuple[Sum, tuple[str, ...]]]:
+        uploads = yield from self.ask(
+            dict.fromkeys(seal.members, seal),
+            m.Upload,
+            manifest.threshold,
+            lambda _, upload: robust.is_usable(upload.words, manifest.grid),
+        )
+        return robust.combine([upload.words for upload in uploads.values()], manifest.grid, options), tuple(uploads)
 
     def mask(self, seal: m.Seal, manifest: Manifest) -> Script[MaskedSum]:
         """Everything up to the survivors' confirmation."""

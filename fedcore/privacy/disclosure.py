@@ -4,6 +4,7 @@ import re
 
 from fedcore.api.errors import blame
 from fedcore.api.job import Job, smallest_sum
+from fedcore.api.options import overrides
 from fedcore.api.plugins import name_of
 
 _LONGEST_NAME, _LONGEST_OPTION = 80, 120
@@ -31,7 +32,11 @@ def what_is_read(job: Job) -> str:
     # An option can choose a sheet, or what counts as one person.
     given = job.app.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     shown = {key: re.sub(" +", " ", repr(value)) for key, value in given.items()}
-    options = [f"{key} = {text if len(text) <= _LONGEST_OPTION else '(long)'}" for key, text in shown.items()]
+    fields = type(job.app).model_fields.items()
+    whole = {field.alias or name for name, field in fields if field.json_schema_extra == {"shown_whole": True}}
+    options = [
+        f"{key} = {text if key in whole or len(text) <= _LONGEST_OPTION else '(long)'}" for key, text in shown.items()
+    ]
     return f"{reads}\nThe job gives it these options: {'; '.join(options)}." if options else reads
 
 
@@ -61,14 +66,19 @@ def what_leaves(job: Job) -> list[str]:
     else:
         releases.append(f"{rounds}, a change to the model's weights" + ("" if private else ", and the training loss"))
     if metrics:
+        scored = "the model"
+        if job.personal:
+            scored = "its personal model" if job.personal.keeps_layers else "the model, and its fine-tuned copy"
         every = job.evaluation.every or (job.rounds if private else 1)
         when = "at the end" if every >= job.rounds else "after each round" if every == 1 else f"every {every} rounds"
-        releases.append(f"{when}, sums over the test rows that score the model ({quoted(*metrics)})")
+        releases.append(f"{when}, sums over the test rows that score {scored} ({quoted(*metrics)})")
     return releases
 
 
 def what_protects_it(job: Job) -> list[str]:
     sentences = ["No row leaves, and no error text."]
+    if overrides(job.app, "fit"):
+        sentences.append("The client app trains with a loop of its own, so fedcore sees only the weights that result.")
     if job.aggregation.method == "secure":
         sentences.append(
             f"All of it is masked. The server can open only sums over {smallest_sum(job)} or more clients, "

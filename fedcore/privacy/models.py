@@ -1,5 +1,7 @@
 """Refuses a model that DP-SGD cannot protect, and names the layer."""
 
+from collections.abc import Collection
+
 from torch import nn
 
 from fedcore.api.errors import InputError
@@ -31,11 +33,11 @@ def _known_problem(layer: nn.Module) -> str | None:
     return None
 
 
-def check_buffers(model: nn.Module) -> None:
+def check_buffers(model: nn.Module, personal: Collection[str] = ()) -> None:
     """For client-level DP, where examples may mix but buffers are never sent."""
     for name, layer in model.named_modules():
-        if getattr(layer, "track_running_stats", False):
+        if getattr(layer, "track_running_stats", False) and f"{name}.running_var" not in personal:
             raise InputError(
                 f'With [privacy], the layer "{name}" ({type(layer).__name__}) is refused: noise would make its running '
-                "variance negative.\nUse GroupNorm or LayerNorm in its place, or set track_running_stats=False."
+                "variance negative.\nUse GroupNorm or LayerNorm in its place, or set personal.batch_norm = true."
             )

@@ -12,11 +12,13 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from fedcore.aggregation import survey
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job
+from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
 from fedcore.simulation.federation import Federation
 from fedcore.simulation.population import Population
+from fedcore.storage import start
 from fedcore.storage.runs import Traffic
 from fedcore.training.examples import Examples, Split
 from fedcore.training.scoring import score
@@ -29,6 +31,8 @@ Scores = dict[str, float]
 def check(job: Job, population: Population) -> None:
     if job.task != "train":
         raise InputError(f'--baselines: a job whose task is "{job.task}" trains nothing to compare.\nLeave it out.')
+    if overrides(job.app, "evaluate"):
+        raise InputError("--baselines: the client app keeps its data to itself, so none can be pooled.\nLeave it out.")
     if not any(len(data.test) for data in population.values()):
         raise InputError("--baselines: there are no test rows to compare models on.\nRaise app.test_fraction.")
     if survey.declare(job.app, "metrics", private=False) is None:
@@ -46,7 +50,9 @@ def compare(job: Job, population: Population, model: Tensors, advance: Callable[
         runs["federated_without_dp", ""] = (plain, dict(population))
     runs |= {("alone", name): (plain_alone, {name: data}) for name, data in population.items() if len(data.train)}
 
-    results: dict[str, Any] = {"federated": _score(Plan(Job(**plain)), model, test), "alone_by_client": {}}
+    results: dict[str, Any] = {"alone_by_client": {}}
+    if not (job.personal and job.personal.keeps_layers):
+        results["federated"] = _score(Plan(Job(**plain)), model, test)
     for done, ((kind, client), (options, clients)) in enumerate(runs.items()):
         advance(done, len(runs))
         try:
@@ -64,7 +70,7 @@ def compare(job: Job, population: Population, model: Tensors, advance: Callable[
 
 def _without_privacy(job: Job) -> dict[str, Any]:
     """The same job with plain sums, no dropouts, and no metrics on the way."""
-    options = {name: getattr(job, name) for name in ("rounds", "seed", "app", "train", "strategy", "cohort")}
+    options = {name: getattr(job, name) for name in ("rounds", "seed", "start", "app", "train", "strategy", "cohort")}
     if job.privacy and job.privacy.unit == "record":
         # Settings chosen for noisy, clipped gradients would sell the baselines short.
         options["train"] = {}
@@ -73,8 +79,8 @@ def _without_privacy(job: Job) -> dict[str, Any]:
 
 def _train_and_score(job: Job, population: Population, test: Examples) -> Scores:
     plan = Plan(job)
-    state = first_state(plan)
     with _quiet():
+        state = first_state(plan, start.read(job))
         for ended, _ in Federation(plan, population, state, {}, Traffic()).rounds():
             state = ended.state
     return _score(plan, state.model, test)

@@ -16,6 +16,7 @@ from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server
 from fedcore.engine.state import ClientState, ServerState
 from fedcore.secagg.keys import Identity, digest
+from fedcore.simulation import faults
 from fedcore.simulation.population import Population
 from fedcore.storage.runs import Traffic
 from fedcore.training.worker import Worker
@@ -49,6 +50,7 @@ class Federation:
             name: make_client(plan, run, name, identity, roster, os.urandom, clients.get(name, ClientState()))
             for name, identity in identities.items()
         }
+        self._job, self._faulty = plan.job, set(faults.faulty_clients(plan.job, population))
         self._complaints: dict[str, Exception] = {}
 
     def rounds(self) -> Iterator[tuple[RoundEnded, dict[str, ClientState]]]:
@@ -93,6 +95,8 @@ class Federation:
                 case Work():
                     entropy = self._entropy(name, effect)
                     outcome = self._workers[name].perform(effect, entropy, lambda error: self._complain(name, error))
+                    if effect.task == "update" and name in self._faulty:
+                        outcome = faults.spoil(self._job, outcome, name, effect.round)
                     yield from self._carry_out(name, self._clients[name].finish(outcome))
                 case Answer():
                     yield effect.reply

@@ -3,22 +3,24 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from fedcore.aggregation import hooks
 from fedcore.aggregation.updates import NotFinite
-from fedcore.aggregation.weights import widen
 from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job, held_out, loose_delta, too_few
+from fedcore.api.options import overrides
 from fedcore.api.randomness import expand
 from fedcore.api.sections import Simulation
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
-from fedcore.simulation.partition import deal
+from fedcore.simulation.partition import CLIENTS, deal
 from fedcore.training import examples
 from fedcore.training.examples import Examples, Split
+from fedcore.training.own_loop import TooFewRows
 from fedcore.training.worker import Worker
 
 log = logging.getLogger("fedcore")
@@ -39,9 +41,10 @@ def complete(job: Job) -> Job:
     return job.model_copy(update={"app": app})
 
 
-def load(job: Job) -> Population:
+def load(job: Job, data: Any = None) -> Population:
+    """`data` is as `simulate` takes it, in place of the files of `[simulation]`."""
     with blame(job.app, "load"):
-        clients = _read(job, _options(job))
+        clients = _read(job, _options(job)) if data is None else _take(job, data)
         population = {
             name: examples.split(rows, held_out(job), job.seed, name) for name, rows in sorted(clients.items())
         }
@@ -81,10 +84,10 @@ def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
     used = {name: data.train if plan.trains else data.test for name, data in population.items()}
     name, rows = max(used.items(), key=lambda item: len(item[1]))
     few = rows.select(torch.arange(min(len(rows), _REHEARSAL_ROWS)))
-    shared = hooks.share(plan.job.strategy, hooks.init(plan.job.strategy, widen(plan.weights.trainable)))
+    shared = hooks.share(plan.job.strategy, hooks.init(plan.job.strategy, plan.updates.params(state.model)))
 
     def complain(error: Exception) -> None:
-        if not isinstance(error, NotFinite):
+        if not isinstance(error, NotFinite | TooFewRows):
             raise error
 
     for task in (*plan.tasks(0), *plan.tasks(plan.job.rounds)):
@@ -104,12 +107,29 @@ def _read(job: Job, options: Simulation) -> Mapping[str, Examples]:
     elif options.split_by:
         groups = job.app.load_by(options.data, options.split_by)
         loaded = {name: examples.unpack(job.app, data) for name, data in groups.items()}
+    elif overrides(job.app, "evaluate"):
+        if options.partition:
+            raise InputError(f"simulation.partition: {type(job.app).__name__} deals out its own data.\nRemove it.")
+        count = options.clients or CLIENTS
+        with blame(job.app, "load_part"):
+            return _take(job, [job.app.load_part(options.data, index, count) for index in range(count)])
     else:
         whole, notes = examples.load(job.app, options.data)
         _show(notes)
         return deal(whole, options, job.seed)
     _show([note for _, notes in loaded.values() for note in notes])
     return {name: rows for name, (rows, _) in loaded.items()}
+
+
+def _take(job: Job, data: Any) -> Mapping[str, Examples]:
+    options = job.simulation or Simulation()
+    if isinstance(data, list | tuple):
+        data = {f"client-{number:0{len(str(len(data)))}}": each for number, each in enumerate(data, 1)}
+    if not isinstance(data, Mapping):
+        return deal(examples.unpack(job.app, data)[0], options, job.seed)
+    if options.data is None and (options.partition or options.clients):
+        raise InputError("simulation.partition: the data is dealt already.\nRemove it, or pass one Dataset as `data`.")
+    return {str(name): examples.unpack(job.app, each)[0] for name, each in data.items()}
 
 
 def _show(notes: Sequence[str]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from torch import nn
 
 from fedcore.api.errors import PluginError, RunError, blame
+from fedcore.engine import stopping
 from fedcore.engine.effects import RoundEnded
 from fedcore.engine.findings import Findings, find
 from fedcore.engine.plan import Plan
@@ -86,7 +87,7 @@ class Journal:
         self._write_summary()
 
     def model(self) -> nn.Module:
-        self._plan.weights.load(self._state.model | self._plan.first_local)
+        self._plan.weights.load(self._state.kept().model | self._plan.first_local)
         return self._plan.model.eval()
 
     @property
@@ -94,14 +95,16 @@ class Journal:
         job = self._plan.job
         # Scores describe the saved model only if no later round has changed it.
         latest = (line for line in reversed(self.history) if line["metrics"] or line["status"] != "skipped")
-        scored: dict[str, Any] = next(latest, {})
+        best = self._state.best if job.evaluation.keep == "best" else None
+        scored: dict[str, Any] = next((line for line in latest if not best or line["round"] == best.round), {})
+        is_over = stopping.is_over(job, self._state)
         played = [line for line in self.history if line["status"] != "spent"]
         spent = len(played) < len(self.history)
         rounds = (played[-1]["round"] if played else 0) if spent else self._rounds_done
         privacy = None
         if job.privacy:
             # A round that was cut short may have released something.
-            epsilon = self._plan.epsilon(min(self._state.record.round, job.rounds))
+            epsilon = self._plan.epsilon(self._rounds_done if is_over else self._state.record.round)
             privacy = {
                 "unit": job.privacy.unit,
                 "noise": job.privacy.noise,
@@ -115,6 +118,8 @@ class Journal:
             "status": self._status,
             "rounds": rounds,
             "budget_ran_out": spent,
+            "stopped_early": is_over and self._rounds_done < job.rounds,
+            "kept_round": min(best.round, rounds) if best else None,
             "skipped_rounds": rounds - self._state.updates if self._plan.trains else 0,
             "clients": self._clients,
             "aggregation": job.aggregation.method,
@@ -135,7 +140,8 @@ class Journal:
     def _conclude(self) -> None:
         summary = self.summary
         try:
-            self.findings = find(self._plan, self._state, self.model(), summary["metrics"], summary["metrics_noise"])
+            state, model = self._state.kept(), self.model()
+            self.findings = find(self._plan, state, model, summary["metrics"], summary["metrics_noise"])
         except PluginError as error:
             raise RunError(f"The run is complete, but its report is not. {error}") from error
         if self._folder:

@@ -16,8 +16,12 @@ _VERSION_KEY = "fedcore_format"
 
 
 def write(path: Path, model: nn.Module) -> None:
+    replace_file(path, to_bytes(model))
+
+
+def to_bytes(model: nn.Module) -> bytes:
     tensors = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, torch.Tensor)}
-    replace_file(path, to_safetensors(tensors, {_VERSION_KEY: str(FORMAT)}))
+    return to_safetensors(tensors, {_VERSION_KEY: str(FORMAT)})
 
 
 def read_into(path: Path, model: nn.Module) -> None:

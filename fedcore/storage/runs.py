@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 from torch import nn
@@ -29,6 +30,7 @@ JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
     "summary.json",
 )
 EXHIBITS, REPORT = "exhibits.json", "report.html"
+PERSONAL_MODEL, PERSONAL_FOLDER = "personal.safetensors", "personal"
 _LOCK = ".lock"
 
 
@@ -102,6 +104,15 @@ class RunFolder:
     def write_model(self, model: nn.Module) -> None:
         models.write(self.path / MODEL, model)
 
+    def write_personal(self, client: str, job: Job, model: nn.Module) -> None:
+        """A simulated client's own model, in a folder that can stand for the run's, as a real client's does."""
+        # Dots are escaped too, so that no client's name can lead out of the folder.
+        folder = self.path / PERSONAL_FOLDER / (quote(client, safe="").replace(".", "%2E") or "%")
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / JOB, jobfile.dumps(job).encode())
+        models.write(folder / PERSONAL_MODEL, model)
+
     def write_summary(self, summary: dict[str, Any]) -> None:
         replace_file(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
 
@@ -116,7 +127,10 @@ class RunFolder:
         replace_file(self.path / EXHIBITS, json.dumps({"format": FORMAT, "exhibits": exhibits}).encode() + b"\n")
 
     def read_model(self) -> tuple[Job, nn.Module]:
-        """The trained model and its job. It needs neither the data nor the strategy, and the job has neither."""
+        """The trained model and its job. It needs neither the data nor the strategy, and the job has neither.
+
+        In a client's folder it is the client's personal model, if the job makes any.
+        """
         if not (self.path / JOB).is_file():
             raise InputError(
                 f"{self.path}: this is not a run folder, as it has no {JOB}.\nGive the run's --out folder."
@@ -124,8 +138,14 @@ class RunFolder:
         job = Job.load(self.path / JOB, {"strategy": {}, "simulation": None})
         if job.task == "stats":
             raise InputError(f"{self.path}: this run holds statistics, and no model.\nGive a training run's folder.")
+        is_personal = (self.path / PERSONAL_MODEL).exists()
+        if job.personal and job.personal.keeps_layers and job.task == "train" and not is_personal:
+            raise InputError(
+                f"{self.path}: each client trained some layers for itself, so the shared model is not whole.\n"
+                f"Give one of the folders in {self.path / PERSONAL_FOLDER}, or a client's own folder for the run."
+            )
         model = build_model(job.app, job.seed)
-        models.read_into(self.path / MODEL, model)
+        models.read_into(self.path / (PERSONAL_MODEL if is_personal else MODEL), model)
         return job, model.eval()
 
     def _check_contents(self, resume: bool) -> None:
@@ -162,7 +182,7 @@ class RunFolder:
 def require_same_job(path: Path, saved: str, job: Job, rounds_done: int) -> None:
     """Refuses to resume under options that would make it another run. `saved` is from `job_options`."""
     before, now = json.loads(saved), json.loads(job_options(job))
-    if job.privacy is None:
+    if job.privacy is None and job.train.schedule == "constant":
         if job.rounds < rounds_done:
             cure = f"Resume with --set rounds={rounds_done} or more, or choose another --out."
             raise InputError(f"{path}: this run has done {rounds_done} rounds, and the job has {job.rounds}.\n{cure}")
@@ -170,7 +190,7 @@ def require_same_job(path: Path, saved: str, job: Job, rounds_done: int) -> None
     for key in sorted(before.keys() | now.keys()):
         if before.get(key) != now.get(key):
             was, wanted = (json.dumps(side[key]) if key in side else "not set" for side in (before, now))
-            reason = " The noise was chosen for that many." if key == "rounds" and job.privacy else ""
+            reason = f" The {'noise' if job.privacy else 'schedule'} was chosen for that many." * (key == "rounds")
             raise InputError(
                 f"{path}: {key} was {was} when this run began, and is now {wanted}.{reason}\n"
                 f"Resume with {path / JOB} as the job, or choose another --out."
@@ -186,5 +206,6 @@ def job_options(job: Job) -> str:
             yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
     options = dict(flatten(job.model_dump(mode="json", exclude_none=True, exclude=free), ""))
-    # A plugin's file may have moved with its folder.
-    return json.dumps(options | {key: Path(options[key]).name for key in ("app.name", "strategy.name")})
+    # A file may have moved with its folder.
+    paths = options.keys() & {"app.name", "strategy.name", "start"}
+    return json.dumps(options | {key: Path(options[key]).name for key in paths})

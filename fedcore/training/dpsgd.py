@@ -54,7 +54,7 @@ class PrivateGradients:
                 units = self._noise.sample(self._examples.unit_count, self.rate)
                 sums = clipped_sum(self._job, self._model, self._params, self._examples, units, self._isolation)
                 yield {
-                    name: (self._noise.add(sums[name], self.sigma * self._clip) / self._batch_size).to(param.dtype)
+                    name: (self._noise.add(sums[name], self.sigma * self._clip) / self._batch_size).to(param)
                     for name, param in self._params.items()
                 }
 
@@ -68,9 +68,11 @@ def clipped_sum(
 
     def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
         grads, _ = example_gradients(job.app, model, params, inputs, targets)
-        return clip_rows([rows if owners is None else mean_by_unit(rows, owners) for rows in grads.values()], clip)
+        # Clipping and noise stay on the CPU, whose arithmetic the guarantee was checked on.
+        parts = [rows.cpu() for rows in grads.values()]
+        return clip_rows([rows if owners is None else mean_by_unit(rows, owners) for rows in parts], clip)
 
-    sums = {name: torch.zeros_like(param, dtype=torch.float64) for name, param in params.items()}
+    sums = {name: torch.zeros(param.shape, dtype=torch.float64) for name, param in params.items()}
     at_once = max(_GRADIENT_VALUES // sum(param.numel() for param in params.values()), 1)
     isolation.add(list(sums.values()), examples, units, at_once, clipped)
     return sums
@@ -107,9 +109,17 @@ def per_example_gradients(app: ClientApp, model: nn.Module) -> Iterator[None]:
 
     with blame(app, "model"):
         hooks = GradSampleHooks(model, loss_reduction="sum", strict=False)
+    # Opacus reads a convolution's input as if it were contiguous, which a channels-last one is not.
+    handles = [
+        layer.register_forward_pre_hook(lambda _, given: tuple(each.contiguous() for each in given))
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d | nn.Conv3d)
+    ]
     try:
         yield
     finally:
+        for handle in handles:
+            handle.remove()
         hooks.cleanup()
         model.zero_grad()
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset, default_collate
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from fedcore.api.app import ClientApp, Data
 from fedcore.api.errors import PluginError, blame
+from fedcore.api.options import overrides
 from fedcore.api.randomness import derive_seed
 
 _HASH_BATCH = 256
@@ -27,12 +28,14 @@ class Examples:
     rows: Tensor
     units: Sequence[str] | None = None
     """Whose each row of `source` is. With None, each row is its own unit of privacy."""
+    opaque: bool = False
+    """The app keeps its data to itself: `source` is for its own hooks alone, and counts as one row."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def select(self, positions: Tensor) -> "Examples":
-        return Examples(self.source, self.rows[positions], self.units)
+        return Examples(self.source, self.rows[positions], self.units, self.opaque)
 
     def batch(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.rows[positions]
@@ -78,7 +81,9 @@ def load(app: ClientApp, path: Path) -> tuple[Examples, Sequence[str]]:
         return unpack(app, app.load(path))
 
 
-def unpack(app: ClientApp, loaded: Data | Dataset[Any]) -> tuple[Examples, Sequence[str]]:
+def unpack(app: ClientApp, loaded: Any) -> tuple[Examples, Sequence[str]]:
+    if overrides(app, "evaluate"):
+        return Examples(loaded, torch.arange(1), opaque=True), ()
     data = loaded if isinstance(loaded, Data) else Data(loaded)
     if not (isinstance(data.examples, Sized) and hasattr(data.examples, "__getitem__")):
         raise PluginError(app, "load", f"gave {type(data.examples).__name__}. Return a Dataset that has a length.")
@@ -87,7 +92,13 @@ def unpack(app: ClientApp, loaded: Data | Dataset[Any]) -> tuple[Examples, Seque
         raise PluginError(app, "load", f"gave {len(data.units)} units for {count} examples. Give one for each.")
     if count and not (isinstance(first := data.examples[0], tuple | list) and len(first) == 2):
         raise PluginError(app, "load", "gave examples that are not pairs. Make each one (input, target).")
-    return Examples(data.examples, torch.arange(count), data.units), data.notes
+    source, rows = data.examples, torch.arange(count)
+    while type(source) is Subset and data.units is None:
+        source, rows = source.dataset, torch.as_tensor(source.indices, dtype=torch.int64)[rows]
+    examples = Examples(source, rows, data.units)
+    if count and not all(isinstance(part, Tensor) for part in examples.batch(torch.arange(1))):
+        raise PluginError(app, "load", "gave an input or a target that is no tensor, array or number. Convert it.")
+    return examples, data.notes
 
 
 def split(examples: Examples, test_fraction: float, seed: int, client: str) -> Split:
@@ -95,6 +106,8 @@ def split(examples: Examples, test_fraction: float, seed: int, client: str) -> S
 
     Copies of one row are told apart by their number: one more copy adds one hash and changes none.
     """
+    if examples.opaque:
+        return Split(train=examples, test=examples)
     is_test = torch.zeros(len(examples), dtype=torch.bool)
     if test_fraction and len(examples):
         salt = derive_seed(seed, "split", client).to_bytes(8)
@@ -105,9 +118,28 @@ def split(examples: Examples, test_fraction: float, seed: int, client: str) -> S
 
 def contents(examples: Examples) -> Iterator[bytes]:
     """A hash of each example's input and target."""
+    if examples.opaque:
+        return
+    if type(examples.source) is not TensorDataset:
+        examples = Examples(_Steady(examples.source), examples.rows)
     for batch in examples.batches(_HASH_BATCH):
         flat = [part.detach().reshape(len(part), -1).contiguous().view(torch.uint8) for part in batch]
         yield from (hashlib.blake2b(row, digest_size=16).digest() for row in torch.cat(flat, dim=1).numpy())
+
+
+class _Steady(Dataset[Any]):
+    """Gives a data set that augments its examples at random the same draws for each, every time."""
+
+    def __init__(self, source: Dataset[Any]) -> None:
+        self._source = source
+
+    def __getitem__(self, row: int) -> Any:
+        before = torch.get_rng_state()
+        torch.default_generator.manual_seed(0)
+        try:
+            return self._source[row]
+        finally:
+            torch.set_rng_state(before)
 
 
 def _keys(examples: Examples) -> Iterator[bytes]:

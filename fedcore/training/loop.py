@@ -20,17 +20,24 @@ BATCH_SIZE = 32
 
 
 def descend(job: Job, params: Tensors, gradients: Iterable[Tensors], local: Local) -> None:
-    """Takes a step for each gradient, which must be drawn lazily, at the weights of that moment."""
-    optimizer = optimizers.build(job.train, list(params.values()))
-    current = {name: param.detach() for name, param in params.items()}
+    """Takes a step for each gradient, which must be drawn lazily, at the weights of that moment.
+
+    The strategy corrects the tensors in `local.start`, and sees no others.
+    """
+    optimizer = optimizers.build(job.train, list(params.values()), local.lr)
+    current = {name: params[name].detach() for name in local.start}
     for grads in gradients:
-        for name, grad in hooks.correct(job.strategy, grads, current, local).items():
+        if current:
+            grads = grads | hooks.correct(job.strategy, {name: grads[name] for name in current}, current, local)
+        for name, grad in grads.items():
             params[name].grad = grad.to(params[name].dtype)
         optimizer.step()
         optimizer.zero_grad()
 
 
 def losses(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    device = next(model.parameters()).device
+    inputs, targets = inputs.to(device), targets.to(device)
     with blame(app, "model"):
         outputs = model(inputs)
     with blame(app, "loss"):
@@ -44,10 +51,12 @@ def losses(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) ->
 class PlainGradients:
     """The mean gradient of each batch in turn. Batches are shuffled by torch's generator."""
 
-    def __init__(self, job: Job, model: nn.Module, params: Tensors, examples: Examples) -> None:
+    def __init__(self, job: Job, model: nn.Module, params: Tensors, examples: Examples, epochs: int = 0) -> None:
+        """`epochs` takes the place of the job's epochs or steps."""
         self._app, self._model, self._params, self._examples = job.app, model, params, examples
         self._batch_size = job.train.batch_size or BATCH_SIZE
-        self.steps = count_steps(job.train, len(examples), self._batch_size)
+        self._count = math.ceil(len(examples) / self._batch_size)
+        self.steps = epochs * self._count or count_steps(job.train, len(examples), self._batch_size)
         self._loss, self._seen = 0.0, 0
 
     @property
@@ -65,6 +74,5 @@ class PlainGradients:
 
     def _batches(self) -> Iterator[Tensor]:
         # Even batches: a last one of a single example would get a whole step to itself, and break BatchNorm.
-        count = math.ceil(len(self._examples) / self._batch_size)
         while True:
-            yield from torch.randperm(len(self._examples)).tensor_split(count)
+            yield from torch.randperm(len(self._examples)).tensor_split(self._count)

@@ -9,23 +9,31 @@ from torch import nn
 
 from fedcore.aggregation import hooks
 from fedcore.aggregation.client_level import clip_update
-from fedcore.aggregation.survey import HOOKS
+from fedcore.aggregation.optimizers import local_for
+from fedcore.aggregation.survey import HOOKS, PERSONAL, ROWS, Survey, by_model
 from fedcore.aggregation.updates import NotFinite, Trained, delta_slot, require_finite
-from fedcore.aggregation.weights import snapshot, widen
-from fedcore.api.errors import FedcoreError, blame
+from fedcore.aggregation.weights import snapshot
+from fedcore.api.errors import FedcoreError, PluginError, blame
+from fedcore.api.options import overrides
 from fedcore.api.randomness import Entropy, derive_seed
 from fedcore.api.strategy import Local
+from fedcore.api.tensors import Tensors
+from fedcore.api.turns import Result, Turn
 from fedcore.engine.effects import Work
+from fedcore.engine.messages import Reason
 from fedcore.engine.plan import Plan
-from fedcore.engine.state import Memory, Outcome
+from fedcore.engine.state import ClientState, Memory, Outcome
 from fedcore.privacy.noise import Noise
 from fedcore.privacy.schedule import weight_of
-from fedcore.training import tally
+from fedcore.training import own_loop, tally
+from fedcore.training.devices import moved, placed
 from fedcore.training.dpsgd import PrivateGradients, clipped_sum, per_example_gradients
 from fedcore.training.examples import Split
 from fedcore.training.isolation import Isolation
 from fedcore.training.loop import PlainGradients, descend
 from fedcore.training.probe import check_app
+
+_REASONS: dict[type, Reason] = {NotFinite: "not_finite", own_loop.TooFewRows: "no_rows"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Worker:
     plan: Plan
     name: str
     data: Split
+    min_rows: int = 0
+    """For an app that keeps its data to itself, whose rows are known only once it has trained."""
 
     def perform(self, work: Work, entropy: Entropy, complain: Callable[[Exception], None]) -> Outcome:
         """A failure becomes a code in the outcome. Its text may quote the data, so it goes only to `complain`."""
@@ -50,14 +60,25 @@ class Worker:
         except FedcoreError as error:
             complain(error)
             if not whole_client:
-                return Outcome(failure="not_finite" if isinstance(error, NotFinite) else "error", count=count)
+                return Outcome(failure=_REASONS.get(type(error), "error"), count=count)
             # A failure is a fact about the client's data, so it must look like having none.
             outcome = self._nothing(work)
         return replace(outcome, count=count, noise_key=entropy(32) if plan.noise == "distributed" else b"")
 
+    def personal_model(self, model: Tensors, state: ClientState) -> nn.Module:
+        """The run's final model as this client uses it. It is `plan.model`, so the next task overwrites it."""
+        work = Work("evaluation", self.plan.job.rounds, model, {}, state.next_memory or state.memory, None)
+        self._load(work)
+        with torch.random.fork_rng(devices=[]), blame(self.plan.job.app, "load"):
+            self._fine_tune(work)
+        return self.plan.model.eval()
+
+    def _load(self, work: Work) -> None:
+        self.plan.weights.load(work.model | (work.memory.buffers if work.memory else self.plan.first_local))
+
     def _compute(self, work: Work, noise: Noise, count: float | None, complain: Callable[[Exception], None]) -> Outcome:
         plan, privacy = self.plan, self.plan.job.privacy
-        plan.weights.load(work.model | (work.memory.buffers if work.memory else plan.first_local))
+        self._load(work)
         isolation = Isolation(plan.job.app, plan.model)
         with torch.random.fork_rng(devices=[]), blame(plan.job.app, "load"):
             if privacy and privacy.unit == "record":
@@ -84,7 +105,7 @@ class Worker:
 
     def _sum_gradients(self, isolation: Isolation) -> Outcome:
         job, model, rows = self.plan.job, self.plan.model.train(), self.data.train
-        with per_example_gradients(job.app, model):
+        with placed(model), per_example_gradients(job.app, model):
             sums = clipped_sum(job, model, self.plan.weights.trainable, rows, torch.arange(rows.unit_count), isolation)
         return Outcome({delta_slot(name): total for name, total in sums.items()})
 
@@ -95,40 +116,97 @@ class Worker:
         return Outcome(clip_update(trained.values, clip), memory=trained.memory)
 
     def _train(self, work: Work, noise: Noise, count: float | None, isolation: Isolation) -> Outcome:
-        plan, job, params = self.plan, self.plan.job, self.plan.weights.trainable
-        plan.model.train()
-        gradients: PlainGradients | PrivateGradients
-        if plan.budget and count is not None:
-            weight = weight_of(count, plan.budget)
-            gradients = PrivateGradients(
-                job, plan.budget, plan.model, params, self.data.train, weight, noise, isolation
-            )
+        plan, job = self.plan, self.plan.job
+        start = plan.updates.params(work.model)
+        memory = work.memory or Memory(hooks.first_memory(job.strategy, start), {})
+        local = local_for(job, work.round, start, work.shared, memory.strategy)
+        if overrides(job.app, "fit"):
+            result = self._fit(self._turn(work))
+            if plan.updates.keeps_memory and not result.steps:
+                raise PluginError(job.app, "fit", "gave no `steps`, which the strategy needs. Add them to its Result.")
         else:
-            weight = float(len(self.data.train))
-            gradients = PlainGradients(job, plan.model, params, self.data.train)
+            result = self._descend(local, noise, count, isolation)
 
-        start = widen({name: work.model[name] for name in params})
-        memory = work.memory.strategy if work.memory else hooks.first_memory(job.strategy, start)
-        local = Local(start=start, shared=work.shared, memory=memory, lr=job.train.lr, steps=gradients.steps)
-        # Closed at once: a kept error would otherwise keep Opacus's hooks on the model for the next task.
-        with closing(iter(gradients)) as each:
-            descend(job, params, each, local)
+        weights, loss = plan.weights, None if result.loss is None else float(result.loss)
+        values, next_memory = plan.updates.report(
+            Trained(weights, work.model, replace(local, steps=result.steps or 0), loss)
+        )
+        if not plan.keeps_memory:
+            return Outcome(values, float(result.rows))
+        app_memory = memory.app if result.memory is None else moved(result.memory, "cpu")
+        kept = Memory(
+            {group: snapshot(part) for group, part in next_memory.items()},
+            snapshot(weights.local | {name: weights.shared[name] for name in plan.personal}),
+            {group: snapshot(part) for group, part in app_memory.items()},
+        )
+        return Outcome(values, float(result.rows), kept)
 
+    def _descend(self, local: Local, noise: Noise, count: float | None, isolation: Isolation) -> Result:
+        plan, job, rows = self.plan, self.plan.job, self.data.train
+        gradients: PlainGradients | PrivateGradients
+        with placed(plan.model.train()) as device:
+            params = plan.weights.trainable
+            if plan.budget and count is not None:
+                weight = weight_of(count, plan.budget)
+                gradients = PrivateGradients(job, plan.budget, plan.model, params, rows, weight, noise, isolation)
+            else:
+                weight, gradients = len(rows), PlainGradients(job, plan.model, params, rows)
+            start, shared, memory = moved((local.start, local.shared, local.memory), device)
+            there = replace(local, start=start, shared=shared, memory=memory, steps=gradients.steps)
+            # Closed at once: a kept error would otherwise keep Opacus's hooks on the model for the next task.
+            with closing(iter(gradients)) as each:
+                descend(job, params, each, there)
         loss = gradients.mean_loss if isinstance(gradients, PlainGradients) else None
-        values, memory = plan.updates.report(Trained(plan.weights, work.model, local, loss))
-        kept = Memory({group: snapshot(part) for group, part in memory.items()}, snapshot(plan.weights.local))
-        return Outcome(values, weight, kept if plan.keeps_memory else None)
+        return Result(rows=int(weight), loss=loss, steps=gradients.steps)
+
+    def _turn(self, work: Work) -> Turn:
+        return own_loop.turn(self.plan.job, self.name, work.round, work.memory.app if work.memory else {})
+
+    def _fit(self, turn: Turn) -> Result:
+        result = own_loop.call(self.plan.job, "fit", self.plan.model.train(), self.data.train, turn)
+        own_loop.require_rows(result, self.min_rows if self.data.train.opaque else 0)
+        return result
+
+    def _fine_tune(self, work: Work) -> None:
+        """Plain steps at `train.lr`, which no strategy corrects. They are thrown away before the next round."""
+        job, model = self.plan.job, self.plan.model
+        if not (job.personal and job.personal.fine_tune and len(self.data.train)):
+            return
+        torch.default_generator.manual_seed(derive_seed(job.seed, "fine-tuning", self.name))
+        if overrides(job.app, "fit"):
+            self._fit(replace(self._turn(work), lr=job.train.lr, epochs=job.personal.fine_tune, steps=None))
+            return
+        with placed(model.train()):
+            params = self.plan.weights.trainable
+            gradients = PlainGradients(job, model, params, self.data.train, job.personal.fine_tune)
+            descend(job, params, gradients, Local(start={}, shared={}, memory={}, lr=job.train.lr, steps=0))
 
     def _survey(self, work: Work, noise: Noise, count: float | None, isolation: Isolation) -> Outcome:
-        app, survey = self.plan.job.app, self.plan.surveys[work.task]
-        hook, forward = HOOKS[work.task], self.plan.model.eval() if work.task == "evaluation" else nn.Identity()
-        examples, count = (self.data.train, count) if work.task == "statistics" else (self.data.test, None)
-        if privacy := self.plan.job.privacy:
-            sums = tally.bounded(app, hook, survey, examples, forward, isolation)
-            if privacy.unit == "client":
-                # The client is one unit, so it adds the mean of its rows.
-                sums = {name: total / max(examples.unit_count, 1) for name, total in sums.items()}
-            return Outcome(tally.with_local_noise(survey, sums, noise, count) if privacy.noise == "local" else sums)
-        values = tally.exact(app, hook, survey, examples, forward)
-        require_finite(values)
-        return Outcome(values)
+        survey, privacy, sums = self.plan.surveys[work.task], self.plan.job.privacy, {}
+        for prefix, specs in (by_model(survey.sums) or {"": {}}).items():
+            if prefix == PERSONAL:
+                self._fine_tune(work)
+            part = self._sum_over_examples(work, Survey(specs), isolation)
+            sums |= {name if name == ROWS else prefix + name: total for name, total in part.items()}
+        if privacy is None:
+            require_finite(sums)
+        elif privacy.noise == "local":
+            sums = tally.with_local_noise(survey, sums, noise, count if work.task == "statistics" else None)
+        return Outcome(sums)
+
+    def _sum_over_examples(self, work: Work, survey: Survey, isolation: Isolation) -> Tensors:
+        job, model = self.plan.job, self.plan.model.eval()
+        examples = self.data.train if work.task == "statistics" else self.data.test
+        if examples.opaque:
+            return own_loop.sums(job, survey, own_loop.call(job, "evaluate", model, examples, self._turn(work)))
+        with placed(model) as device:
+
+            def forward(inputs: torch.Tensor) -> torch.Tensor:
+                return moved(model(inputs.to(device)), "cpu") if work.task == "evaluation" else inputs
+
+            if job.privacy is None:
+                return tally.exact(job.app, HOOKS[work.task], survey, examples, forward)
+            sums = tally.bounded(job.app, HOOKS[work.task], survey, examples, forward, isolation)
+        # With the unit "client" the client is one unit, so it adds the mean of its rows.
+        units = max(examples.unit_count, 1) if job.privacy.unit == "client" else 1
+        return {name: total / units for name, total in sums.items()}

@@ -41,7 +41,7 @@ class Named(Strategy):
 
 
 class Unfinished(ClientApp):
-    def model(self): ...
+    def loss(self, outputs, targets): ...
 """
 
 
@@ -77,7 +77,7 @@ def test_an_edited_plugin_file_is_read_again(load, tmp_path):
         ("strategy", "mine.py:Note", "is not a subclass of fedcore.Strategy"),
         ("strategy", "mine.py:Misspelt", 'defines "updates" but no hook, so it is FedAvg. Did you mean "update"?'),
         ("strategy", "mine.py:Named", 'has an option "name"'),
-        ("app", "mine.py:Unfinished", "must define load, loss"),
+        ("app", "mine.py:Unfinished", "must define model"),
     ],
 )
 def test_a_plugin_that_cannot_serve_is_refused_with_the_reason(load, key, name, message):

@@ -114,7 +114,7 @@ def _load(home: ClientHome, policy: Policy, plan: Plan) -> Worker:
     job, name = plan.job, home.settings.name
     try:
         rows, notes = examples.load(job.app, policy.data.path)
-        if len(rows) < policy.jobs.min_rows:
+        if len(rows) < policy.jobs.min_rows and not rows.opaque:
             raise InputError(
                 f"{policy.data.path} has {len(rows)} usable rows; jobs.min_rows is {policy.jobs.min_rows}."
             )
@@ -128,4 +128,4 @@ def _load(home: ClientHome, policy: Policy, plan: Plan) -> Worker:
         # A note may quote a cell, and a log travels further than the data should.
         home.write(_NOTES, "".join(f"{note}\n" for note in notes).encode(errors="backslashreplace"))
         log.warning("Reading the data left notes, on cells missing or changed: see %s", home.path / _NOTES)
-    return Worker(plan, name, data)
+    return Worker(plan, name, data, policy.jobs.min_rows)

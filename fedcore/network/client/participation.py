@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fedcore.api.errors import InputError
 from fedcore.engine import messages as m
@@ -64,7 +65,8 @@ class Participation:
         policy, data = require_willing(self._home, self.proposal), self._worker.data
         if policy.data != self._data:
             raise Refusal("withdrawn", "The policy's [data] has changed since the client joined the run.")
-        if len(data.train) + len(data.test) < policy.jobs.min_rows:
+        self._worker = replace(self._worker, min_rows=policy.jobs.min_rows)
+        if len(data.train) + len(data.test) < policy.jobs.min_rows and not data.train.opaque:
             raise Refusal("withdrawn", "The data has fewer usable rows than jobs.min_rows now asks for.")
         self._ledger = self._home.ledger(policy)
 

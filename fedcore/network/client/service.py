@@ -1,6 +1,5 @@
 """`fedcore client run`: stays connected, weighs each job on offer, and keeps the models that come of them."""
 
-import json
 import logging
 import shlex
 import time
@@ -12,15 +11,14 @@ from fedcore.engine import messages as m
 from fedcore.engine.codec import Malformed
 from fedcore.network import certificates, channels, frames
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client import link
+from fedcore.network.client import link, results
 from fedcore.network.client.admission import admit
 from fedcore.network.client.consent import Proposal
 from fedcore.network.client.home import CERTIFICATE, ClientHome, OwnersAnswer, Pending
 from fedcore.network.client.participation import Participation
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Refusal
-from fedcore.storage.homes import Home
-from fedcore.storage.runs import EXHIBITS, JOB, MODEL, SUMMARY
+from fedcore.storage.runs import JOB
 
 log = logging.getLogger("fedcore")
 
@@ -177,7 +175,7 @@ class Service:
             if self._home.has_completed(ending.run):
                 model.discard()  # The receipt was lost. A model that the owner may have checked is never replaced.
             else:
-                _keep_result(folder, ending.summary, model.take().tensors)
+                results.keep(self._home, folder, ending.summary, model.take().tensors)
             log.info("The run is complete. Its results are in %s", folder.path)
         else:
             model.discard()
@@ -221,16 +219,3 @@ def _log_terms(home: ClientHome) -> None:
         )
     if not policy.data.path.exists():
         log.warning("%r does not exist, so every job will be refused. Correct data.path.", str(policy.data.path))
-
-
-def _keep_result(folder: Home, text: str, model: bytes) -> None:
-    """Whatever the server sent, the files are JSON. The summary goes last, as it marks the run complete."""
-    try:
-        summary = dict(json.loads(text))
-    except (ValueError, TypeError, RecursionError):
-        summary = {"format": 1, "status": "completed"}
-    if model:
-        folder.write(MODEL, model)
-    if exhibits := summary.pop("exhibits", None):
-        folder.write(EXHIBITS, json.dumps(exhibits).encode() + b"\n")
-    folder.write(SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")

@@ -15,6 +15,7 @@ from torch import nn
 from fedcore.api import jobfile, plugins
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job, fitted_to, loose_delta
+from fedcore.engine import stopping
 from fedcore.engine.effects import RoundEnded, RunEnded
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server, first_state
@@ -27,6 +28,7 @@ from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.lobby import Lobby
 from fedcore.report import reporting
+from fedcore.storage import start
 from fedcore.storage.journal import Journal, Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
 
@@ -77,7 +79,7 @@ def host(
     folder = RunFolder(out)
     folder.check_free(resume)
     plan = Plan(job)
-    first = first_state(plan, trained, copy=False)
+    first = first_state(plan, start.read(job) if trained is None else trained, copy=False)
     with _serving(home, metrics, job) as lobby, folder.claim(resume):
         saved = folder.read_checkpoint(Checkpoint)
         roster = saved.terms.roster if saved else _draw_up(lobby, plan)
@@ -87,7 +89,7 @@ def host(
             plan = Plan(job)
         if saved is None:
             nonce = os.urandom(16)
-            terms = Terms(plan.run_id(nonce), nonce, jobfile.dumps(job), roster)
+            terms = Terms(plan.run_id(nonce), nonce, jobfile.dumps(job.model_copy(update={"start": None})), roster)
             saved = Checkpoint(job_options(job), terms, [], first, Traffic())
         else:
             if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
@@ -100,7 +102,7 @@ def host(
             lobby.update(round=max(saved.server.record.round - 1, 0))
             log.info("Resuming after round %d of %d.", lobby.status.round, job.rounds)
         lobby.gateway.limit(limits_for(plan, len(saved.terms.roster)))
-        if saved.server.record.round <= job.rounds:
+        if not stopping.is_over(job, saved.server):
             accepted = _gather(lobby, plan, saved)
             if not saved.clients:
                 saved = replace(saved, clients=accepted, refused=dict(lobby.refused))

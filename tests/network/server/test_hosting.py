@@ -11,6 +11,7 @@ from fedcore.network import wire_pb2 as wire
 from fedcore.network.server import driver, hosting
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.lobby import Lobby
+from fedcore.privacy.policy import REFUSALS
 from tests.support.commands import fedcore
 from tests.support.deployment import APP, PATIENCE, Pause, free_port, until
 from tests.support.mock_client import MockClient
@@ -188,7 +189,7 @@ def test_a_resumed_run_remembers_who_refused_and_must_be_the_same_job(federation
         with pytest.raises(InputError, match=words):
             federation.serve(federation.job(**options), resume=resume).result()
     summary = federation.serve(job, resume=True).result()
-    assert (summary["rounds"], summary["refused"]) == (2, {"strict": "its policy requires differential privacy"})
+    assert (summary["rounds"], summary["refused"]) == (2, {"strict": REFUSALS["needs_dp"]})
 
 
 def test_status_shows_each_answer_while_the_server_waits(federation):

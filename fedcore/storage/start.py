@@ -1,0 +1,70 @@
+"""The earlier model that a job's `start` names."""
+
+import logging
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from fedcore.aggregation.weights import Weights, build_model
+from fedcore.api import jobfile
+from fedcore.api.errors import InputError
+from fedcore.api.job import Job
+from fedcore.api.tensors import Tensors
+from fedcore.storage.runs import JOB, MODEL
+
+log = logging.getLogger("fedcore")
+
+
+def read(job: Job) -> nn.Module | None:
+    if job.start is None or job.task != "train":
+        return None
+    path = job.start / MODEL if job.start.is_dir() else job.start
+    given, model = _tensors(path), build_model(job.app, job.seed)
+    weights, state = Weights.of(model), model.state_dict(keep_vars=True)
+    cure = "Give the job the [app] table that this model was trained with."
+    if strangers := given.keys() - state.keys():
+        raise InputError(f'start: {path} has a tensor "{min(strangers)}", and the job\'s model has none.\n{cure}')
+    # A file may hold a tied tensor under any one of its names.
+    found = {id(state[name]): tensor for name, tensor in given.items()}
+    for name, tensor in weights.shared.items():
+        if (theirs := found.get(id(tensor))) is None or theirs.shape != tensor.shape:
+            raise InputError(f'start: {path} has no tensor "{name}" of the shape {tuple(tensor.shape)}.\n{cure}')
+        if name in weights.trainable and not theirs.isfinite().all():
+            raise InputError(f'start: "{name}" in {path} holds NaN or infinity.\nStart from another model.')
+    for name, tensor in weights.frozen.items():
+        if id(tensor) in found and not torch.equal(found[id(tensor)].to(tensor.dtype), tensor):
+            raise InputError(
+                f'start: "{name}" is frozen, and {path} holds other values for it. Frozen tensors are never sent.\n'
+                "Load them in the client app's `model`, or use the seed that the earlier run had."
+            )
+    weights.load({name: found[id(tensor)] for name, tensor in weights.shared.items()})
+    _warn(job, job.start)
+    return model
+
+
+def _tensors(path: Path) -> Tensors:
+    if not path.is_file():
+        raise InputError(f"start: there is no model at {path}.\nGive a finished run's folder, or a safetensors file.")
+    try:
+        return safetensors.torch.load_file(path)
+    except (SafetensorError, OSError):
+        cure = "Save the model's state_dict with safetensors; a .pt file is a pickle, which fedcore never opens."
+        raise InputError(f"start: {path} is not a whole safetensors file.\n{cure}") from None
+
+
+def _warn(job: Job, start: Path) -> None:
+    if job.privacy:
+        log.warning("ε covers this run alone. What %s has learnt from the same data comes on top of it.", start)
+    if not (start / JOB).is_file():
+        return
+    then = jobfile.parse(jobfile.read_text(start / JOB), str(start / JOB))
+    if isinstance(before := then.get("app"), dict):
+        now = jobfile.parse(jobfile.dumps(job), "The job")["app"]
+        # As text, since the order of a table's keys can decide which weight is which column's.
+        if changed := [f"app.{key}" for key in before | now if repr(before.get(key)) != repr(now.get(key))]:
+            log.warning("start: %s had another %s. Check that its weights mean the same.", start, ", ".join(changed))
+    if then.get("seed", 0) != job.seed and job.app.test_fraction:
+        log.warning("start: %s had another seed, so it may have trained on this run's test rows.", start)

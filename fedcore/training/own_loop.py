@@ -1,0 +1,72 @@
+"""Calls the hooks of a client app that owns its loop, and checks what they return."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import Subset
+
+from fedcore.aggregation import hooks
+from fedcore.aggregation.optimizers import rate_in
+from fedcore.aggregation.survey import ROWS, Survey, sensitivity
+from fedcore.aggregation.weights import snapshot
+from fedcore.api.errors import FedcoreError, PluginError, blame
+from fedcore.api.job import Job
+from fedcore.api.tensors import Bundle, Tensors
+from fedcore.api.turns import Result, Turn
+from fedcore.training.examples import Examples
+
+
+class TooFewRows(FedcoreError):
+    """The app used no rows, or fewer than the client's policy allows."""
+
+
+def turn(job: Job, client: str, round: int, memory: Bundle) -> Turn:
+    return Turn(
+        client=client,
+        round=round,
+        lr=rate_in(job, round),
+        batch_size=job.train.batch_size,
+        epochs=job.train.epochs,
+        steps=job.train.steps,
+        memory={group: snapshot(part) for group, part in memory.items()},
+    )
+
+
+def call(job: Job, hook: str, model: nn.Module, examples: Examples, turn: Turn) -> Result:
+    data: Any = examples.source if examples.opaque else Subset(examples.source, examples.rows.tolist())
+    trainable = [(param, param.requires_grad) for param in model.parameters()]
+    try:
+        with blame(job.app, hook):
+            result: object = getattr(job.app, hook)(model, data, turn)
+    finally:
+        model.cpu().zero_grad()
+        for param, was in trainable:
+            param.requires_grad_(was)
+    if not (isinstance(result, Result) and isinstance(result.rows, Integral) and 0 <= result.rows < 2**53):
+        raise PluginError(job.app, hook, "must return Result(rows=...), with the number of examples that it used.")
+    if result.memory is not None:
+        hooks.bundle(job.app, hook, result.memory)
+    return result
+
+
+def require_rows(result: Result, fewest: int) -> None:
+    if result.rows < max(fewest, 1):
+        raise TooFewRows(f"The client app used {result.rows} rows, and at least {max(fewest, 1)} are needed.")
+
+
+def sums(job: Job, survey: Survey, result: Result) -> Tensors:
+    """The client's part in the metrics. Under DP it is one unit, and adds its clipped means."""
+    given = ({} if result.loss is None else {"loss": result.loss}) | dict(result.metrics)
+    weight, totals = 1.0 if job.privacy else float(result.rows), {}
+    for name, spec in survey.sums.items():
+        if name not in given:
+            raise PluginError(job.app, "evaluate", f'gave no "{name}". Return it, or leave it out of `metrics`.')
+        with blame(job.app, "evaluate"):
+            mean = float(given[name])
+        if job.privacy:
+            mean = 0.0 if math.isnan(mean) else min(max(mean, -sensitivity(spec)), sensitivity(spec))
+        totals[name] = weight * mean
+    return {name: torch.tensor([total], dtype=torch.float64) for name, total in (totals | {ROWS: weight}).items()}

@@ -1,0 +1,44 @@
+"""Options that change what a deployed client or server does, against their simulation."""
+
+import pytest
+
+from fedcore import simulate
+from fedcore.api import Job
+from tests.support.deployment import APP
+
+NAMES = ("a", "b", "c")
+
+
+def both_ways(federation, **options):
+    federation.enrol(*NAMES)
+    job = federation.job(**options)
+    simulation = {"files": {name: federation.table(name) for name in NAMES}}
+    simulated = simulate(Job(**dict(job) | {"simulation": simulation}), out=federation.folder / "simulated")
+    if job.aggregation.method != "secure":
+        for name in NAMES:
+            federation.edit(
+                name, "policy.toml", "require_secure_aggregation = true", "require_secure_aggregation = false"
+            )
+    server, clients = federation.serve(job), federation.attend(*NAMES)
+    summary = server.result()
+    for client in clients:
+        client.result()
+    assert summary["metrics"] == pytest.approx(simulated.metrics)
+    return summary
+
+
+def test_each_client_ends_with_the_personal_model_of_the_simulation(federation):
+    both_ways(federation, app=APP | {"hidden": [4]}, personal={"layers": ["output"], "fine_tune": 1})
+    for name in NAMES:
+        [own] = federation.client(name).path.glob("runs/*/personal.safetensors")
+        assert own.read_bytes() == (federation.folder / "simulated/personal" / name / own.name).read_bytes()
+
+
+def test_a_median_from_an_earlier_model_stops_early_and_no_client_learns_the_servers_path(federation):
+    first = {"simulation": {"data": federation.table("earlier"), "clients": 3}}
+    simulate(Job(**dict(federation.job()) | first), out=federation.folder / "earlier-run")
+    options = {"start": "earlier-run", "aggregation": {"method": "median"}}
+    summary = both_ways(federation, rounds=9, evaluation={"patience": 1, "keep": "best", "maximize": "loss"}, **options)
+    assert summary["stopped_early"]
+    assert federation.models("a") == [(federation.folder / "simulated/model.safetensors").read_bytes()]
+    assert "earlier-run" not in next(federation.client("a").path.glob("runs/*/job.toml")).read_text()
