@@ -4,10 +4,10 @@ import importlib
 import json
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -23,6 +23,7 @@ MANIFEST = "pyproject.toml"
 
 _owners: dict[str, Path] = {}
 """The project from which each top-level package was imported."""
+_importing = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -72,16 +73,19 @@ class Project:
         if not (isinstance(reference, str) and re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", reference)):
             raise InputError(f'{place}: this must name a {kind.__name__}.\nWrite {component} = "MODULE:NAME".')
         module, attribute = reference.split(":")
-        self._put_first(module.split(".")[0])
         try:
-            imported = importlib.import_module(module)
+            with _importing:
+                self._put_first(module.split(".")[0])
+                imported = importlib.import_module(module)
         except (Exception, SystemExit) as error:
             cure = "Correct the project."
             if isinstance(error, ModuleNotFoundError):
                 is_own = f"{module}.".startswith(f"{error.name}.")
                 cure = "Correct the name." if is_own else "Install the project's dependencies; fedcore installs none."
             raise InputError(f"{place}: {module} fails to load: {self.describe(error)}.\n{cure}") from error
-        app = reduce(lambda holder, name: getattr(holder, name, None), attribute.split("."), imported)
+        app: object = imported
+        for name in attribute.split("."):
+            app = getattr(app, name, None)
         if not isinstance(app, kind):
             raise InputError(f'{place}: {module} has no {kind.__name__} called "{attribute}".\nCorrect the name.')
         return app
