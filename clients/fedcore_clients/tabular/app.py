@@ -118,9 +118,9 @@ class Tabular(ClientApp):
     def intervals(self, totals: Totals) -> dict[str, tuple[float, float]]:
         return self._objective().intervals(totals)
 
-    def exhibits(self, model: nn.Module, totals: Totals | None) -> Sequence[Curve | Table]:
+    def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
         objective, state = self._objective(), model.state_dict()
-        exhibits = objective.exhibits(state, totals)
+        exhibits = objective.exhibits(state, totals, min_cell)
         if self.hidden:
             return exhibits
         weights = torch.cat([state["output.weight"], state["output.bias"][:, None]], 1).double()

@@ -88,7 +88,7 @@ class Binary(Classifier):
             found["auprc"] = ranking.average_precision_interval(scores["auprc"], counts)
         return found
 
-    def exhibits(self, state: Tensors, totals: Totals | None) -> list[Curve | Table]:
+    def exhibits(self, state: Tensors, totals: Totals | None, min_cell: int) -> list[Curve | Table]:
         if totals is None:
             return []
         counts, noise = totals.sums["scores"], totals.noise["scores"]
@@ -97,9 +97,9 @@ class Binary(Classifier):
         rule = f'"{self._names()[1]}" is predicted where its probability is over 0.5. {self.caveat()}'.strip()
         cells, cell_noise = counts.reshape(2, 2, -1).sum(2), noise * math.sqrt(len(counts) / 4)
         return [
-            *diagnostics.curves(counts, _edges(noise > 0), noise, self.caveat()),
-            diagnostics.measures(counts, noise, (brier, interval)),
-            diagnostics.confusion(cells, self._names(), cell_noise, rule),
+            *diagnostics.curves(counts, _edges(noise > 0), noise, self.caveat(), min_cell),
+            diagnostics.measures(counts, noise, (brier, interval), min_cell),
+            diagnostics.confusion(cells, self.label, self._names(), cell_noise, rule, min_cell),
         ]
 
     def effects(self, weights: Tensor, state: Tensors) -> Effects:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedcore_clients.tables import Column, spell
+from fedcore_clients.tabular.suppression import is_small
 
 MOST = 10
 _MOST_PRIVATE = 6
@@ -43,20 +44,22 @@ class Bins:
         )
         return torch.where(cells.isnan(), self.size - 1, found).long().clamp(0, self.size - 1)
 
-    def names(self) -> list[str]:
+    def names(self, whole: bool = False) -> list[str]:
+        """`whole` says that the column holds whole numbers only."""
         if self.column.values is not None:
             return [spell(value) for value in self.column.values]
-        return [_span(low, high, high == self.edges[-1]) for low, high in pairwise(self.edges)]
+        return [_span(low, high, high == self.edges[-1], whole) for low, high in pairwise(self.edges)]
 
     def merged(self, counts: Tensor, least: int) -> tuple["Bins", Tensor]:
-        """For a number with no range: a few bins of similar counts, whose open ends hide the extreme values.
+        """Joins a number's small bins to their neighbours, since a starred bin would show where an outlier lies.
 
-        `counts` has a row for each group.
+        With no range, a few bins of similar counts are left. `counts` has a row for each group.
         """
-        if not self.edges or self.column.range:
-            return self, counts
         rows = counts[:, :-1].sum(0).tolist()
-        wanted, left, size, cuts = max(sum(rows) / MOST, least, 1), sum(rows), 0, [0]
+        if not self.edges or (self.column.range and not any(is_small(count, least) for count in rows)):
+            return self, counts
+        wanted = least if self.column.range else max(sum(rows) / MOST, least, 1)
+        left, size, cuts = sum(rows), 0, [0]
         for place, count in enumerate(rows):
             if count and size >= wanted and left >= max(least, 1):
                 cuts, size = [*cuts, place], 0
@@ -81,9 +84,11 @@ def _round_edges(low: float, high: float, most: int) -> tuple[float, ...]:
     return low, *(float(f"{multiple * digit}e{power}") for multiple in range(first + 1, last)), high
 
 
-def _span(low: float, high: float, closed: bool) -> str:
+def _span(low: float, high: float, closed: bool, whole: bool) -> str:
     if math.isinf(low):
         return "any" if math.isinf(high) else f"under {high:.10g}"
     if math.isinf(high):
         return f"{low:.10g} and over"
+    if whole and math.ceil(low) == (math.floor(high) if closed else math.ceil(high) - 1):
+        return str(math.ceil(low))
     return f"{low:.10g} to {'' if closed else '<'}{high:.10g}"

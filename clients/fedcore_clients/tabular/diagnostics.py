@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedcore.api import Curve, Table
 from fedcore_clients.tabular.ranking import average_precision, average_precision_interval, plausible, smaller_class
+from fedcore_clients.tabular.suppression import HIDDEN, hidden_in_confusion, is_small, legend
 from fedcore_clients.tabular.uncertainty import Interval, Statistic, blur, widened, wilson
 
 _POINTS = 100
@@ -26,9 +27,12 @@ _RATES = {
 }
 
 
-def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str) -> list[Curve]:
-    """None if a class is absent, or lost in the noise. `caveat` concerns calibration."""
-    if smaller_class(counts) < max(0.5, _class_noise(counts, noise)):
+def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: int) -> list[Curve]:
+    """None if a class is absent, lost in the noise, or so small that the steps would count it.
+
+    `caveat` concerns calibration.
+    """
+    if smaller_class(counts) < max(0.5, min_cell - 0.5, _class_noise(counts, noise)):
         return []
     negatives, positives = plausible(counts).chunk(2)
     wrong, right = (torch.cat([each.new_zeros(1), each.flip(0).cumsum(0)]) for each in (negatives, positives))
@@ -77,7 +81,7 @@ def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str) -> list[Cur
     return [curve for curve in drawn if curve.x]
 
 
-def measures(counts: Tensor, noise: float, brier: tuple[float, Interval]) -> Table:
+def measures(counts: Tensor, noise: float, brier: tuple[float, Interval], min_cell: int) -> Table:
     rows: list[Sequence[str | float | None]] = []
 
     def add(name: str, statistic: Statistic, interval: Interval) -> None:
@@ -88,8 +92,12 @@ def measures(counts: Tensor, noise: float, brier: tuple[float, Interval]) -> Tab
     cells = clean.reshape(4, -1).sum(1)
     for name, (right, wrong) in _RATES.items():
         among = float(cells[right + wrong].sum())
+        # With the prevalence and the accuracy, any one of the other rates gives all four cells.
+        told = cells.reshape(2, 2).sum(1) if name == "Prevalence" else cells
         if among < max(0.5, _class_noise(counts, noise)):
             rows.append([name, None, None, None])
+        elif not noise and any(is_small(count, min_cell) for count in told.round().tolist()):
+            rows.append([name, HIDDEN, HIDDEN, HIDDEN])
         else:
             add(name, partial(_rate, right, wrong), wilson(float(_rate(right, wrong, counts)), among))
     if smaller_class(counts) >= max(0.5, _class_noise(counts, noise)):
@@ -100,17 +108,26 @@ def measures(counts: Tensor, noise: float, brier: tuple[float, Interval]) -> Tab
     if noise:
         note += " So is one whose rows are lost in the DP noise. The intervals include that noise."
         note += " Average precision comes from a few wide bins, and may be off by about 0.02 more."
+    if any(HIDDEN in row for row in rows):
+        note += f" {legend(min_cell)}"
     return Table(title="Performance", columns=["Measure", "Score", "95% from", "to"], rows=rows, note=note)
 
 
-def confusion(cells: Tensor, classes: Sequence[str], noise: float, rule: str) -> Table:
+def confusion(cells: Tensor, label: str, classes: Sequence[str], noise: float, rule: str, min_cell: int) -> Table:
     """`cells` has a row for each true class, and `noise` is that of one cell."""
     counts = cells.round().clamp(min=0).long().tolist()
+    # Noisy counts do not add up to a total, so a small one needs no others hidden with it.
+    covered = set() if noise else hidden_in_confusion(counts, min_cell)
+    shown = [
+        [HIDDEN if is_small(count, min_cell) or (row, column) in covered else count for column, count in enumerate(own)]
+        for row, own in enumerate(counts)
+    ]
+    note = rule + (f" Each count has DP noise of about ±{noise:.0f}." if noise else "")
     return Table(
         title="Confusion table",
-        columns=["Actual", *(f"Predicted {name}" for name in classes)],
-        rows=[[name, *row] for name, row in zip(classes, counts, strict=True)],
-        note=rule + (f" Each count has DP noise of about ±{noise:.0f}." if noise else ""),
+        columns=[f"Actual {label}", *(f"Predicted {name}" for name in classes)],
+        rows=[[name, *row] for name, row in zip(classes, shown, strict=True)],
+        note=f"{note} {legend(min_cell)}" if any(HIDDEN in row for row in shown) else note,
     )
 
 

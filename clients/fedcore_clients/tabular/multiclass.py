@@ -91,11 +91,12 @@ class Multiclass(Classifier):
             found["auroc"] = around_share(scores["auroc"], error, min(map(smaller_class, scored)))
         return found
 
-    def exhibits(self, state: Tensors, totals: Totals | None) -> list[Curve | Table]:
+    def exhibits(self, state: Tensors, totals: Totals | None, min_cell: int) -> list[Curve | Table]:
         if totals is None or "confusion" not in totals.sums:
             return []
         rule = f"The most probable class is predicted. {self.caveat()}".strip()
-        return [confusion(totals.sums["confusion"].reshape(self.width(), -1), self._names(), 0.0, rule)]
+        cells = totals.sums["confusion"].reshape(self.width(), -1)
+        return [confusion(cells, self.label, self._names(), 0.0, rule, min_cell)]
 
     def effects(self, weights: Tensor, state: Tensors) -> Effects:
         first, *others = self._names()

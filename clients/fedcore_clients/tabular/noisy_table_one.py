@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from fedcore.api import Table, Totals
 from fedcore_clients.tabular.description import Profile
-from fedcore_clients.tabular.suppression import is_small
-from fedcore_clients.tabular.table_one import ALL, COUNTED, HIDDEN, MISSING, Row, percent, withheld
+from fedcore_clients.tabular.suppression import HIDDEN, is_small
+from fedcore_clients.tabular.table_one import ALL, COUNTED, MISSING, Row, percent, withheld
 
 _CLEAR = 2.0
 """A mean is shown only if its rows are this many times their count's noise."""

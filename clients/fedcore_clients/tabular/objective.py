@@ -69,7 +69,7 @@ class Objective(ABC):
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.loss(outputs, targets)
 
-    def exhibits(self, state: Tensors, totals: Totals | None) -> list[Curve | Table]:
+    def exhibits(self, state: Tensors, totals: Totals | None, min_cell: int) -> list[Curve | Table]:
         return []
 
     def head(self) -> nn.Module:

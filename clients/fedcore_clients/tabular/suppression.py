@@ -1,6 +1,9 @@
 """Which of a table's counts to hide, so that neither they nor the totals show a small one."""
 
 from collections.abc import Sequence
+from itertools import product
+
+HIDDEN = "*"
 
 
 def is_small(count: float, min_cell: int) -> bool:
@@ -28,3 +31,25 @@ def hidden(counts: Sequence[Sequence[int]], min_cell: int, already: Sequence[int
         spare = [place for place in spare if place < len(totals) - 1] or spare
         chosen.add(min(spare, key=lambda place: min(abs(place - other) for other in chosen)))
     return chosen
+
+
+def hidden_in_confusion(counts: Sequence[Sequence[int]], min_cell: int) -> set[tuple[int, int]]:
+    """The cells to hide. Table 1 gives each row's total, and accuracy the diagonal's.
+
+    A class's mistakes cover for one another. If they are too few for that, the totals tie each row to all the others.
+    """
+    places = range(len(counts))
+    chosen = set()
+    for row, own in enumerate(counts):
+        if is_small(own[row], min_cell) or is_small(sum(own) - own[row], min_cell):
+            return set(product(places, places))
+        others = [column for column in places if column != row]
+        chosen |= {(row, others[place]) for place in hidden([[own[column] for column in others]], min_cell)}
+    return chosen
+
+
+def legend(min_cell: int) -> str:
+    return (
+        f"{HIDDEN} hides a count from 1 to {min_cell - 1}, or a figure that would give one away. "
+        "To show them, set stats.min_cell = 0."
+    )

@@ -20,6 +20,7 @@ from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.concordance import concordance, pairs
 from fedcore_clients.tabular.objective import Objective, Sums, entry
 from fedcore_clients.tabular.ranking import fine_edges
+from fedcore_clients.tabular.suppression import HIDDEN, is_small, legend
 from fedcore_clients.tabular.timeline import INTERVALS, Timeline, elapsed
 from fedcore_clients.tabular.uncertainty import (
     Interval,
@@ -145,7 +146,7 @@ class Survival(Objective):
             intervals["loss"] = (mean - Z * error, mean + Z * error)
         return intervals
 
-    def exhibits(self, state: Tensors, totals: Totals | None) -> list[Curve | Table]:
+    def exhibits(self, state: Tensors, totals: Totals | None, min_cell: int) -> list[Curve | Table]:
         ends, hazards = state["head.ends"].double(), state["head.baseline.weight"].double().exp()[:, 0]
         knots = torch.cat([ends.new_zeros(1), ends])
         times = torch.cat(
@@ -164,6 +165,8 @@ class Survival(Objective):
         censored, events = _cells(totals).sum((1, 2)).round().clamp(min=0).long().tolist()
         noise = totals.noise["order"] * math.sqrt(len(totals.sums["order"]) / 2)
         note = f"Each count has DP noise of about ±{noise:.0f}." if noise else ""
+        if is_small(events, min_cell) or is_small(censored, min_cell):
+            events, censored, note = HIDDEN, HIDDEN, legend(min_cell)
         rows: list[list[str | float]] = [["Event", events], ["Censored", censored]]
         return [curve, Table(title="Outcomes scored", columns=["Outcome", "Rows"], rows=rows, note=note)]
 

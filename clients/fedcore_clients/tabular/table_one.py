@@ -7,11 +7,11 @@ from torch import Tensor
 
 from fedcore.api import Table
 from fedcore_clients.tabular.description import Profile
-from fedcore_clients.tabular.suppression import hidden, is_small
+from fedcore_clients.tabular.suppression import HIDDEN, hidden, is_small
 
 Row = list[str | float | None]
 
-HIDDEN, MISSING, ALL = "*", "(missing)", "All"
+MISSING, ALL = "(missing)", "All"
 COUNTED = (
     "Rows with no outcome are left out, and the rest are all counted, test rows too. A number outside its declared "
     "range counts as the nearer end."
@@ -24,14 +24,14 @@ def exact_tables(profiles: Sequence[Profile], min_cell: int) -> list[Table]:
     if sum(sizes) < max(min_cell, 1):
         return [withheld(f"There are fewer than {max(min_cell, 1)} rows")]
     grouped = len(sizes) > 1 and not any(is_small(size, min_cell) for size in sizes)
-    groups = label.bins.names() if grouped else []
+    groups = [f"{label.name} = {name}" for name in label.bins.names()] if grouped else []
     numbers: list[Row] = []
     counts: dict[bool, list[Row]] = {False: [], True: []}
     for profile in profiles:
         view = _View(profile, grouped and profile is not label, min_cell)
         blank: Row = [None] * (2 * len(groups) * (profile is label))
         counts[profile.sums is not None] += [row + blank for row in view.count_rows()]
-        numbers += view.number_rows([f"{label.name} = {group}" for group in groups])
+        numbers += view.number_rows(groups)
 
     note = f"{COUNTED} Percentages are of all of a group's rows, those with a missing value included."
     if min_cell > 1:
@@ -51,7 +51,9 @@ def exact_tables(profiles: Sequence[Profile], min_cell: int) -> list[Table]:
             title=f"Histograms{by}",
             columns=["Column", "Range", *shares],
             rows=counts[True],
-            note="Ranges with no rows are left out.",
+            note="Ranges with no rows are left out"
+            + ", and those with few are joined to a neighbour" * (min_cell > 1)
+            + ".",
         ),
     ]
     return [table for table in tables if table.rows]
@@ -85,7 +87,8 @@ class _View:
         self._hidden = [overall, *[by_class] * (len(self._counts) - 1)]
 
     def count_rows(self) -> Iterator[Row]:
-        for place, name in enumerate([*self._bins.names(), MISSING]):
+        whole = self._sums is not None and not round(self._sums[0][2])
+        for place, name in enumerate([*self._bins.names(whole), MISSING]):
             if self._counts[0][place] or place < len(self._bins.column.values or ()):
                 cells = (self._count(group, place) for group in range(len(self._counts)))
                 yield [self._profile.name, name, *(cell for pair in cells for cell in pair)]

@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.optimize import linprog
 from sklearn import metrics
 
 from fedcore import Job, simulate
 from fedcore.api import Curve
 from fedcore.engine.findings import of_model
 from fedcore_clients.tabular import Tabular
+from fedcore_clients.tabular.suppression import hidden_in_confusion
 
 BINARY = Tabular(label="y", columns={"x": {}})
 COLUMNS = {"age": {}, "ward": {"values": ["unused", "a", "b"]}, "constant": {}}
@@ -22,7 +24,7 @@ def scored(rows):
 
 
 def curves(totals):
-    return {each.title: each for each in BINARY.exhibits(BINARY.model(), totals) if isinstance(each, Curve)}
+    return {each.title: each for each in BINARY.exhibits(BINARY.model(), totals, 0) if isinstance(each, Curve)}
 
 
 def test_curves_are_short_and_follow_scikit_learns(add_up):
@@ -52,6 +54,34 @@ def test_curves_stay_possible_under_noise_and_on_few_rows(add_up, rows, noise):
             assert list(curve.x) == sorted(curve.x)
             assert title != "ROC curve" or list(curve.y) == sorted(curve.y)
             assert ("noise" in curve.note) == (noise > 0)
+
+
+@pytest.mark.parametrize(
+    ("cells", "starred", "drawn"), [([30, 5, 6, 20], 0, 3), ([30, 5, 2, 20], 4, 3), ([30, 9, 1, 2], 5, 0)]
+)
+def test_a_small_cell_of_the_confusion_table_is_hidden_with_the_rates_that_give_it(add_up, cells, starred, drawn):
+    kinds = torch.arange(4).repeat_interleave(torch.tensor(cells))
+    totals = add_up(BINARY.metrics(False), (kinds % 2 - 0.5)[:, None], kinds // 2)
+    *lines, performance, confusion, _ = BINARY.exhibits(BINARY.model(), totals, 5)
+    assert [cell for row in confusion.rows for cell in row[1:]] == (["*"] * 4 if starred else cells)
+    assert sum(row[1] == "*" for row in performance.rows) == starred
+    assert ("min_cell" in confusion.note) == bool(starred)
+    assert len(lines) == drawn
+
+
+def test_no_cell_of_a_confusion_table_follows_from_the_rest_with_the_class_sizes_and_the_accuracy():
+    random, tried = np.random.default_rng(0), 0
+    for size in [3, 4, 5] * 10:
+        counts = random.choice([0, 1, 2, 4, 9, 40], (size, size)) + 20 * np.eye(size, dtype=int)
+        covered = hidden_in_confusion(counts.tolist(), 5)
+        rows, columns = np.indices(counts.shape).reshape(2, -1)
+        known = [rows == row for row in range(size)] + [rows == columns]
+        known += [np.arange(counts.size) == cell for cell in range(counts.size) if divmod(cell, size) not in covered]
+        known = np.array(known, float)
+        for cell in np.flatnonzero((counts > 0) & (counts < 5)):
+            assert -linprog(-np.eye(counts.size)[cell], A_eq=known, b_eq=known @ counts.ravel()).fun >= 5 - 1e-6
+            tried += len(covered) < counts.size
+    assert tried
 
 
 @pytest.mark.parametrize("objective", ["binary", "regression", "multiclass"])

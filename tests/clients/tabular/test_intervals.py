@@ -43,7 +43,7 @@ def test_shares_have_wilsons_intervals_and_scikit_learns_values(add_up):
     binary, (logits, targets) = app("binary"), binary_batch(400, 1)
     totals = add_up(binary.metrics(False), logits, targets)
     [[tn, fp], [fn, tp]] = metrics.confusion_matrix(targets, logits > 0).tolist()
-    tables = {exhibit.title: exhibit for exhibit in binary.exhibits(binary.model(), totals)}
+    tables = {exhibit.title: exhibit for exhibit in binary.exhibits(binary.model(), totals, 0)}
     shown = {name.split(" (")[0]: cells for name, *cells in tables["Performance"].rows}
 
     def wilson(right, wrong):

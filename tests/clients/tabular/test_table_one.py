@@ -45,10 +45,10 @@ def test_every_figure_equals_pandas(describe):
     shown = describe(table, 5)
     table = table.dropna(subset="y").assign(age=lambda table: table.age.clip(20, 90))
     assert shown["Rows"]["Rows"].tolist() == [len(table)]
-    groups = {"All": table, "0": table[table.y == 0], "1": table[table.y == 1]}
+    groups = {"All": table, "y = 0": table[table.y == 0], "y = 1": table[table.y == 1]}
     assert len(shown["Numbers"]) == 9
     for name, group, *figures in shown["Numbers"].to_numpy():
-        cells = groups[group.removeprefix("y = ")][name]
+        cells = groups[group][name]
         expected = [cells.mean(), cells.std(), cells.isna().sum(), round(100 * cells.isna().mean(), 1)]
         assert figures == pytest.approx(expected, rel=1e-6)
     for group, rows in groups.items():
@@ -93,6 +93,22 @@ def test_a_lone_small_count_takes_a_neighbour_with_it(describe):
     wards = describe(table, 5)["Categories"].query("Column == 'ward'").to_numpy()[:, 1:].tolist()
     assert wards == [["a", 40, 55.6, 20, 55.6, 20, 55.6], ["b", *"******"], ["c", *"******"]]
     assert describe(table, 0)["Categories"]["All"].tolist() == [36, 36, 40, 30, 2]
+
+
+def test_small_ranges_are_joined_so_that_no_outlier_can_be_placed(describe):
+    table = pd.DataFrame({"age": [25] + [35] * 19 + [45] * 20 + [55] * 9 + [88], "y": [0, 1] * 25})
+    assert describe(table, 5)["Histograms"][["Range", "All"]].to_numpy().tolist() == [
+        ["20 to <40", 20],
+        ["40 to <50", 20],
+        ["50 to 90", 10],
+    ]
+    assert describe(table, 0)["Histograms"]["All"].tolist() == [1, 19, 20, 9, 1]
+
+
+def test_a_range_that_holds_one_whole_number_is_named_by_it(describe):
+    table = pd.DataFrame({"ratio": [0] * 20 + [1] * 20, "y": [0, 1] * 20})
+    assert describe(table, 5)["Histograms"].Range.tolist() == ["0", "1"]
+    assert describe(table.replace({"ratio": {0: 0.05}}), 5)["Histograms"].Range.tolist() == ["0 to <0.1", "0.9 to 1"]
 
 
 def test_a_small_class_is_hidden_and_nothing_is_shown_by_class(describe):
