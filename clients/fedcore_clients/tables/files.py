@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -47,11 +47,13 @@ def read_table(
     if sidecar:
         own, words = list(sidecar.own_names(names).values()), [*words, *sidecar.codes()]
         reading = sidecar.settle(reading)
+    # A table that is read whole has no job yet, so there is nothing to map it to.
+    advise: Callable[[str], str] = partial(advice, path, sidecar) if sidecar or not everything else lambda _: ""
     try:
         table = _read(raw, Request(path, list(dict.fromkeys(own)), words, everything), reading)
     except InputError as error:
-        raise InputError(f"{error} {advice(path, sidecar, str(error))}".rstrip()) from None
-    table.findings.advice = partial(advice, path, sidecar)
+        raise InputError(f"{error} {advise(str(error))}".rstrip()) from None
+    table.findings.advice = advise
     return sidecar.translate(table, names, everything or not names, path_beside(path).name) if sidecar else table
 
 

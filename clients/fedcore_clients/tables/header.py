@@ -14,6 +14,7 @@ Row = tuple[int, list[str]]
 """The line on which a row begins, and its cells."""
 
 SEARCHED_ROWS = 200
+_NAMES_SHOWN = 200
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def find_header(sample: Sequence[Row], names: Sequence[str], line: int | None) -
     def matches(row: Row) -> int:
         return len(wanted.intersection(map(key, row[1]))) if wanted else 0
 
-    best = max(rows, key=matches)
+    best = next((row for row in rows if matches(row) == len(wanted)), None) or max(rows, key=matches)
     if not matches(best):
         usual = Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
         full = [row for row in rows if _filled(row[1]) > max(usual * 0.6, min(usual - 1, 1))]
@@ -81,7 +82,9 @@ def locate(cells: Sequence[str], request: Request, findings: Findings, line: int
             findings.problem(f"columns {places} are each named {quote(name)}.", "Rename all but one.", line)
         else:
             near = get_close_matches(key(name), spare, n=1)
-            hint = f"Is it {quote(spare[near[0]])}?" if near else f"The file has {listing(filter(None, found))}."
+            # Whoever drafts a job is looking for the label, which is often the last column.
+            held = listing(filter(None, found), _NAMES_SHOWN) if request.everything else listing(filter(None, found))
+            hint = f"Is it {quote(spare[near[0]])}?" if near else f"The file has {held}."
             findings.problem(f"there is no column {quote(name)}.", f"{hint} Correct the name.", line)
     if names and not request.everything:
         return located

@@ -202,3 +202,9 @@ def test_columns_are_found_with_no_job_to_name_them(tmp_path, form):
     (path := tmp_path / "ward").write_bytes(SAVED[form].encode() if isinstance(SAVED[form], str) else SAVED[form])
     table = read_table(path)
     assert (list(table.columns), len(table)) == (["age", "weight", "town"], 3)
+
+
+def test_with_no_job_an_absent_column_lists_all_the_others_and_proposes_no_sidecar(tmp_path):
+    (path := tmp_path / "wide.csv").write_text(",".join(f"lab {n}" for n in range(50)) + "\n" + "1," * 49 + "1\n")
+    with pytest.raises(InputError, match=r'"lab 49"\. Correct the name\.$'):
+        read_table(path, ["outcome"], everything=True).findings.raise_problems()
