@@ -1,6 +1,7 @@
 """`fedcore stats` and `fedcore evaluate`: jobs that train nothing, simulated or deployed, and scoring at home."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
+from fedcore.api.sections import Simulation
 from fedcore.cli import closing
 from fedcore.cli.console import log_with_times, out, plain, say
 from fedcore.cli.predict import read_trained
@@ -59,11 +61,11 @@ def evaluate(
     app = origin["app"] | {key: own[key] for key in _OF_THE_DATA if key in own}
     fixed = {"task": "evaluate", "app": app, "seed": origin.get("seed", 0), "strategy": {}}
     loaded = _load(job or trained / JOB, assignments, fixed)
-    if job is None and server is None and not any(key.startswith("simulation") for key in assignments or []):
-        say(
-            "Scoring every row of the run's own data, its training rows too. For other data, give a JOB or --data.",
-            "yellow",
-        )
+    if server is None:
+        options = loaded.simulation or Simulation()
+        _warn_if_trained_on(trained, filter(None, [options.data, *(options.files or {}).values()]))
+    else:
+        say("Each client scores all its rows. Any that helped to train the model will flatter it.", "yellow")
     summary, exhibits = _carry_out(loaded, model, server, folder, resume)
     closing.print_heading(summary)
     closing.print_scores(summary["metrics"], summary["intervals"], summary["test_rows"], bool(summary["privacy"]))
@@ -83,6 +85,8 @@ def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
             say("These are the rows that this client held out of training.")
         else:
             say("The job held no rows out, so the model has seen these and the scores flatter it.", "yellow")
+    else:
+        _warn_if_trained_on(trained, [data])
     if not len(rows):
         raise InputError(f"{data}: there are no rows to score.\nCheck that the rows have labels.")
     scores, totals = score(job.app, model, rows)
@@ -98,6 +102,21 @@ def _load(path: Path, assignments: list[str] | None, fixed: dict[str, Any]) -> J
     if job.task != fixed["task"]:
         raise InputError(f"--set task: `fedcore {fixed['task']}` sets the task itself.\nLeave it out.")
     return job
+
+
+def _warn_if_trained_on(trained: Path, files: Iterable[Path]) -> None:
+    origin = jobfile.parse(jobfile.read_text(trained / JOB), str(trained / JOB))
+    if origin.get("task", "train") != "train":
+        return
+    simulation = origin.get("simulation", {})
+    names = filter(None, [simulation.get("data"), *simulation.get("files", {}).values()])
+    used = {(trained / name).resolve() for name in names}
+    if seen := [path for path in files if path.resolve() in used]:
+        say(
+            f"The model was trained on {seen[0].name}. Every row is scored, its training rows too, so the scores "
+            "flatter it. To validate it, give a JOB or --data with other patients.",
+            "yellow",
+        )
 
 
 def _print_results(exhibits: list[dict[str, Any]], job: Job, model: nn.Module) -> None:

@@ -117,22 +117,33 @@ def test_evaluate_scores_one_table_at_home(trained):
 
 
 def test_evaluate_warns_when_it_scores_the_training_rows(trained):
-    assert "its training rows too" in fedcore("evaluate", "run").err
+    for rows in ([], ["job.toml"], ["--data", "patients.csv"]):
+        assert "trained on patients.csv" in fedcore("evaluate", "run", *rows).err
+    for rows in (["others.toml"], ["--data", "others.csv"]):
+        assert "flatter" not in fedcore("evaluate", "run", *rows).err
 
 
-def test_deployed_stats_and_evaluation_equal_simulated_ones(tmp_path):
+def test_deployed_stats_and_evaluation_equal_simulated_ones_though_a_client_has_its_own_names_and_codes(tmp_path):
     with Federation(tmp_path) as federation:
         federation.enrol("a", "b", "c")
         job = federation.job_file()
         simulate(Job.load(job), out=tmp_path / "run")
-        for name, command in {"stats": ["stats", job], "scores": ["evaluate", tmp_path / "run", job]}.items():
+        commands = {"stats": ["stats", job], "scores": ["evaluate", tmp_path / "run", job]}
+        for name, command in commands.items():
             assert fedcore(*command, "--out", tmp_path / f"{name}-here").status == 0
+        own = pd.read_csv(tmp_path / "b.csv").assign(sex=lambda table: table.sex.map({"M": 1, "F": 2}))
+        own.rename(columns={"sex": "Geschlecht"}).to_csv(tmp_path / "b.csv", index=False)
+        sidecar = 'format = 1\n[columns]\nsex = { name = "Geschlecht", codes = { 1 = "M", 2 = "F" } }\n'
+        (tmp_path / "b.csv.fedcore.toml").write_text(sidecar)
+        for name, command in commands.items():
             clients = federation.attend("a", "b", "c")
             result = fedcore(*command, "--server", tmp_path / "server", "--out", tmp_path / name)
             assert result.status == 0, result.err
             assert tables(tmp_path / name) == tables(tmp_path / f"{name}-here")
             for client in clients:
                 client.result()
+    for folder in ("server", *commands):
+        assert not any(b"Geschlecht" in (held or b"") for held in files_under(tmp_path / folder).values())
 
 
 def test_bad_input_is_refused_with_advice_and_changes_nothing(trained):
