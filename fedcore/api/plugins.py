@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import inspect
 import sys
+from difflib import get_close_matches
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -27,15 +28,12 @@ def find(base: type[Plugin], name: str, folder: Path | None) -> type[Plugin]:
         found = _class_in((folder / Path(path).expanduser()).resolve(), attribute, base)
     elif name.endswith(".py"):
         raise ValueError(f'"{name}" names no class. Write "{name}:ClassName".')
-    elif point := _installed(base).get(name):
-        try:
-            found = point.load()
-        except Exception as error:
-            raise ValueError(f'"{name}" is installed but fails to load ({type(error).__name__}: {error}).') from error
+    elif points := installed(base).get(name):
+        found = _load(name, points)
     elif path:
         raise ValueError(f'"{name}" is in no file. Put the class in one, and write "file.py:{attribute}".')
     else:
-        raise ValueError(f'"{name}" is not installed. {suggest(name, _installed(base))}')
+        raise ValueError(f'"{name}" is not installed. {suggest(name, installed(base))}')
     if not (inspect.isclass(found) and issubclass(found, base)):
         raise ValueError(f'"{name}" is not a subclass of fedcore.{base.__name__}. Check the name of the class.')
     if inspect.isabstract(found):
@@ -48,32 +46,75 @@ def check(kind: type[Options]) -> None:
     """Refuses a plugin that would run, but not as its author meant."""
     if "name" in kind.model_fields:
         raise ValueError(f'{kind.__name__} has an option "name", which is the key that names a plugin. Rename it.')
-    if not issubclass(kind, Strategy):
-        return
-    hooks = _methods(Strategy) - set(dir(Options))
-    strays = _methods(kind) - set(dir(Strategy)) - kind.__pydantic_decorators__.model_validators.keys()
-    if strays and all(getattr(kind, hook) is getattr(Strategy, hook) for hook in hooks):
+    base = Strategy if issubclass(kind, Strategy) else ClientApp
+    unwritten = {hook for hook in hooks(base) if getattr(kind, hook, None) is getattr(base, hook)}
+    strays = _methods(kind) - set(dir(base)) - kind.__pydantic_decorators__.model_validators.keys()
+    if strays and base is Strategy and unwritten == hooks(base):
         stray = min(strays)
-        raise ValueError(f'{kind.__name__} defines "{stray}" but no hook, so it is FedAvg. {suggest(stray, hooks)}')
+        raise ValueError(f'{kind.__name__} defines "{stray}" but no hook, so it is FedAvg. {suggest(stray, unwritten)}')
+    for stray in sorted(strays):
+        if (meant := get_close_matches(stray, unwritten, n=1, cutoff=0.88)) and stray not in _mentioned(kind):
+            cure = f'Did you mean "{meant[0]}"? If not, name it "_{stray}".'
+            raise ValueError(f'{kind.__name__} defines "{stray}", which is no hook, and never calls it. {cure}')
+
+
+def hooks(base: type) -> set[str]:
+    """The names of the hooks of `Strategy` or `ClientApp`."""
+    return _methods(base) - set(dir(Options))
 
 
 def name_of(plugin: ClientApp | Strategy) -> str:
     """The name under which `find` finds this plugin's class again, if it lives in a package or a file."""
     kind = type(plugin)
-    for name, point in _installed(ClientApp if isinstance(plugin, ClientApp) else Strategy).items():
-        if getattr(sys.modules.get(point.module), point.attr or "", None) is kind:
+    for name, points in installed(ClientApp if isinstance(plugin, ClientApp) else Strategy).items():
+        # Split here, because `EntryPoint.module` raises for a malformed value, and that may be another plugin's.
+        module, _, attribute = points[0].value.partition("[")[0].replace(" ", "").partition(":")
+        if getattr(sys.modules.get(module), attribute, None) is kind:
             return name
     return f"{getattr(sys.modules.get(kind.__module__), '__file__', None) or kind.__module__}:{kind.__name__}"
 
 
+def installed(base: type) -> dict[str, list[EntryPoint]]:
+    """The entry points under each name, in order of name. Nothing is imported."""
+    return dict(sorted(_installed(base).items()))
+
+
 @cache
-def _installed(base: type) -> dict[str, EntryPoint]:
-    group = "fedcore.apps" if base is ClientApp else "fedcore.strategies"
-    return {point.name: point for point in entry_points(group=group)}
+def _installed(base: type) -> dict[str, list[EntryPoint]]:
+    found: dict[str, list[EntryPoint]] = {}
+    for point in entry_points(group="fedcore.apps" if base is ClientApp else "fedcore.strategies"):
+        found.setdefault(point.name, []).append(point)
+    return found
+
+
+def package_of(point: EntryPoint) -> str:
+    return f"{point.dist.name} {point.dist.version}" if point.dist else point.value
+
+
+def _load(name: str, points: list[EntryPoint]) -> object:
+    packages = " and ".join(sorted(map(package_of, points)))
+    # Which of them came first would depend on the machine, and the server and its clients must run the same one.
+    if len({point.value for point in points}) > 1:
+        raise ValueError(f'"{name}" is installed more than once, by {packages}. Uninstall or rename all but one.')
+    try:
+        return points[0].load()
+    except (Exception, SystemExit) as error:
+        problem = f'"{name}" is installed but fails to load ({type(error).__name__}: {error}).'
+        raise ValueError(f"{problem} Repair or reinstall {packages}.") from error
 
 
 def _methods(kind: type) -> set[str]:
     return {name for name, _ in inspect.getmembers_static(kind, inspect.isfunction) if not name.startswith("_")}
+
+
+def _mentioned(kind: type) -> set[str]:
+    """The attributes that the class's own methods and properties use."""
+    members = [member for parent in kind.__mro__ if parent not in Options.__mro__ for member in vars(parent).values()]
+    wrapped = [getattr(member, inner, member) for member in members for inner in ("fget", "func", "__wrapped__")]
+    codes = [function.__code__ for function in wrapped if inspect.isfunction(function)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return {name for code in codes for name in code.co_names}
 
 
 def _class_in(path: Path, name: str, base: type) -> object:

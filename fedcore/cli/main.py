@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli import client, server
+from fedcore.cli import client, flower, server, sweep
 from fedcore.cli.arguments import (
     JobArgument,
     JsonOption,
@@ -23,6 +23,8 @@ from fedcore.cli.console import log_to_console, say
 app = command_group("Federated learning with secure aggregation and differential privacy.")
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
+app.add_typer(flower.app, name="flower")
+app.command()(sweep.sweep)
 
 
 @app.command()
@@ -35,9 +37,9 @@ def demo(out: OutOption = None) -> None:
 
 @app.command()
 def new(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder in which to write job.toml.")],
-    table: Annotated[Path, typer.Option("--from", metavar="TABLE", help="A sample of the data.")],
-    label: Annotated[str, typer.Option(metavar="COLUMN", help="The column to predict.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write in.")],
+    table: Annotated[Path | None, typer.Option("--from", metavar="TABLE", help="A sample of the data.")] = None,
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
     objective: Annotated[
         str | None, typer.Option(metavar="KIND", help="binary, multiclass, regression or survival; else it is guessed.")
     ] = None,
@@ -45,12 +47,23 @@ def new(
     patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="Says whose each row is.")] = None,
     split_by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Names each row's simulated client.")] = None,
     overrides: SetOption = None,
+    template: Annotated[
+        str | None, typer.Option(metavar="strategy|app", help="Start a plugin's package, in place of --from.")
+    ] = None,
 ) -> None:
-    """Draft a commented job from a sample table."""
-    from fedcore.cli.new import draft_from
+    """Draft a commented job from a sample table, or start a plugin."""
+    from fedcore.cli.new import start
 
     named = {"app.label": label, "app.objective": objective, "app.time": time, "app.patient": patient}
-    draft_from(folder, table, named | {"simulation.split_by": split_by}, overrides)
+    start(folder, template, table, named | {"simulation.split_by": split_by}, overrides)
+
+
+@app.command("list")
+def list_plugins() -> None:
+    """Show the installed strategies and client apps, with their options."""
+    from fedcore.cli.listing import print_plugins
+
+    print_plugins()
 
 
 @app.command()

@@ -16,6 +16,7 @@ from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job
 from fedcore.cli.check import examine
 from fedcore.cli.console import out, plain, say
+from fedcore.cli.package import write_package
 
 _DEFAULT_APP = "tabular"
 _EXAMPLES = {
@@ -26,6 +27,22 @@ _EXAMPLES = {
     "app.reading.encoding": "cp1251",
     "app.reading.separator": ";",
 }
+
+
+def start(
+    folder: Path, template: str | None, data: Path | None, named: Mapping[str, str | None], overrides: list[str] | None
+) -> None:
+    if template is not None:
+        if data or overrides or any(value is not None for value in named.values()):
+            raise InputError("--template starts a plugin, and takes no other option.\nLeave them, or --template, out.")
+        write_package(folder, template)
+    elif data is None:
+        cure = "Give --from TABLE --label COLUMN for a job, or --template strategy or --template app for a plugin."
+        raise InputError(f"fedcore new: there is nothing to start from.\n{cure}")
+    elif named["app.label"] is None:
+        raise InputError("--from needs --label.\nName the column to predict, as in --label outcome.")
+    else:
+        draft_from(folder, data, named, overrides)
 
 
 def draft_from(folder: Path, data: Path, named: Mapping[str, str | None], assignments: list[str] | None) -> None:

@@ -1,14 +1,14 @@
 import torch
 from pydantic import Field
 
-from fedcore.api import Aggregate, Bundle, Local, Strategy, Tensors
+from fedcore.api import Aggregate, Bundle, InputError, Local, Strategy, Tensors
 from fedcore_strategies.momentum import effective_steps
 
 
 class Scaffold(Strategy):
     """Cancels client drift with control variates (Karimireddy et al., 2020, option II). Clients must use SGD.
 
-    It doubles the traffic, and each client keeps a tensor as large as the model.
+    It doubles the traffic, and each client keeps a control variate as large as the model.
     """
 
     # c must stay the row-weighted mean of the cᵢ, but the server cannot know the rows of a client that it has never
@@ -28,6 +28,9 @@ class Scaffold(Strategy):
         return {name: grad + (c[name] - c_i[name]) for name, grad in grads.items()}
 
     def report(self, delta: Tensors, local: Local) -> tuple[Bundle, Bundle]:
+        if local.optimizer != "sgd":
+            problem = "SCAFFOLD reads a client's gradient off its change, which only SGD allows."
+            raise InputError(f'train.optimizer: {problem}\nSet it to "sgd", or use a strategy such as fedprox.')
         c, c_i = local.shared["c"], (local.memory or local.shared)["c"]
         delta_c = {name: -c[name] - delta[name] / (local.lr * effective_steps(local)) for name in delta}
         upload = {"delta": delta, "delta_c": delta_c, "client": {"is_new": torch.tensor(float(not local.memory))}}

@@ -1,5 +1,7 @@
 """The built-in strategies against their papers, in NumPy."""
 
+from importlib.metadata import distribution
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from fedcore.api import Aggregate
 from fedcore_strategies import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedProx, FedYogi
 from tests.support.toy import Toy, toy_job, toy_rows
 
+BUILT_IN = sorted(distribution("fedcore-fl").entry_points.select(group="fedcore.strategies").names)
 START = np.array([0.5, -1.0, 2.0, 0.0])
 # Large steps and then small ones, so that Yogi's sign goes both ways.
 DELTAS = np.random.default_rng(0).normal(size=(6, 4)) * np.array([1, 1, 1e-3, 1e-3, 0, 1])[:, None]
@@ -87,7 +90,7 @@ def test_fedprox_pulls_under_dp_too(tmp_path):
     assert distance(10.0) < 0.1 < distance(0.0) / 3
 
 
-@pytest.mark.parametrize("name", ["fedavg", "fedavgm", "fedprox", "fedadam", "fedyogi", "fedadagrad"])
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_every_strategy_is_found_by_name_and_learns_at_its_defaults(tmp_path, name):
     run = simulate(toy_job(tmp_path, rounds=25, strategy={"name": name}, aggregation={"method": "mean"}))
     assert run.metrics["loss"] < run.history[0]["metrics"]["loss"] / 2

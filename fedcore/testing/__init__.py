@@ -1,0 +1,6 @@
+"""Checks for a plugin's own tests. Each raises `InputError`, naming the plugin and what is wrong with it."""
+
+from fedcore.testing.apps import check_app
+from fedcore.testing.strategies import check_strategy
+
+__all__ = ["check_app", "check_strategy"]

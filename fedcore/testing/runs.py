@@ -1,0 +1,90 @@
+"""The checks that take a whole run: a job must give the same bits with plain sums, and across restarts."""
+
+import logging
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from fedcore.aggregation.updates import NotFinite
+from fedcore.aggregation.weights import Weights
+from fedcore.api.errors import FedcoreError, InputError, RunError
+from fedcore.api.job import Job
+from fedcore.api.sections import Aggregation
+from fedcore.engine import codec
+from fedcore.engine.plan import Plan
+from fedcore.engine.server import first_state
+from fedcore.engine.state import ClientState, ServerState
+from fedcore.simulation import population
+from fedcore.simulation.federation import Federation
+from fedcore.simulation.run import simulate
+from fedcore.storage.runs import Traffic
+from fedcore.testing.values import difference
+
+log = logging.getLogger("fedcore")
+
+Results = dict[str, object]
+
+
+@dataclass(frozen=True)
+class _Saved:
+    server: ServerState
+    clients: dict[str, ClientState]
+
+
+def completed(job: Job, data: Any) -> Job:
+    """A copy, as `simulate` would run it."""
+    return population.complete(deepcopy(job)) if data is None else deepcopy(job)
+
+
+def results_of(job: Job, data: Any = None) -> Results:
+    """The final model and each round's scores, from a run in which no client may fail."""
+    errors: list[FedcoreError] = []
+
+    def overhear(record: logging.LogRecord) -> bool:
+        # A run goes on without a client that fails, and only logs why.
+        errors.extend(each for each in record.args or () if isinstance(each, InputError | NotFinite))
+        return True
+
+    level = log.level
+    log.setLevel(min(log.getEffectiveLevel(), logging.WARNING))
+    log.addFilter(overhear)
+    try:
+        run = simulate(deepcopy(job), data=data)
+    except RunError as error:
+        raise InputError(str(errors[0] if errors else error)) from error
+    finally:
+        log.removeFilter(overhear)
+        log.setLevel(level)
+    if errors:
+        raise InputError(str(errors[0])) from errors[0]
+    return {"model": Weights.of(run.model).shared, "metrics": [line["metrics"] for line in run.history]}
+
+
+def require_repeatable(plugin: object, job: Job, secure: Results, data: Any = None) -> None:
+    """`secure` holds the results of `job` as it stands."""
+    name, plain = type(plugin).__name__, job.model_copy(update={"aggregation": Aggregation(method="mean")})
+    if place := difference(secure, results_of(plain, data)):
+        raise InputError(
+            f"{name}: {place} differs between a run with secure sums and one with plain sums.\n"
+            "The sums are equal, so look for a global, a clock, or randomness that is not torch's."
+        )
+    cure = "Only a state, a memory, parameters and persistent buffers outlast one, and only as plain dicts of tensors."
+    try:
+        resumed = _restarting(plain, data)
+    except FedcoreError as error:
+        raise InputError(f"{name}: fails only after a resume. {error}\n{cure}") from error
+    if place := difference(secure, resumed):
+        raise InputError(f"{name}: {place} differs after a resume.\n{cure}")
+
+
+def _restarting(job: Job, data: Any) -> Results:
+    """Builds everything anew after each round, from the bytes that a checkpoint would hold."""
+    job = completed(job, data)
+    clients, metrics = population.load(job, data), []
+    saved = _Saved(first_state(Plan(deepcopy(job))), {})
+    while saved.server.record.round <= job.rounds:
+        ended, states = next(Federation(Plan(deepcopy(job)), clients, saved.server, saved.clients, Traffic()).rounds())
+        saved = codec.decode(codec.encode(_Saved(ended.state, states)), _Saved)
+        if ended.record.round:
+            metrics.append(ended.record.metrics)
+    return {"model": saved.server.model, "metrics": metrics}
