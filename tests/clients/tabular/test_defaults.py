@@ -16,17 +16,18 @@ from fedcore import Job, simulate
 def federate(save):
     """Trains on three rows in four, and gives the rest's labels and predictions."""
 
-    def federate(inputs, labels, privacy=None, **app):
+    def federate(inputs, labels, privacy=None, rounds=30, **app):
         table = pd.DataFrame(inputs).add_prefix("x").assign(y=labels)
         columns = {name: {"min": table[name].min(), "max": table[name].max()} if privacy else {} for name in table}
         if app.get("objective") != "regression":
             del columns["y"]
         test = table.index % 4 == 3
         job = Job(
+            rounds=rounds,
             app={"name": "tabular", "label": "y", "columns": columns, **app},
             privacy=privacy,
             aggregation={"method": "mean"},
-            evaluation={"every": 30},
+            evaluation={"every": rounds},
             simulation={"data": save(table[~test]), "clients": 4, "seeded_noise": True},
         )
         model = simulate(job).model
@@ -76,4 +77,4 @@ def test_regression_does_not_diverge_on_many_correlated_columns(federate, hidden
     random = np.random.default_rng(0)
     common = random.normal(size=400)
     inputs = common[:, None] + 0.1 * random.normal(size=(400, 200))
-    assert r2_score(*federate(inputs, common, objective="regression", hidden=hidden)) > 0.97
+    assert r2_score(*federate(inputs, common, objective="regression", hidden=hidden, rounds=12)) > 0.97

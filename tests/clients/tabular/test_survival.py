@@ -106,6 +106,13 @@ def test_data_with_no_order_trains_and_has_no_c_index(save, change):
     assert list(run.metrics) == ["loss"]
 
 
+def test_a_few_events_are_not_counted_in_the_results(totals_of):
+    app, table = survival(), patients(60).assign(died=[1] * 3 + [0] * 57)
+    for min_cell, counts in ((5, ["*", "*"]), (3, [3, 57])):
+        _, outcomes, _ = app.exhibits(app.model(), totals_of(app, table), min_cell)
+        assert [count for _, count in outcomes.rows] == counts
+
+
 def test_an_event_after_the_longest_time_is_censored_there_and_a_row_with_no_time_is_left_out(save):
     data = survival(max=100).load(save("age,arm,died,days\n50,drug,yes,100\n50,drug,yes,101\n50,drug,no,\n"))
     assert data.examples.tensors[1].tolist() == [[1, 100], [0, 100]]
