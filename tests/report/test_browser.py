@@ -3,9 +3,13 @@ import os
 
 import pytest
 
-from fedcore.report import write_comparison
+from fedcore.report import write_comparison, write_report
+from fedcore.report.records import read_run
+from fedcore.sweep.grid import Setting
+from fedcore.sweep.page import sweep_page
+from fedcore.sweep.results import Results, Row
 from tests.report.browser import CHROMIUM, browser
-from tests.report.study import MATHS, SCRIPT
+from tests.report.study import LONG, MATHS, SCRIPT, copy
 
 pytestmark = pytest.mark.skipif(not CHROMIUM or os.name != "posix", reason="needs Chromium on PATH, on a POSIX system")
 
@@ -27,8 +31,14 @@ def tab(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reports(plain, private, stats, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dealt")
+    picture = {"labels": [LONG, SCRIPT], "counts": [[9, 1]] * 100, "rows": [12] * 100, "more_labels": 3}
+    picture |= {"fewest_rows": 12, "most_rows": 12, "commonest_share": 0.75, "commonest_share_pooled": 0.75}
+    dealt = write_report(copy(private, folder / "run", partition=picture))
+    rows = [Row(Setting({}, {"app.label": text}), [read_run(plain), read_run(private)], 0, 2) for text in (LONG, "b")]
+    (sweep := folder / "sweep.html").write_text(sweep_page(Results(LONG, rows, [0, 1], [LONG])), encoding="utf-8")
     comparison = write_comparison([plain, private, stats], tmp_path_factory.mktemp("reports") / "comparison.html")
-    return [*(run / "report.html" for run in (plain, private, stats)), comparison]
+    return [*(run / "report.html" for run in (plain, private, stats)), comparison, dealt, sweep]
 
 
 @pytest.mark.parametrize(("width", "media"), [(1280, "screen"), (320, "screen"), (A4_TEXT_WIDTH, "print")])

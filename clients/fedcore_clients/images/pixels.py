@@ -52,8 +52,8 @@ def shape_of(path: Path) -> Shape:
     """From the file's header."""
     with _opened(path) as image:
         width, height = image.size
-        # Asking a PNG for its EXIF would decode it, and Pillow has already turned a TIFF's size.
-        if image.format in ("JPEG", "MPO") and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+        # Asking a PNG that shows no EXIF would decode it. A TIFF shows none, and its size is turned already.
+        if "exif" in image.info and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
             width, height = height, width
         return Shape(1 if Image.getmodebase(image.mode) == "L" else 3, height, width)
 
@@ -94,7 +94,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     if not path.is_file():
         raise Unreadable("is a broken link, or not an ordinary file.")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that was stored sideways.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as file,
+            Image.open(file, "r", _FORMATS) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise Unreadable(_TOO_LARGE)
             yield image
