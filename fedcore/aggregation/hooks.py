@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedcore.api.errors import PluginError, blame
@@ -15,17 +16,17 @@ from fedcore.api.tensors import Bundle, Tensors
 
 def init(strategy: Strategy, params: Tensors) -> Bundle:
     with blame(strategy, "init"):
-        return bundle(strategy, "init", strategy.init(params))
+        return _state(strategy, "init", strategy.init(params))
 
 
 def share(strategy: Strategy, state: Bundle) -> Bundle:
     with blame(strategy, "share"):
-        return bundle(strategy, "share", strategy.share(state))
+        return _state(strategy, "share", strategy.share(state))
 
 
 def first_memory(strategy: Strategy, params: Tensors) -> Bundle:
     with blame(strategy, "first_memory"):
-        return bundle(strategy, "first_memory", strategy.first_memory(params))
+        return _state(strategy, "first_memory", strategy.first_memory(params))
 
 
 def correct(strategy: Strategy, grads: Tensors, params: Tensors, local: Local) -> Tensors:
@@ -44,11 +45,11 @@ def report(strategy: Strategy, delta: Tensors, local: Local) -> tuple[Bundle, Bu
 def update(strategy: Strategy, params: Tensors, state: Bundle, aggregate: Aggregate) -> tuple[Tensors, Bundle]:
     with blame(strategy, "update"):
         moved, state = _pair(strategy, "update", strategy.update(params, state, aggregate), "(params, state)")
-    return like(strategy, "update", moved, params), bundle(strategy, "update", state)
+    return like(strategy, "update", moved, params), _state(strategy, "update", state)
 
 
 def select(strategy: Strategy, pool: Pool, state: Bundle, fewest: int) -> list[str]:
-    with blame(strategy, "select"):
+    with unchanged(strategy, "select", state), blame(strategy, "select"):
         chosen = set(strategy.select(pool, state))
     if strangers := chosen - set(pool.clients):
         raise PluginError(strategy, "select", f"chose {strangers.pop()!r}. Return names from pool.clients.")
@@ -96,7 +97,19 @@ def bundle(plugin: object, hook: str, given: Any) -> Bundle:
     if not (isinstance(given, dict) and all(isinstance(k, str) and _is_tensors(v) for k, v in given.items())):
         cure = 'Use a dict of dicts of tensors, such as {"count": {"steps": torch.tensor(0)}}.'
         raise PluginError(plugin, hook, f"returned something that cannot be saved or sent. {cure}")
+    for name, tensor in (item for part in given.values() for item in part.items()):
+        if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_complex() or tensor.is_quantized:
+            raise PluginError(plugin, hook, f'"{name}" cannot be saved or sent. Use dense tensors of real numbers.')
     return given
+
+
+def _state(strategy: Strategy, hook: str, given: Any) -> Bundle:
+    """Infinity is allowed, as the first value of a running minimum."""
+    state = bundle(strategy, hook, given)
+    for name, tensor in (item for part in state.values() for item in part.items()):
+        if tensor.isnan().any():
+            raise PluginError(strategy, hook, f'"{name}" holds NaN. Look for a division by zero.')
+    return state
 
 
 def _is_tensors(given: Any) -> bool:

@@ -64,6 +64,10 @@ class Updates:
             hooks.correct(job.strategy, zeros, params, local)
         with hooks.unchanged(job.strategy, "report", model, shared, memory):
             upload, kept = hooks.report(job.strategy, zeros, local)
+        if not overrides(job.strategy, "update"):
+            if "delta" not in upload:
+                raise PluginError(job.strategy, "report", 'uploads no "delta". Add it, or define `update`.')
+            hooks.like(job.strategy, "report", upload["delta"], params)
         self.keeps_memory = overrides(job.strategy, "report")
         _require_sound(job, reports=self.keeps_memory, remembers=bool(memory or kept))
         self._template = {group: widen({n: t.to("meta") for n, t in part.items()}) for group, part in upload.items()}
@@ -96,6 +100,8 @@ class Updates:
         require_finite(delta)
         upload, memory = hooks.report(self._strategy, delta, trained.local)
         values = widen(hooks.like(self._strategy, "report", _flatten(upload), _flatten(self._template)))
+        if self.keeps_memory:
+            require_finite(values | _flatten(memory), f"{type(self._strategy).__name__}.report: ")
         for name, now in widen({name: trained.weights.buffers[name] for name in self._buffers}).items():
             # An attention mask holds −∞, and −∞ − −∞ is NaN.
             values[_buffer(name)] = torch.where(now == trained.start[name], 0.0, now - trained.start[name])
@@ -153,10 +159,10 @@ def _require_sound(job: Job, reports: bool, remembers: bool) -> None:
         raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
 
 
-def require_finite(tensors: Tensors) -> None:
+def require_finite(tensors: Tensors, source: str = "") -> None:
     for name, tensor in tensors.items():
-        if not math.isfinite(magnitude(tensor)):
-            raise NotFinite(f'"{name}" holds NaN or infinity')
+        if tensor.is_floating_point() and not math.isfinite(magnitude(tensor)):
+            raise NotFinite(f'{source}"{name}" holds NaN or infinity')
 
 
 def _flatten(upload: Bundle) -> Tensors:

@@ -33,12 +33,15 @@ def blame(plugin: object, hook: str) -> Iterator[None]:
         yield
     except FedcoreError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if "type=frozen_instance" in str(error):
+            cure = "A plugin is frozen: keep what changes in the state or the memory."
+            raise PluginError(plugin, hook, f"sets an attribute. {cure}") from error
         file = getattr(sys.modules.get(type(plugin).__module__), "__file__", None)
         raise PluginError(plugin, hook, f"raised {describe(error, file)}") from error
 
 
-def describe(error: Exception, file: str | None) -> str:
+def describe(error: BaseException, file: str | None) -> str:
     """The exception, with the last line of a plugin's file that it passed through."""
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
     place = f" ({Path(file).name}, line {lines[-1]})" if file and lines else ""

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from fedcore.api.job import Job, held_out, loose_delta, too_few
 from fedcore.api.options import overrides
 from fedcore.api.randomness import expand
 from fedcore.api.sections import Simulation
+from fedcore.engine import cohorts
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
-from fedcore.engine.state import ServerState
+from fedcore.engine.state import Record, ServerState
 from fedcore.simulation.partition import CLIENTS, deal
 from fedcore.training import examples
 from fedcore.training.examples import Examples, Split
@@ -84,7 +86,10 @@ def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
     used = {name: data.train if plan.trains else data.test for name, data in population.items()}
     name, rows = max(used.items(), key=lambda item: len(item[1]))
     few = rows.select(torch.arange(min(len(rows), _REHEARSAL_ROWS)))
-    shared = hooks.share(plan.job.strategy, hooks.init(plan.job.strategy, plan.updates.params(state.model)))
+    strategy = hooks.init(plan.job.strategy, plan.updates.params(state.model))
+    shared = hooks.share(plan.job.strategy, strategy)
+    if plan.trains:
+        cohorts.select(plan.job, list(population), replace(state, strategy=strategy, record=Record(1)))
 
     def complain(error: Exception) -> None:
         if not isinstance(error, NotFinite | TooFewRows):

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.aggregation import hooks, optimizers
+from fedcore.aggregation.updates import require_finite
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.job import Job
+from fedcore.api.options import overrides
 from fedcore.api.strategy import Local
 from fedcore.api.tensors import Tensors
 from fedcore.privacy.schedule import count_steps
@@ -26,9 +28,15 @@ def descend(job: Job, params: Tensors, gradients: Iterable[Tensors], local: Loca
     """
     optimizer = optimizers.build(job.train, list(params.values()), local.lr)
     current = {name: params[name].detach() for name in local.start}
-    for grads in gradients:
-        if current:
-            grads = grads | hooks.correct(job.strategy, {name: grads[name] for name in current}, current, local)
+    corrects = bool(current) and overrides(job.strategy, "correct")
+    for step, grads in enumerate(gradients):
+        if corrects:
+            given = {name: grads[name] for name in current}
+            was_finite = step == 0 and all(grad.isfinite().all() for grad in given.values())
+            grads = grads | hooks.correct(job.strategy, given, current, local)
+            # Later on, the cause is more likely to be divergence than the hook.
+            if was_finite:
+                require_finite(grads, f"{type(job.strategy).__name__}.correct: ")
         for name, grad in grads.items():
             params[name].grad = grad.to(params[name].dtype)
         optimizer.step()

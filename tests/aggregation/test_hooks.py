@@ -1,5 +1,7 @@
 """A plugin's mistake is reported against its hook, before the run folder is made."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -31,6 +33,14 @@ def zeros(params):
         ("correct", lambda self, grads, params, local: None, "returned NoneType"),
         ("correct", lambda self, grads, params, local: {n: params[n].sub_(1) for n in grads}, "in place"),
         ("report", lambda self, delta, local: (delta, {}), "cannot be saved or sent"),
+        ("report", lambda self, delta, local: ({"change": delta}, {}), 'uploads no "delta"'),
+        ("report", lambda self, delta, local: ({"delta": {n: d.sum() for n, d in delta.items()}}, {}), "the shape"),
+        ("init", lambda self, params: {"m": {"x": torch.eye(2).to_sparse()}}, "Use dense tensors"),
+        ("init", lambda self, params: {"m": {"x": torch.zeros(1) / 0}}, "holds NaN"),
+        ("init", lambda self, params: setattr(self, "count", 0), "keep what changes in the state"),
+        ("share", lambda self, state: sys.exit(0), "raised SystemExit"),
+        ("select", lambda self, pool, state: None, "TypeError"),
+        ("measure", lambda self, params, state, aggregate: {"x": "text"}, "ValueError"),
     ],
 )
 def test_a_strategys_mistake_names_its_hook(tmp_path, hook, function, problem):
@@ -63,6 +73,19 @@ def test_a_strategy_that_makes_nan_fails_the_run_and_saves_no_model(tmp_path):
     with pytest.raises(RunError, match=r"Mine\.update: .* NaN or infinity"):
         simulate(toy_job(tmp_path, strategy=broken), out=tmp_path / "run")
     assert not (tmp_path / "run/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("hook", "function"),
+    [
+        ("correct", lambda self, grads, params, local: {name: grad / 0 for name, grad in grads.items()}),
+        ("report", lambda self, delta, local: ({"delta": delta}, {"m": {"x": delta["bias"] / 0}})),
+    ],
+)
+def test_nan_from_a_clients_hook_is_named_on_that_client(tmp_path, caplog, hook, function):
+    with pytest.raises(RunError):
+        simulate(toy_job(tmp_path, strategy=with_hook(Strategy, hook, function)))
+    assert f"c0: Mine.{hook}: " in caplog.text
 
 
 def test_report_cannot_replace_the_memory_that_an_uncounted_client_falls_back_on():

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch.optim import lr_scheduler
 
 from fedcore import Strategy, simulate
-from fedcore.api import InputError, RunError, Total
+from fedcore.api import InputError, Total
 from fedcore.simulation.run import run
 from fedcore.storage.journal import Progress
 from tests.support.toy import Toy, toy_job
@@ -178,9 +178,9 @@ def test_a_strategy_chooses_the_clients(tmp_path, privacy):
             return sorted(pool.clients, key=pool.last_counted.get)[: pool.size]
 
     simulate(toy_job(tmp_path, [30] * 6, rounds=4, strategy=LongestIdle(), cohort={"size": 3}, privacy=privacy))
-    assert list(seen[2].values()) == [1, 1, 1, 2, 2, 2]
+    assert list(seen[-2].values()) == [1, 1, 1, 2, 2, 2]
     # Under DP each client has two turns.
-    assert list(seen[3].values()) == ([2, 2, 2] if privacy else [3, 3, 3, 2, 2, 2])
+    assert list(seen[-1].values()) == ([2, 2, 2] if privacy else [3, 3, 3, 2, 2, 2])
 
 
 @pytest.mark.parametrize(("chosen", "words"), [(["c0", "c1", "c9"], "chose 'c9'"), (["c0"] * 3, "chose 1 clients")])
@@ -189,5 +189,5 @@ def test_a_bad_choice_is_reported_against_the_hook(tmp_path, chosen, words):
         def select(self, pool, state):
             return chosen
 
-    with pytest.raises(RunError, match=f"Picky.select: {words}"):
+    with pytest.raises(InputError, match=f"Picky.select: {words}"):
         simulate(toy_job(tmp_path, strategy=Picky()))
