@@ -208,6 +208,17 @@ class Simulation(Options):
         "flip", description="What they send: their update with its sign flipped, or random numbers of its size."
     )
     fault_scale: float = Field(10.0, ge=0, le=1e12, description="How many times larger they make it.")
+    masks: bool = Field(
+        True,
+        description="With false, secure sums are added without their masks, which would cancel. It is much faster.",
+    )
+    batching: bool = Field(True, description="Where there are no masks, trains many clients in one step if it can.")
+    workers: int | None = Field(
+        None, ge=1, le=1024, description="Spreads the clients over this many local processes. Masks are skipped."
+    )
+    scheduler: str | None = Field(
+        None, description='In place of `workers`: the address of a Dask cluster, as in `"tcp://HOST:8786"`.'
+    )
     seeded_noise: bool = Field(
         False, description="Draws DP noise from the seed, so that a run repeats. Such a run is marked as not private."
     )
@@ -217,6 +228,7 @@ class Simulation(Options):
         for source, rivals in (
             ("files", ("data", "split_by", "partition", "clients")),
             ("split_by", ("partition", "clients")),
+            ("workers", ("scheduler",)),
         ):
             for rival in rivals:
                 if getattr(self, source) is not None and getattr(self, rival) is not None:

@@ -86,11 +86,14 @@ class Plan:
         """Whether the server takes the uploads one by one, as floats, in place of their sum."""
         return name == "update" and self.job.aggregation.is_robust
 
+    def needed(self, members: int) -> int:
+        """The fewest of a sealed cohort over whom a sum may open."""
+        return threshold(members, self.job.cohort.colluders, self.smallest) if self.secure else self.smallest
+
     def manifest(self, seal: Seal, sent: bytes) -> Manifest:
         tag, count = seal.tag, len(seal.members)
-        needed = threshold(count, self.job.cohort.colluders, self.smallest) if self.secure else self.smallest
         grid = self.layout(tag.sum).grid(count, seal.exponents)
-        return Manifest(tag.run, tag.round, tag.attempt, tag.sum, seal.members, needed, grid, sent)
+        return Manifest(tag.run, tag.round, tag.attempt, tag.sum, seal.members, self.needed(count), grid, sent)
 
     def epsilon(self, round: int) -> float | None:
         """The most that any client can have spent by the end of a round."""
@@ -108,7 +111,7 @@ class Plan:
 
     def sharers(self, members: int) -> int:
         """The fewest honest clients in any sum that opens, among whom distributed noise is therefore divided."""
-        return threshold(members, self.job.cohort.colluders, self.smallest) - self.job.cohort.colluders
+        return self.needed(members) - self.job.cohort.colluders
 
     def noises(self, members: int, survivors: int) -> float:
         """How many whole noises a sum holds."""

@@ -1,6 +1,6 @@
 """The server: rounds, retries and the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -22,6 +22,9 @@ from fedcore.secagg.grid import Sum
 from fedcore.secagg.keys import Roster
 from fedcore.secagg.unmask import UnmaskingFailed
 
+Shortcut = Callable[[m.Invite, Sequence[str], dict[str, str]], tuple[Sum, tuple[str, ...], int]]
+"""Does a whole attempt at once, as `Server._attempt` would, and notes in the dict why any client fell out."""
+
 
 def first_state(plan: Plan, trained: nn.Module | None = None, *, copy: bool = True) -> ServerState:
     """Call it before `plan.model` is used. `trained` is the model that a job is to evaluate, or to start from.
@@ -39,14 +42,20 @@ class Server(Exchange):
     """Carries on from any state that it has asked to have saved."""
 
     def __init__(
-        self, plan: Plan, run: bytes, roster: Roster, state: ServerState, entropy: Entropy | None = None
+        self,
+        plan: Plan,
+        run: bytes,
+        roster: Roster,
+        state: ServerState,
+        entropy: Entropy | None = None,
+        shortcut: Shortcut | None = None,
     ) -> None:
-        """`entropy` is for central noise."""
+        """`entropy` is for central noise. A simulation's `shortcut` takes the place of every message."""
         super().__init__(self._run(), plan.job.cohort.timeout)
         self.state = state
         self._plan, self._job, self._id = plan, plan.job, run
         self._clients = sorted(roster)
-        self._sums, self._entropy = Sums(roster), entropy
+        self._sums, self._entropy, self._shortcut = Sums(roster), entropy, shortcut
         self._missed: set[str] = set()
 
     @property
@@ -150,6 +159,8 @@ class Server(Exchange):
         invited = group or self._call(task)
         yield SaveServer(self.state)
         invite = self._invite(task, invited)
+        if self._shortcut:
+            return self._shortcut(invite, invited, self._sums.missing)
         sent = m.hash_sent(invite, m.hash_inputs(invite)) if self._plan.secure else b""
         ready = yield from self._sums.ask(dict.fromkeys(invited, invite), m.Ready, self._plan.smallest, lambda *_: True)
         members, exponents = tuple(ready), tuple[int, ...]()
