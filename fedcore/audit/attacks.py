@@ -13,7 +13,7 @@ GUESSES = {"updates": (0.1, 0.3, 0.7), "steps": (0.3,)}
 """For each attack, the shares of the canaries on which it guesses. They are fixed, and each counts as a test."""
 
 _QUIET = 0.05
-"""With fresh noise in each of 30 rounds, the quietest mix of them still has about 0.4 of the mean power."""
+"""With fresh noise in each of 8 rounds, the quietest mix of them still has about 0.7 of the mean power."""
 
 
 def scores(view: View, coordinates: Mapping[str, list[int]], privacy: Privacy) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ _PUSH = 1000
 _REAL_UNITS = 500
 _RECORDS_PER_CLIENT = 300
 _CENTRAL_CANARIES = 5
-_ROUNDS = {"record": 30, "client": 4}
+_ROUNDS = {"record": 8, "client": 4}
 
 
 @dataclass(frozen=True)

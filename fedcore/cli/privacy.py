@@ -20,12 +20,15 @@ def explain(job: Job, clients: int | None, rows: int | None) -> None:
     plan = Plan(fitted_to(job, clients))
     assert plan.budget is not None
 
-    out.print(plain(f"{job.name}: {clients:,} clients, {units:,} {job.privacy.unit}s in training", "bold"))
+    records = f", {units:,} records{' in training' * plan.trains}" if job.privacy.unit == "record" else ""
+    out.print(plain(f"{job.name}: {clients:,} clients{records}", "bold"))
     out.print(plain(guarantee(job)), soft_wrap=True)
     lines = forecast.releases(plan, units / clients)
     note = "Noise is the deviation of one whole noise, as a multiple of the most that one unit can change the sum."
     if plan.trains and plan.closing in plan.surveys and job.privacy.unit == "record":
         note += " A row is for training or for testing, never both, so each side has the whole budget."
+    if plan.noise != "local":
+        note += " The little that is left of the budget pays for rounding to whole numbers."
     cells = [[each.release, each.times, f"{each.share:.1%}", each.multiplier] for each in lines]
     print_table({"title": "", "columns": ["Release", "Times", "Of the budget", "Noise"], "rows": cells, "note": note})
 
@@ -39,7 +42,7 @@ def explain(job: Job, clients: int | None, rows: int | None) -> None:
         sentences.append(f"A client trains in at most {plan.turns} of the {job.rounds} rounds.")
     if plan.trains:
         ratio = forecast.noise_to_clip(plan, clients, units)
-        sentences.append(f"Averaged over the run, the noise in a step is {ratio:.2g} times the clip.")
+        sentences.append(f"Averaged over the run, the noise in a step is {ratio:.3g} times the clip.")
     out.print(plain("\n" + "\n".join(sentences)), soft_wrap=True)
     if warning := forecast.too_small(plan, clients, units):
         out.print(plain(f"\nWarning: {warning}", "yellow"), soft_wrap=True)
@@ -53,7 +56,13 @@ def _size(job: Job, clients: int | None, rows: int | None) -> tuple[int, int]:
         loaded = population.load(job)
         return len(loaded), population.training_units(job, loaded)
     if clients is None or not (rows or by_client):
-        raise InputError("The noise depends on the federation's size.\nGive --clients and --rows, or add [simulation].")
+        wanted = "--clients" if by_client else "both --clients and --rows"
+        other = "leave them out to use the simulation's" if job.simulation else "add [simulation]"
+        raise InputError(f"The noise depends on the federation's size.\nGive {wanted}, or {other}.")
+    if rows is not None and rows < clients:
+        raise InputError(f"--rows: {rows:,} is fewer than the {clients:,} clients.\nGive their rows in all.")
+    if (job.cohort.size or 0) > clients:
+        raise InputError(f"cohort.size: {job.cohort.size} is more than the {clients} clients.\nLower it.")
     units = clients if by_client or rows is None else rows
     if problem := too_few(job, clients) or loose_delta(job, units):
         raise InputError(problem)

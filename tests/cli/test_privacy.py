@@ -101,6 +101,8 @@ def test_privacy_gives_the_noise_of_a_federation_that_is_only_described(project)
         ([], [], "no differential privacy"),
         ([DISTRIBUTED], ["--clients", "5"], "--clients and --rows"),
         ([DISTRIBUTED], ["--clients", "2", "--rows", "100"], "too few"),
+        ([DISTRIBUTED], ["--clients", "50", "--rows", "30"], "fewer than the 50 clients"),
+        ([CLIENT, "cohort.size=10"], ["--clients", "5"], "more than the 5 clients"),
         ([CLIENT], ["--clients", "200000"], "too large for 200,000 clients"),
     ],
 )
