@@ -14,7 +14,15 @@ from fedcore_clients.tabular import diagnostics, ranking
 from fedcore_clients.tabular.classifier import Classifier
 from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.objective import Sums, entry
-from fedcore_clients.tabular.uncertainty import Interval, around_mean, mean_sums, unit_interval, widened, wilson
+from fedcore_clients.tabular.uncertainty import (
+    Interval,
+    around_mean,
+    lost_in_noise,
+    mean_sums,
+    unit_interval,
+    widened,
+    wilson,
+)
 
 _USUAL = (("0", "no", "n", "false"), ("1", "yes", "y", "true"))
 _BINS = 2048
@@ -83,7 +91,8 @@ class Binary(Classifier):
         counts, scores = totals.sums["scores"], self.summarize(totals)
         found = {"accuracy": wilson(scores["accuracy"], totals.rows), "loss": around_mean(totals, "loss", _LOSS_BOUND)}
         if "auroc" in scores:
-            found["auroc"] = ranking.auroc_interval(scores["auroc"], ranking.plausible(counts))
+            lost = any(lost_in_noise(each, totals.noise["scores"]) for each in counts.chunk(2))
+            found["auroc"] = (0.0, 1.0) if lost else ranking.auroc_interval(scores["auroc"], ranking.plausible(counts))
         if "auprc" in scores:
             found["auprc"] = ranking.average_precision_interval(scores["auprc"], counts)
         return found

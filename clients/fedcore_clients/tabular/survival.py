@@ -26,6 +26,7 @@ from fedcore_clients.tabular.uncertainty import (
     Interval,
     Z,
     around_share,
+    lost_in_noise,
     mean_and_error,
     mean_sums,
     standard_error,
@@ -140,7 +141,8 @@ class Survival(Objective):
         counts, private, intervals = _cells(totals), totals.noise["order"] > 0, {}
         if (index := self.summarize(totals).get("c_index")) is not None:
             error = standard_error(lambda weights: torch.div(*pairs(weights, private)), counts)
-            intervals["c_index"] = around_share(index, error, float(counts[1].sum()))
+            lost = lost_in_noise(counts[1], totals.noise["order"])
+            intervals["c_index"] = (0.0, 1.0) if lost else around_share(index, error, float(counts[1].sum()))
         if not private:
             mean, error = mean_and_error(totals, "loss")
             intervals["loss"] = (mean - Z * error, mean + Z * error)

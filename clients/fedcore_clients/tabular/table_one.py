@@ -16,6 +16,7 @@ COUNTED = (
     "Rows with no outcome are left out, and the rest are all counted, test rows too. A number outside its declared "
     "range counts as the nearer end."
 )
+_HEADING_ROOM = 36
 
 
 def exact_tables(profiles: Sequence[Profile], min_cell: int) -> list[Table]:
@@ -41,19 +42,21 @@ def exact_tables(profiles: Sequence[Profile], min_cell: int) -> list[Table]:
         )
     if len(sizes) > 1 and not grouped:
         note += " Nothing is shown by outcome, because a class is too small."
-    shares = [name for group in [ALL, *groups] for name in (group, "%")]
+    # Long headings would squeeze the figures off a page.
+    headings = groups if sum(map(len, groups)) <= _HEADING_ROOM else label.bins.names()
+    key = "" if headings is groups else f'The counts after "{ALL}" are for each value of {label.name}.'
+    shares = [name for heading in [ALL, *headings] for name in (heading, "%")]
+    ranges = "Ranges with no rows are left out" + ", and those with few are joined to a neighbour" * (min_cell > 1)
     by = f", and by {label.name}" if grouped else ""
     tables = [
         Table(title="Rows", columns=["Group", "Rows"], rows=[[ALL, sum(sizes)]], note=note),
         Table(title=f"Numbers{by}", columns=["Column", "Group", "Mean", "SD", "Missing", "%"], rows=numbers),
-        Table(title=f"Categories{by}", columns=["Column", "Value", *shares], rows=counts[False]),
+        Table(title=f"Categories{by}", columns=["Column", "Value", *shares], rows=counts[False], note=key),
         Table(
             title=f"Histograms{by}",
             columns=["Column", "Range", *shares],
             rows=counts[True],
-            note="Ranges with no rows are left out"
-            + ", and those with few are joined to a neighbour" * (min_cell > 1)
-            + ".",
+            note=f"{ranges}. {key}".strip(),
         ),
     ]
     return [table for table in tables if table.rows]

@@ -47,6 +47,11 @@ def around_share(share: float, error: float, count: float) -> Interval:
     return low, high
 
 
+def lost_in_noise(counts: Tensor, noise: float) -> bool:
+    """Whether these bins' total may be near 0. A score that divides by it can then be anything."""
+    return bool(noise) and float(counts.sum()) < Z * noise * math.sqrt(counts.numel())
+
+
 def around_positive(mean: float, relative_error: float) -> Interval:
     """Symmetric in the logarithm, since losses and errors are skewed."""
     factor = math.exp(min(Z * relative_error, 50.0))

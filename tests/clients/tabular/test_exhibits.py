@@ -84,6 +84,15 @@ def test_no_cell_of_a_confusion_table_follows_from_the_rest_with_the_class_sizes
     assert tried
 
 
+def test_the_interval_holds_the_true_auroc_even_when_a_class_is_lost_in_the_noise(add_up):
+    (logits, targets), held = scored(60), []
+    for seed in range(100):
+        totals = add_up(BINARY.metrics(True), logits, targets, 12.0, seed)
+        if interval := BINARY.intervals(totals).get("auroc"):
+            held.append(interval[0] <= metrics.roc_auc_score(targets, logits) <= interval[1])
+    assert np.mean(held) > 0.85
+
+
 @pytest.mark.parametrize("objective", ["binary", "regression", "multiclass"])
 def test_coefficients_in_the_columns_units_add_up_to_the_prediction(save, objective):
     random = np.random.default_rng(0)

@@ -111,6 +111,13 @@ def test_a_range_that_holds_one_whole_number_is_named_by_it(describe):
     assert describe(table.replace({"ratio": {0: 0.05}}), 5)["Histograms"].Range.tolist() == ["0 to <0.1", "0.9 to 1"]
 
 
+def test_many_classes_head_their_counts_without_the_labels_name(describe):
+    table = pd.DataFrame({"ward": "a", "y": ["improved", "stable", "worse", "dead"] * 10})
+    classes = table.y.unique().tolist()
+    columns = COLUMNS | {"y": {"values": classes}}
+    assert describe(table, 5, columns=columns, objective="multiclass")["Categories"].columns[4::2].tolist() == classes
+
+
 def test_a_small_class_is_hidden_and_nothing_is_shown_by_class(describe):
     shown = describe(pd.DataFrame({"age": [50.5] * 20, "y": [1] * 3 + [0] * 17}), 5)
     assert shown["Categories"].to_numpy().tolist() == [["y", "0", "*", "*"], ["y", "1", "*", "*"]]
