@@ -14,6 +14,7 @@ from fedcore.engine.server import first_state
 from fedcore.privacy import disclosure
 from fedcore.simulation import population
 from fedcore.simulation.population import Population
+from fedcore.storage import start
 from fedcore.training import examples
 
 _CLIENTS_SHOWN = 8
@@ -60,7 +61,7 @@ def examine(job: Job, data: Path | None = None) -> tuple[Job, Population]:
                     examples.load(job.app, path)
     if plan and clients and job.task != "evaluate":
         with _collecting(problems):
-            population.rehearse(plan, clients, first_state(plan))
+            population.rehearse(plan, clients, first_state(plan, start.read(job)))
     if problems:
         raise InputError("\n\n".join(dict.fromkeys(problems)))
     return job, clients or {}
@@ -90,6 +91,8 @@ def _rows_used(job: Job, clients: Population, data: Path | None) -> str:
         return "No data was read."
     sizes = {name: len(split.train) + len(split.test) for name, split in clients.items()}
     sides = [side for split in clients.values() for side in (split.train, split.test)]
+    if sides[0].opaque:
+        return f"Clients: {len(sizes):,}. The app does not say how many rows they have."
     text = f"Rows used: {sum(sizes.values()):,}"
     if sides[0].units is not None:
         text += f", of {sum(side.unit_count for side in sides):,} people"
