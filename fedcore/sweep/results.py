@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,15 +116,17 @@ class Results:
         return text.getvalue()
 
 
-def collect(out: Path, trials: Sequence[Trial], privacy: Sequence[str]) -> Results:
+def collect(out: Path, trials: Sequence[Trial], ended: Container[str], privacy: Sequence[str]) -> Results:
+    """Reads only the folders in `ended`: another may look complete, and be from a job with fewer rounds."""
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.setting.folder, []).append(trial)
     rows = []
     for group in groups.values():
-        begun = [read_run(out / trial.folder) for trial in group if (out / trial.folder / SUMMARY).is_file()]
-        completed = [run for run in begun if run.summary.status == "completed"]
-        rows.append(Row(group[0].setting, completed, sum(run.summary.status == "failed" for run in begun), len(group)))
+        folders = [out / trial.folder for trial in group if trial.folder in ended]
+        runs = [read_run(folder) for folder in folders if (folder / SUMMARY).is_file()]
+        completed = [run for run in runs if run.summary.status == "completed"]
+        rows.append(Row(group[0].setting, completed, len(folders) - len(completed), len(group)))
     return Results(trials[0].job.name, rows, sorted({trial.job.seed for trial in trials}), privacy)
 
 

@@ -46,15 +46,17 @@ def run_sweep(trials: Sequence[Trial], out: Path, tensorboard: bool, progress: S
             account.save(out / ACCOUNT)
             # Begun runs go first: if the job or the data has changed, that is found before anything new is trained.
             ordered = sorted(trials, key=lambda trial: not _has_begun(out, trial))
+            ended: set[str] = set()
             try:
-                for done, trial in enumerate(ordered):
-                    progress.runs(done, len(trials), f"{trial.setting.label}, seed {trial.job.seed}")
+                for trial in ordered:
+                    progress.runs(len(ended), len(trials), f"{trial.setting.label}, seed {trial.job.seed}")
                     _perform(trial, out, account, tensorboard, progress)
+                    ended.add(trial.folder)
                 progress.runs(len(trials), len(trials), "")
             except KeyboardInterrupt:
-                _publish(trials, out, account)
+                _publish(trials, ended, out, account)
                 raise
-            return _publish(trials, out, account)
+            return _publish(trials, ended, out, account)
 
 
 class _Checked(Exception):
@@ -113,10 +115,10 @@ def _perform(trial: Trial, out: Path, account: Account, tensorboard: bool, progr
         log.warning("%s failed: %s", folder, error)
 
 
-def _publish(trials: Sequence[Trial], out: Path, account: Account) -> Results:
+def _publish(trials: Sequence[Trial], ended: set[str], out: Path, account: Account) -> Results:
     from fedcore.sweep.page import sweep_page
 
-    results = collect(out, trials, account.sentences())
+    results = collect(out, trials, ended, account.sentences())
     replace_file(out / TABLE, results.as_csv().encode(errors="backslashreplace"))
     replace_file(out / REPORT, sweep_page(results).encode(errors="backslashreplace"))
     return results

@@ -26,7 +26,7 @@ class Cost(BaseModel):
     warm: bool
     """Whether it began from an earlier model."""
     dealt: str | None
-    """For the unit `client`: what decided the clients, if they were made up."""
+    """For the unit `client`: what decided whose each row is."""
 
 
 class Charge(BaseModel):
@@ -104,8 +104,8 @@ def cost_of(job: Job) -> Cost | None:
     if unit == "record" and (patient := getattr(job.app, "patient", None)):
         unit = f'patient, as "{patient}" names them'
     elif unit == "client":
-        made_up = not (source.files or source.split_by)
-        dealt = repr((source.partition, source.clients, source.alpha, job.seed)) if made_up else source.split_by
+        files = sorted(path.name for path in (source.files or {}).values())
+        dealt = repr(files or source.split_by or (source.partition, source.clients, source.alpha, job.seed))
     return Cost(
         rdp=budget.whole,
         order=budget.order,

@@ -41,7 +41,7 @@ def pictures(folder: Path) -> tuple[list[Path], list[str]]:
 def by_class(folder: Path) -> tuple[dict[str, list[Path]], list[str]]:
     files, notes = pictures(folder)
     groups: dict[str, list[Path]] = {}
-    loose = []
+    loose: list[Path] = []
     for file in files:
         first, *rest = file.relative_to(folder).parts
         (groups.setdefault(printable(first), []) if rest else loose).append(file)
