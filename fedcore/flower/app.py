@@ -16,10 +16,10 @@ from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError
 from fedcore.api.options import mistakes
 from fedcore.api.randomness import derive_seed
-from fedcore.api.sections import JobPath
+from fedcore.api.sections import JobPath, Train
 from fedcore.api.totals import Total
 from fedcore.api.turns import Result, Turn
-from fedcore.flower import arrays
+from fedcore.flower.arrays import MOST_NUMBERS, Arrays, Slot, blank_model, outline, read, size, write
 from fedcore.flower.node import Node, read_node, require_no_strange_text
 from fedcore.flower.options import MOST_KEYS, SHOWN_WHOLE, FirstMessage, Settings
 from fedcore.flower.project import Project
@@ -57,7 +57,7 @@ class FlowerApp(ClientApp):
         0.2, ge=0, lt=1, description="With 0 there is no evaluation. Otherwise the ClientApp chooses its own test rows."
     )
     first_message: FirstMessage | None = Field(None, json_schema_extra=SHOWN_WHOLE)
-    slots: tuple[arrays.Slot, ...] = Field((), alias="arrays", description="The model's arrays. fedcore fills it in.")
+    arrays: tuple[Slot, ...] = ()
 
     @field_validator("project", mode="before")
     @classmethod
@@ -71,7 +71,7 @@ class FlowerApp(ClientApp):
         if self.project is not None:
             try:
                 first, values = self._open(self.project, seed=0)
-                vars(self).update(first_message=first, slots=tuple(arrays.outline(values)))
+                vars(self).update(first_message=first, arrays=tuple(outline(values)))
             except InputError as error:
                 raise mistakes({"project": str(error)}) from error
             log.warning(
@@ -79,14 +79,14 @@ class FlowerApp(ClientApp):
             )
         if self.first_message is None:
             raise mistakes({"project": "is required. Give the folder with the Flower project's pyproject.toml."})
-        if arrays.size(self.slots) > arrays.MOST_NUMBERS:
-            raise mistakes({"arrays": f"hold more than {arrays.MOST_NUMBERS:,} numbers. Use a smaller model."})
+        if size(self.arrays) > MOST_NUMBERS:
+            raise mistakes({"arrays": f"hold more than {MOST_NUMBERS:,} numbers. Use a smaller model."})
         return self
 
     def model(self) -> nn.Module:
-        model = arrays.blank_model(self.slots)
+        model = blank_model(self.arrays)
         if self.project is not None:
-            arrays.write(model, self._open(self.project, torch.initial_seed())[1], "The ServerApp")
+            write(model, self._open(self.project, torch.initial_seed())[1], "The ServerApp")
         return model
 
     def load(self, path: Path) -> Node:
@@ -113,8 +113,10 @@ class FlowerApp(ClientApp):
         return {name: Total(self.loss, bound=bound) for name, bound in self.bounds.items()}
 
     def fit(self, model: nn.Module, data: Node, turn: Turn) -> Result:
+        if turn.lr != Train().lr or turn.batch_size or turn.epochs or turn.steps:
+            raise InputError("[train] does not reach a Flower client.\nRemove it, and set app.run_config instead.")
         reply = self._ask(model, data, turn, trains=True)
-        arrays.write(model, reply.arrays, "The ClientApp")
+        write(model, reply.arrays, "The ClientApp")
         return Result(rows=reply.rows, loss=_number(reply.metrics, _TRAIN_LOSS), memory=reply.memory)
 
     def evaluate(self, model: nn.Module, data: Node, turn: Turn) -> Result:
@@ -132,7 +134,7 @@ class FlowerApp(ClientApp):
         assert self.first_message is not None
         return self.first_message
 
-    def _open(self, folder: Path, seed: int) -> tuple[FirstMessage, arrays.Arrays]:
+    def _open(self, folder: Path, seed: int) -> tuple[FirstMessage, Arrays]:
         from fedcore.flower.client import seeded
         from fedcore.flower.opening import first_message
 
@@ -149,7 +151,7 @@ class FlowerApp(ClientApp):
         config |= {key: turn.round for key, value in config.items() if _ROUND.fullmatch(key) and type(value) is int}
         # A Flower app may add DP noise of its own, which a server could subtract if it knew the seed.
         seed = torch.initial_seed() if self.project else secrets.randbits(256)
-        request = client.Request(trains, turn.round, arrays.read(model, self.slots), config)
+        request = client.Request(trains, turn.round, read(model, self.arrays), config)
         with client.seeded(seed):
             return client.ask(node, derive_seed("node", turn.client), self._first, request, turn.memory)
 

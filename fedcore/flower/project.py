@@ -104,12 +104,9 @@ class Project:
         sys.path[:] = [str(self.folder), *(entry for entry in sys.path if entry != str(self.folder))]
         # Projects are often copies of one template, and Python would answer with the one that it imported first.
         if (earlier := _owners.get(package, self.folder)) != self.folder:
-            for name, module in list(sys.modules.items()):
-                top = name.split(".")[0]
-                if (earlier / top).is_dir() or (earlier / f"{top}.py").is_file():
-                    home = getattr(module, "__file__", None)
-                    if Path(home).is_relative_to(earlier) if home else top == package:
-                        del sys.modules[name]
+            stale = {package} | {path.stem for path in earlier.glob("*") if _was_imported(path)}
+            for name in [name for name in list(sys.modules) if name.split(".")[0] in stale]:
+                del sys.modules[name]
             importlib.invalidate_caches()
         _owners[package] = self.folder
 
@@ -123,8 +120,13 @@ def flatten(table: Mapping[str, Any], source: str, prefix: str = "") -> Config:
         elif isinstance(value, Value):
             config[prefix + key] = value
         else:
-            raise InputError(f"{source}: Flower cannot take {prefix + key!r}.\nUse a number, text, true or false.")
+            raise InputError(f"{source}: {prefix + key!r} will not do.\nIt must be a number, text, true or false.")
     return config
+
+
+def _was_imported(path: Path) -> bool:
+    file = getattr(sys.modules.get(path.stem), "__file__", None)
+    return file is not None and Path(file).is_relative_to(path)
 
 
 def _table(table: Any, *keys: str) -> dict[str, Any]:

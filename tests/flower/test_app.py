@@ -15,6 +15,10 @@ both_generations = pytest.mark.parametrize("generation", GENERATIONS)
 FIRST = '{"line.w": Array(np.ones(3)), "b": Array(np.zeros(1))}'
 
 
+def trained(run):
+    return torch.cat(sorted(run.model.state_dict().values(), key=len, reverse=True)).numpy()
+
+
 def job_file(folder, app=""):
     text = f'rounds = 3\n[app]\nname = "flower"\nproject = "project"\n{app}\n[simulation]\ndata = "."\nclients = 4\n'
     (folder / "job.toml").write_text(text)
@@ -25,14 +29,14 @@ def job_file(folder, app=""):
 def test_secure_fedavg_gives_flowers_result_and_only_the_declared_metrics(tmp_path, generation):
     project = write_project(tmp_path, generation)
     app = {"run_config": {"step": {"size": 0.05}}, "metrics": {"loss": 5, "mae": 2}}
-    run = simulate(flower_job(project, app), out=tmp_path / "run")
+    run = simulate(flower_job(project, app))
     assert fedcore("flower", "run", project, "--nodes", 4, "-c", "step.size=0.05").status == 0
 
     weights, errors = expected(rate=0.05)
-    assert run_weights(tmp_path / "run") == pytest.approx(flowers_weights(tmp_path), abs=1e-9)
-    assert run_weights(tmp_path / "run") == pytest.approx(weights, abs=1e-9)
+    assert trained(run) == pytest.approx(flowers_weights(tmp_path), abs=1e-9)
+    assert trained(run) == pytest.approx(weights, abs=1e-9)
     assert run.metrics == pytest.approx({"loss": (errors**2).mean(), "mae": abs(errors).mean()})
-    assert not any(b"oldest" in path.read_bytes() for path in (tmp_path / "run").iterdir())
+    assert "oldest" not in repr(run)
 
 
 def test_a_nodes_state_outlasts_a_resume_and_the_serverapp_never_finishes(tmp_path):
@@ -47,9 +51,9 @@ def test_a_nodes_state_outlasts_a_resume_and_the_serverapp_never_finishes(tmp_pa
 
 def test_client_level_dp_clips_a_flower_clients_update(tmp_path):
     privacy = {"unit": "client", "epsilon": 1000, "clip": 1e-3, "clip_quantile": 0}
-    run = simulate(flower_job(write_project(tmp_path), privacy=privacy), out=tmp_path / "run")
+    run = simulate(flower_job(write_project(tmp_path), privacy=privacy))
     assert run.summary["privacy"]["unit"] == "client"
-    assert 1e-3 < np.linalg.norm(run_weights(tmp_path / "run") - [1, 1, 1, 0]) < 4e-3
+    assert 1e-3 < np.linalg.norm(trained(run) - [1, 1, 1, 0]) < 4e-3
 
 
 def test_record_level_dp_is_refused(tmp_path):
@@ -79,11 +83,11 @@ def test_a_state_dict_with_batch_norm_loads_back_and_is_refused_under_dp(tmp_pat
         "    net(torch.ones(5, 3))\n    model = ArrayRecord(net.state_dict())",
     }
     project = write_project(tmp_path, edits=edits)
-    simulate(flower_job(project, {"test_fraction": 0}, strategy={"name": "fedadam"}), out=tmp_path / "run")
-    trained = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
-    trained.load_state_dict(load_file(tmp_path / "run" / "model.safetensors"))
+    run = simulate(flower_job(project, {"test_fraction": 0}, strategy={"name": "fedadam"}))
+    own = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    own.load_state_dict(run.model.state_dict())
     # Equal rows have no variance, so each round leaves 0.9 of it, unless the server's optimiser gets hold of it.
-    assert trained[1].running_var.tolist() == pytest.approx([0.9**3] * 2)
+    assert own[1].running_var.tolist() == pytest.approx([0.9**3] * 2)
     with pytest.raises(InputError, match='the layer "1"'):
         simulate(flower_job(project, privacy={"unit": "client"}))
 
@@ -92,6 +96,7 @@ def test_a_state_dict_with_batch_norm_loads_back_and_is_refused_under_dp(tmp_pat
     ("edits", "app", "told"),
     [
         ({}, "run_config = { round = 2 }", 'Did you mean "rounds"?'),
+        ({}, "[train]\nlr = 0.5", "set app.run_config instead"),
         ({}, f'run_config = {{ out = "{"x" * 201}" }}', "200 characters"),
         ({}, "metrics = { auc = 1 }", "no number 'auc'; it has ['num-examples', 'eval_loss', 'mae', 'oldest']"),
         ({"    first =": "    1 / 0\n    first ="}, "", "line 4: app.project: the ServerApp raised ZeroDivisionError"),

@@ -90,7 +90,7 @@ def test_a_run_in_which_nothing_trains_fails(tmp_path, edits, told):
         ({"lines.client:app": "lines.klient:app"}, [], "Correct the name"),
         ({"lines.client:app": "lines.server:app"}, [], 'no ClientApp called "app"'),
         ({"from lines import task": "import absent_package"}, [], "Install the project's dependencies"),
-        ({"fewest = 2": "fewest = [2]"}, [], "cannot take 'fewest'"),
+        ({"fewest = 2": "fewest = [2]"}, [], "'fewest' will not do"),
         ({}, ["-c", "round=2"], 'Did you mean "rounds"?'),
         ({}, ["-c", "rounds=two"], "rounds takes no text"),
         ({}, ["-c", "rounds 2"], "not KEY=VALUE"),
