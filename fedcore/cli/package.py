@@ -23,7 +23,7 @@ from fedcore.cli.console import out, plain
 _KINDS: dict[str, tuple[type, str]] = {"strategy": (Strategy, "fedcore.strategies"), "app": (ClientApp, "fedcore.apps")}
 _OWN = ("fl", "strategies", "clients")
 """With "fedcore_" in front, each is fedcore's own distribution or one of its packages."""
-_ROWS = 600
+_ROWS = 1200
 
 
 def write_package(folder: Path, kind: str) -> None:

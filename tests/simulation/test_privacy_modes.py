@@ -59,10 +59,11 @@ def test_the_servers_steps_are_torchs_on_the_pooled_clipped_gradients(tmp_path, 
     torch.testing.assert_close(weights(simulate(job).model), weights(model), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "fedavgm", "fedprox", "fedadam", "fedyogi", "fedadagrad"])
+@pytest.mark.parametrize("strategy", ["fedavg", "fedavgm", "fedprox", "fedadam", "fedyogi", "fedadagrad", "fednova"])
 def test_every_strategy_under_client_level_dp_is_itself_but_for_the_noise(tmp_path, no_noise, strategy):
     # With equal clients, equal weights are the usual ones.
-    options = {"app": Toy(test_fraction=0), "strategy": {"name": strategy}}
+    own = {"tau_eff": 1.5} if strategy == "fednova" else {}
+    options = {"app": Toy(test_fraction=0), "strategy": {"name": strategy} | own}
     plain = simulate(toy_job(tmp_path, [40] * 3, **options))
     for noise in ("distributed", "central"):
         privacy = {"unit": "client", "noise": noise, "clip": 1.5, "clip_quantile": 0}
