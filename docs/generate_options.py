@@ -33,7 +33,11 @@ def render() -> str:
 
 def sections(title: str, prefix: str, model: type[Options]) -> Iterator[str]:
     tables = {name: table for name, field in model.model_fields.items() if (table := table_in(field.annotation))}
-    rows = [row(name, field) for name, field in model.model_fields.items() if name not in tables or field.description]
+    rows = [
+        row(field.alias or name, field)
+        for name, field in model.model_fields.items()
+        if name not in tables or field.description
+    ]
     yield f"## {title}\n"
     if model is not Job:
         yield f"{inspect.getdoc(model)}\n"

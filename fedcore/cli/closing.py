@@ -15,7 +15,7 @@ def print_closing(summary: dict[str, Any]) -> None:
     print_heading(summary)
     rows = _rows(summary)
     if names := list(dict.fromkeys(name for scores in rows.values() for name in scores)):
-        table = Table("On the test rows", box=box.SIMPLE_HEAD)
+        table = Table(_rows_scored(summary), box=box.SIMPLE_HEAD)
         for name in names:
             table.add_column(plain(name), justify="right")
         for label, scores in rows.items():
@@ -62,6 +62,11 @@ def print_protection(summary: dict[str, Any]) -> None:
         out.print(plain(sentence), soft_wrap=True)
 
 
+def _rows_scored(summary: dict[str, Any]) -> str:
+    """Under DP the count is noisy."""
+    return "On the test rows" if summary["privacy"] else f"On {_count(summary['test_rows'], 'test row')}"
+
+
 def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
     baselines, private = summary.get("baselines", {}), summary["privacy"] is not None
     noise = {name: f"± {_number(spread)}" for name, spread in summary["metrics_noise"].items()}
@@ -79,6 +84,9 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
     }
     if "" in released and (private or not rows):
         rows["As released, with noise" if private else "Federated"] = released[""]
+    if not (private or baselines) and (intervals := by_model(summary["intervals"]).get("")):
+        for end, label in enumerate(("  95% interval, from", "  to")):
+            rows[label] = {name: _number(interval[end]) for name, interval in intervals.items()}
     if "" in noises:
         rows["  of about"] = noises[""]
     if PERSONAL in released:
@@ -141,4 +149,6 @@ def _count(number: int, noun: str) -> str:
 
 
 def _number(value: float) -> str:
+    if 1000 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
     return f"{value:.3f}" if value == 0 or 0.001 <= abs(value) < 1000 else f"{value:.4g}"

@@ -90,11 +90,12 @@ def simulate(
         bool, typer.Option("--baselines", help="Also train each client alone and all pooled.")
     ] = False,
     resume: ResumeOption = False,
+    tensorboard: sweep.TensorBoardOption = False,
 ) -> None:
     """Run a job on this machine, with simulated clients."""
     from fedcore.cli.simulate import load_job, run_simulation
 
-    run_simulation(load_job(job, overrides), out, baselines, resume)
+    run_simulation(load_job(job, overrides), out, baselines, resume, tensorboard)
 
 
 @app.command()

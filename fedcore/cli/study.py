@@ -79,7 +79,9 @@ def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
     rows, notes = examples.load(job.app, data)
     for note in notes:
         say(note, "yellow")
-    if client is not None and job.task == "train":
+    if rows.opaque:
+        say("The client app chooses the rows that it scores.")
+    elif client is not None and job.task == "train":
         if job.app.test_fraction:
             rows = examples.split(rows, job.app.test_fraction, job.seed, client).test
             say("These are the rows that this client held out of training.")
@@ -89,10 +91,10 @@ def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
         _warn_if_trained_on(trained, [data])
     if not len(rows):
         raise InputError(f"{data}: there are no rows to score.\nCheck that the rows have labels.")
-    scores, totals = score(job.app, model, rows)
+    scores, totals = score(job, model, rows, client or "client")
     out.print(plain(f"\n{job.name}, on {data}", "bold"), soft_wrap=True)
     findings = of_model(job.app, model, totals, scores, {})
-    closing.print_scores(scores, findings.intervals, len(rows))
+    closing.print_scores(scores, findings.intervals, round(totals.rows))
     _print_results(findings.exhibits, job, model)
     out.print("Computed on this machine, without noise. Nothing was sent.")
 

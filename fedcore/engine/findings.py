@@ -37,7 +37,8 @@ def find(
         with blame(app, "tabulate"):
             tables = app.tabulate(totals, plan.job.stats.min_cell) if totals else ()
             return Findings(exhibits=[_plain(app, "tabulate", table) for table in tables])
-    parts, intervals = totals_by_model(totals) if totals else {}, {}
+    parts = totals_by_model(totals) if totals else {}
+    intervals: dict[str, list[float]] = {}
     for prefix, part in parts.items():
         with blame(app, "intervals"):
             found = _intervals(app, part, by_model(scores).get(prefix, {}), by_model(noise).get(prefix, {}))

@@ -8,7 +8,7 @@ from fedcore.aggregation.survey import ROWS, sensitivity
 from fedcore.engine.plan import Plan
 from fedcore.privacy.schedule import Schedule, weight_of
 
-DROWNED = 0.25
+DROWNED = {"record": 0.1, "client": 0.25}
 """A rule of thumb: noise of more than this part of the clip, after averaging over the run, leaves a poor model."""
 
 
@@ -70,15 +70,16 @@ def noise_to_clip(plan: Plan, clients: int, units: int) -> float:
 def too_small(plan: Plan, clients: int, units: int) -> str | None:
     """A warning, if the noise is likely to drown what this many units of privacy can teach."""
     privacy = plan.job.privacy
-    if privacy is None or not plan.trains or (ratio := noise_to_clip(plan, clients, units)) <= DROWNED:
+    if privacy is None or not plan.trains or (ratio := noise_to_clip(plan, clients, units)) <= DROWNED[privacy.unit]:
         return None
     cures = ["a larger privacy.epsilon", "a smaller model"]
     if plan.noise == "local" and plan.secure and clients > 3:
         cures.append('privacy.noise = "distributed"')
     if (plan.job.cohort.size or clients) < clients:
         cures.append("a larger cohort.size")
+    needed = float(f"{units * ratio / DROWNED[privacy.unit]:.2g}")
     return (
         f"The data is small for ε = {privacy.epsilon:g}: {units:,} {privacy.unit}s, where this model needs about "
-        f"{float(f'{units * ratio / DROWNED:.2g}'):,.0f} to stand out from the noise. Expect a poor model, or use "
+        f"{needed:,.0f} to stand out from the noise. Expect a poor model, or use "
         f"{', '.join(cures[:-1])} or {cures[-1]}."
     )

@@ -88,7 +88,7 @@ def _train_and_score(job: Job, population: Population, test: Examples) -> Scores
 
 def _score(plan: Plan, model: Tensors, test: Examples) -> Scores:
     plan.weights.load(model)
-    return score(plan.job.app, plan.model, test)[0]
+    return score(plan.job, plan.model, test)[0]
 
 
 def _pool(parts: list[Examples]) -> Examples:

@@ -12,6 +12,7 @@ from fedcore.aggregation import hooks
 from fedcore.aggregation.optimizers import rate_in
 from fedcore.aggregation.survey import ROWS, Survey, sensitivity
 from fedcore.aggregation.weights import snapshot
+from fedcore.api.app import ClientApp
 from fedcore.api.errors import FedcoreError, PluginError, blame
 from fedcore.api.job import Job
 from fedcore.api.tensors import Bundle, Tensors
@@ -57,16 +58,16 @@ def require_rows(result: Result, fewest: int) -> None:
         raise TooFewRows(f"The client app used {result.rows} rows, and at least {max(fewest, 1)} are needed.")
 
 
-def sums(job: Job, survey: Survey, result: Result) -> Tensors:
+def sums(app: ClientApp, survey: Survey, result: Result, private: bool) -> Tensors:
     """The client's part in the metrics. Under DP it is one unit, and adds its clipped means."""
     given = ({} if result.loss is None else {"loss": result.loss}) | dict(result.metrics)
-    weight, totals = 1.0 if job.privacy else float(result.rows), {}
+    weight, totals = 1.0 if private else float(result.rows), {}
     for name, spec in survey.sums.items():
         if name not in given:
-            raise PluginError(job.app, "evaluate", f'gave no "{name}". Return it, or leave it out of `metrics`.')
-        with blame(job.app, "evaluate"):
+            raise PluginError(app, "evaluate", f'gave no "{name}". Return it, or leave it out of `metrics`.')
+        with blame(app, "evaluate"):
             mean = float(given[name])
-        if job.privacy:
+        if private:
             mean = 0.0 if math.isnan(mean) else min(max(mean, -sensitivity(spec)), sensitivity(spec))
         totals[name] = weight * mean
     return {name: torch.tensor([total], dtype=torch.float64) for name, total in (totals | {ROWS: weight}).items()}

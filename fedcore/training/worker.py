@@ -182,7 +182,8 @@ class Worker:
             descend(job, params, gradients, Local(start={}, shared={}, memory={}, lr=job.train.lr, steps=0))
 
     def _survey(self, work: Work, noise: Noise, count: float | None, isolation: Isolation) -> Outcome:
-        survey, privacy, sums = self.plan.surveys[work.task], self.plan.job.privacy, {}
+        survey, privacy = self.plan.surveys[work.task], self.plan.job.privacy
+        sums: Tensors = {}
         for prefix, specs in (by_model(survey.sums) or {"": {}}).items():
             if prefix == PERSONAL:
                 self._fine_tune(work)
@@ -198,7 +199,8 @@ class Worker:
         job, model = self.plan.job, self.plan.model.eval()
         examples = self.data.train if work.task == "statistics" else self.data.test
         if examples.opaque:
-            return own_loop.sums(job, survey, own_loop.call(job, "evaluate", model, examples, self._turn(work)))
+            result = own_loop.call(job, "evaluate", model, examples, self._turn(work))
+            return own_loop.sums(job.app, survey, result, private=job.privacy is not None)
         with placed(model) as device:
 
             def forward(inputs: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
 from fedcore.simulation import population
 from fedcore.training.worker import Worker
+from tests.support.commands import fedcore
 from tests.support.toy import Toy, toy_job, toy_rows
 
 
@@ -128,3 +129,9 @@ class NoLoss(ClientApp):
 def test_what_cannot_work_is_refused_before_training(tmp_path, options, words):
     with pytest.raises((InputError, ValidationError), match=words):
         simulate(toy_job(tmp_path, [toy_rows(20, 0)] * 3, **options))
+
+
+def test_its_model_is_scored_at_home_by_its_own_hook(tmp_path):
+    simulate(toy_job(tmp_path, app=OwnData(score=0.125), rounds=1), out=tmp_path / "run")
+    result = fedcore("evaluate", tmp_path / "run", "--data", tmp_path / "c1.safetensors")
+    assert (result.status, "On 60 rows" in result.out, "0.125" in result.out) == (0, True, True)
