@@ -1,0 +1,53 @@
+"""Flower's FedAvg and a ClientApp, in this process.
+
+This is the least that Flower can cost. Its own simulator adds Ray, and its template makes a model and a DataLoader for
+every message; here messages are handed over uncopied, and one model serves every client.
+"""
+
+import logging
+from collections.abc import Iterable
+
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
+from torch import nn
+
+from contenders.plain import train
+from contenders.works import Work
+from fedcore.flower.grid import RUN_ID, LocalGrid, claim_identity
+
+logging.getLogger("flwr").setLevel(logging.ERROR)
+
+
+class DirectGrid(LocalGrid):
+    def __init__(self, nodes: int, app: ClientApp) -> None:
+        super().__init__(nodes, self._call)
+        self._app = app
+        self._contexts = {
+            node: Context(RUN_ID, node, {"partition-id": index}, RecordDict(), {})
+            for index, node in enumerate(self.get_node_ids())
+        }
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        return [self._call(message) for message in messages]
+
+    def _call(self, message: Message) -> Message:
+        return self._app(message, self._contexts[message.metadata.dst_node_id])
+
+
+def run(work: Work, rounds: int) -> nn.Module:
+    app, model = ClientApp(), work.model()
+
+    @app.train()
+    def train_one(message: Message, context: Context) -> Message:
+        inputs, targets = work.clients[context.node_config["partition-id"]]
+        model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+        train(work, model, inputs, targets)
+        reply = {"arrays": ArrayRecord(model.state_dict()), "metrics": MetricRecord({"num-examples": len(targets)})}
+        return Message(RecordDict(reply), reply_to=message)
+
+    claim_identity()
+    grid = DirectGrid(len(work.clients), app)
+    result = FedAvg(fraction_evaluate=0.0).start(grid, ArrayRecord(model.state_dict()), num_rounds=rounds)
+    model.load_state_dict(result.arrays.to_torch_state_dict())
+    return model
