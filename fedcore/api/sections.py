@@ -58,6 +58,13 @@ class Cohort(Options):
     size: int | None = Field(None, ge=1, description="Clients invited to each round: every client by default.")
     min_size: int = Field(3, ge=1, description="No sum is opened over fewer clients than this.")
     colluders: int = Field(1, ge=0, description="How many clients secure aggregation assumes may side with the server.")
+    dropout: float = Field(
+        0.33,
+        ge=0,
+        le=0.33,
+        description="The share of a cohort that may drop out during a secure sum. A lower one makes sums of 64 or "
+        "more clients cheaper, and no less private.",
+    )
     timeout: float = Field(600, gt=0, description="Seconds that the server waits at each stage of a round.")
     retries: int = Field(10, ge=0, description="How often a round that falls short is tried again.")
     asynchronous: Literal[False] = Field(False, description="Rounds are synchronous.")

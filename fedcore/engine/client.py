@@ -162,7 +162,7 @@ class Client:
                 reply = m.Shares(tag, member.share(request.keys))
             case m.Inbox():
                 vector = self._encode(tag, current.grid)
-                member.mask(request.shares, vector)
+                member.mask(request.shares, vector, request.absent)
                 reply = _upload(tag, vector)
                 if self._plan.noise == "distributed":
                     # The server could open this sum without this client's help, and then a second with other peers

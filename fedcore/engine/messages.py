@@ -84,6 +84,8 @@ class Peers:
 class Inbox:
     tag: Tag
     shares: dict[str, bytes]
+    absent: tuple[str, ...] = ()
+    """On a ring, where the shares show only the neighbours: all the members who sent none."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from fedcore.engine.messages import Seal, SumName, Task
 from fedcore.privacy.budget import COUNT_SHARE, STATISTICS_SHARE, Budget
 from fedcore.privacy.models import check_buffers, check_model
 from fedcore.secagg import keys
+from fedcore.secagg.graph import Sparse, sparse_for
 from fedcore.secagg.manifest import Manifest, threshold
 
 
@@ -90,10 +91,18 @@ class Plan:
         """The fewest of a sealed cohort over whom a sum may open."""
         return threshold(members, self.job.cohort.colluders, self.smallest) if self.secure else self.smallest
 
+    def sparse(self, members: int) -> Sparse | None:
+        """The ring of a sealed cohort, if it has one."""
+        if not self.secure:
+            return None
+        cohort = self.job.cohort
+        return sparse_for(members, cohort.colluders, cohort.dropout, self.needed(members), self.smallest)
+
     def manifest(self, seal: Seal, sent: bytes) -> Manifest:
         tag, count = seal.tag, len(seal.members)
         grid = self.layout(tag.sum).grid(count, seal.exponents)
-        return Manifest(tag.run, tag.round, tag.attempt, tag.sum, seal.members, self.needed(count), grid, sent)
+        place = tag.run, tag.round, tag.attempt, tag.sum
+        return Manifest(*place, seal.members, self.needed(count), grid, sent, self.sparse(count))
 
     def epsilon(self, round: int) -> float | None:
         """The most that any client can have spent by the end of a round."""

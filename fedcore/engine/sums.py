@@ -1,6 +1,6 @@
 """The server's side of one sum, secure or plain."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from fedcore.engine import messages as m
 from fedcore.engine.exchange import Ask, Script
 from fedcore.engine.state import MaskedSum
 from fedcore.secagg import keys
+from fedcore.secagg.graph import Graph
 from fedcore.secagg.grid import Sum
 from fedcore.secagg.manifest import Manifest, survivors_statement, transcript
 from fedcore.secagg.member import SEALED_BYTES
@@ -65,7 +66,7 @@ class Sums:
 
     def mask(self, seal: m.Seal, manifest: Manifest) -> Script[MaskedSum]:
         """Everything up to the survivors' confirmation."""
-        tag, needed = seal.tag, manifest.threshold
+        tag, needed, graph = seal.tag, manifest.threshold, manifest.graph
 
         def keys_are_good(name: str, reply: m.Keys) -> bool:
             offered = reply.keys
@@ -75,19 +76,29 @@ class Sums:
             return usable and len(offered.commitment) == 32 and offered.is_signed(manifest, name, self._roster)
 
         advertised = yield from self.ask(dict.fromkeys(seal.members, seal), m.Keys, needed, keys_are_good)
+        _require_quorums(graph, advertised)
         peers = {name: reply.keys for name, reply in advertised.items()}
 
+        # One object for all where it can be, which a driver then encodes once.
+        lists = dict.fromkeys(peers, m.Peers(tag, peers))
+        if manifest.sparse:
+            lists = {name: m.Peers(tag, {peer: peers[peer] for peer in graph.around(name, peers)}) for name in peers}
         maskers = yield from self.ask(
-            dict.fromkeys(peers, m.Peers(tag, peers)),
+            lists,
             m.Shares,
             needed,
-            lambda name, reply: _has_shares(reply.shares, peers.keys() - {name}, SEALED_BYTES),
+            lambda name, reply: _has_shares(reply.shares, lists[name].keys.keys() - {name}, SEALED_BYTES),
         )
-        inboxes = {
-            name: m.Inbox(tag, {sender: sent.shares[name] for sender, sent in maskers.items() if sender != name})
-            for name in maskers
-        }
-        total, survivors = yield from self._uploads(inboxes, manifest)
+        _require_quorums(graph, maskers)
+
+        absent = tuple(name for name in seal.members if name not in maskers) if manifest.sparse else ()
+
+        def inbox(name: str) -> m.Inbox:
+            senders = (peer for peer in graph.around(name, maskers) if peer != name)
+            return m.Inbox(tag, {sender: maskers[sender].shares[name] for sender in senders}, absent)
+
+        total, survivors = yield from self._uploads({name: inbox(name) for name in maskers}, manifest)
+        _require_quorums(graph, survivors)
 
         statement = survivors_statement(transcript(manifest, peers), maskers, survivors)
         confirmed = yield from self.ask(
@@ -96,20 +107,22 @@ class Sums:
             needed,
             lambda name, reply: keys.verify(self._roster[name], reply.signature, statement),
         )
+        _require_quorums(graph, confirmed)
         signatures = {name: reply.signature for name, reply in confirmed.items()}
         words = torch.from_numpy(total.words().view(np.int32))
         return MaskedSum(manifest, words, peers, tuple(maskers), survivors, signatures)
 
     def open(self, masked: MaskedSum) -> Script[tuple[Sum, tuple[str, ...]]]:
         """The sum, and the clients still present. Raises `UnmaskingFailed`, after which there is no second try."""
-        manifest = masked.manifest
+        manifest, graph, maskers = masked.manifest, masked.manifest.graph, set(masked.maskers)
         name: Any = manifest.sum
-        request = m.Unmask(m.Tag(manifest.run, manifest.round, manifest.attempt, name), masked.confirmations)
+        witnessed = {witness: masked.confirmations[witness] for witness in graph.witnesses(masked.confirmations)}
+        request = m.Unmask(m.Tag(manifest.run, manifest.round, manifest.attempt, name), witnessed)
         revealed = yield from self.ask(
             dict.fromkeys(masked.confirmations, request),
             m.Reveal,
             0,
-            lambda _, reply: _has_shares(reply.shares, set(masked.maskers), SHARE_BYTES),
+            lambda holder, reply: _has_shares(reply.shares, set(graph.around(holder, maskers)), SHARE_BYTES),
         )
         total = Vector(masked.words.numpy().view(np.uint32).copy(), manifest.grid.narrow, manifest.grid.limbs)
         shares = {holder: reply.shares for holder, reply in revealed.items()}
@@ -134,6 +147,11 @@ class Sums:
         if len(answered) < needed:
             raise FellShort(f"{needed} clients are needed, and {len(answered)} remained")
         return answered
+
+
+def _require_quorums(graph: Graph, present: Collection[str]) -> None:
+    if (fewest := graph.thinnest(present)) < graph.quorum:
+        raise FellShort(f"each neighbourhood needs {graph.quorum} clients, and one kept {fewest} (see cohort.dropout)")
 
 
 def _decode(total: Vector, manifest: Manifest, survivors: tuple[str, ...]) -> Sum:

@@ -7,6 +7,7 @@ from functools import cached_property
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedcore.secagg import keys
+from fedcore.secagg.graph import Graph, Sparse
 from fedcore.secagg.grid import Grid
 
 
@@ -34,13 +35,22 @@ class Manifest:
     grid: Grid
     sent: bytes
     """A hash of all that the server sent to start the work: the model and the strategy's shared state."""
+    sparse: Sparse | None = None
+    """With None, every member masks with every other."""
 
     @cached_property
     def digest(self) -> bytes:
         slots = [self.grid.whole, *((slot.name, slot.shape, slot.exponent) for slot in self.grid.slots)]
-        return keys.digest(
-            "manifest", self.run, self.round, self.attempt, self.sum, self.members, self.threshold, slots, self.sent
-        )
+        place = self.run, self.round, self.attempt, self.sum
+        ring = (self.sparse.neighbours, self.sparse.quorum) if self.sparse else ()
+        return keys.digest("manifest", *place, self.members, self.threshold, slots, self.sent, *ring)
+
+    @cached_property
+    def graph(self) -> Graph:
+        if self.sparse is None:
+            return Graph(self.members, None, self.threshold)
+        # Without the run's id, which is random, so that a simulation repeats.
+        return Graph.ring(self.members, self.sparse, keys.digest("ring", self.round, self.attempt, self.members))
 
     @cached_property
     def points(self) -> dict[str, int]:
@@ -70,9 +80,19 @@ def keys_statement(manifest: Manifest, name: str, channel: bytes, mask: bytes, c
 
 
 def transcript(manifest: Manifest, peers: Mapping[str, RoundKeys]) -> bytes:
-    """Binds channels, masks and confirmations to the manifest and to one list of keys."""
+    """Binds channels, masks and confirmations to the manifest and, where all see the same keys, to their list."""
+    if manifest.sparse:
+        return manifest.digest
     listed = [(name, peer.channel, peer.mask, peer.commitment) for name, peer in sorted(peers.items())]
     return keys.digest("transcript", manifest.digest, listed)
+
+
+def mask_transcript(manifest: Manifest, transcript: bytes, maskers: Iterable[str]) -> bytes:
+    """On a ring, two masks cancel only if both members were told of the same maskers.
+
+    Otherwise the server could cut the ring, by telling the members on each side that those on the other had left.
+    """
+    return keys.digest("maskers", transcript, sorted(maskers)) if manifest.sparse else transcript
 
 
 def survivors_statement(transcript: bytes, maskers: Iterable[str], survivors: Iterable[str]) -> bytes:

@@ -1,4 +1,7 @@
-"""A client's side of one secure sum: Bonawitz et al. (2017), Figure 4, with its checks against an active adversary."""
+"""A client's side of one secure sum: Bonawitz et al. (2017), Figure 4, with its checks against an active adversary.
+
+On a ring, a member's peers are its neighbours. It still hears who masked and who survived in the whole cohort.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -13,6 +16,7 @@ from fedcore.secagg.manifest import (
     RoundKeys,
     commit,
     keys_statement,
+    mask_transcript,
     pair_context,
     pair_mask,
     survivors_statement,
@@ -35,6 +39,7 @@ class Member:
     ) -> None:
         self._name, self._identity, self._roster = name, identity, roster
         self._manifest, self._entropy = manifest, entropy
+        self._graph = manifest.graph
         self._channel_key = X25519PrivateKey.from_private_bytes(entropy(32))
         self._mask_secret = entropy(32)
         self._mask_key = X25519PrivateKey.from_private_bytes(self._mask_secret)
@@ -53,7 +58,7 @@ class Member:
     def share(self, peers: Mapping[str, RoundKeys]) -> dict[str, bytes]:
         """Shares of this member's two secrets, encrypted for each peer."""
         self._begin("share")
-        self._require_quorum(peers, self._manifest.points, "advertised keys")
+        self._require_quorum(peers, set(self._graph.around(self._name, self._manifest.points)), "advertised keys")
         if peers[self._name] != self._own:
             raise Violation("this client's own keys were swapped")
         for name, peer in peers.items():
@@ -67,7 +72,7 @@ class Member:
 
         points = [self._manifest.points[name] for name in peers]
         of_mask, of_self = (
-            shamir.split(secret, self._manifest.threshold, points, self._entropy)
+            shamir.split(secret, self._graph.quorum, points, self._entropy)
             for secret in (self._mask_secret, self._self_seed)
         )
         plain = {name: first + second for name, first, second in zip(peers, of_mask, of_self, strict=True)}
@@ -75,27 +80,39 @@ class Member:
         self._next = "mask"
         return {name: aead.encrypt(self._nonce(self._name), plain[name], None) for name, aead in self._channels.items()}
 
-    def mask(self, inbox: Mapping[str, bytes], vector: Vector) -> None:
-        """Hides `vector`, in place, behind a self mask and a mask for each peer who sent shares."""
+    def mask(self, inbox: Mapping[str, bytes], vector: Vector, absent: Collection[str] = ()) -> None:
+        """Hides `vector`, in place, behind a self mask and a mask for each peer who sent shares.
+
+        On a ring, `absent` are all the members who sent none.
+        """
         self._begin("mask")
         if self._name in inbox:
             raise Violation("shares claim to come from this client itself")
-        self._require_quorum({*inbox, self._name}, self._peers, "sent shares")
+        self._maskers = senders = {*inbox, self._name}
+        self._require_quorum(senders, self._peers, "sent shares")
+        if self._manifest.sparse:
+            self._maskers = self._manifest.points.keys() - absent
+            if senders != set(self._graph.around(self._name, self._maskers)):
+                raise Violation("the shares are not from just those neighbours who are said to have sent some")
+        bound = mask_transcript(self._manifest, self._transcript, self._maskers)
+        masks = [(self._self_seed, 1)]
         for name, sealed in inbox.items():
             try:
                 self._held[name] = self._channels[name].decrypt(self._nonce(name), sealed, None)
-                vector.add_mask(*pair_mask(self._name, self._mask_key, name, self._peers[name], self._transcript))
+                masks.append(pair_mask(self._name, self._mask_key, name, self._peers[name], bound))
             except (InvalidTag, ValueError):
                 raise Violation(f"the shares from {name} are not genuine") from None
-        vector.add_mask(self._self_seed, 1)
+        vector.add_masks(masks)
         self._next = "confirm"
 
     def confirm(self, survivors: Collection[str]) -> bytes:
         """Signs the list of those whose uploads are in the sum."""
         self._begin("confirm")
         self._survivors = set(survivors)
-        self._require_quorum(self._survivors, self._held, "uploaded")
-        self._statement = survivors_statement(self._transcript, self._held, self._survivors)
+        self._require_quorum(self._survivors, self._maskers, "uploaded", self._manifest.threshold)
+        if (fewest := self._graph.thinnest(self._survivors)) < self._graph.quorum:
+            raise Violation(f"only {fewest} of one neighbourhood uploaded, and the quorum is {self._graph.quorum}")
+        self._statement = survivors_statement(self._transcript, self._maskers, self._survivors)
         self._next = "reveal"
         return self._identity.sign(self._statement)
 
@@ -105,7 +122,9 @@ class Member:
         The server has no say in which; it follows from the one list that this member signed.
         """
         self._begin("reveal")
-        self._require_quorum(confirmations, self._survivors, "confirmed the survivors")
+        witnesses = set(self._graph.witnesses(self._survivors))
+        own = self._manifest.sparse is None
+        self._require_quorum(confirmations, witnesses, "confirmed the survivors", own=own)
         for name, signature in confirmations.items():
             if not keys.verify(self._roster[name], signature, self._statement):
                 raise Violation(f"{name} did not confirm the survivors that this client was shown")
@@ -117,11 +136,14 @@ class Member:
         if step != expected:
             raise Violation(f"the step {step} came out of turn")
 
-    def _require_quorum(self, names: Collection[str], among: Collection[str], did: str) -> None:
-        if self._name not in names or any(name not in among for name in names):
+    def _require_quorum(
+        self, names: Collection[str], among: Collection[str], did: str, needed: int = 0, own: bool = True
+    ) -> None:
+        if (own and self._name not in names) or any(name not in among for name in names):
             raise Violation(f"the list of those who {did} leaves out this client or adds an outsider")
-        if len(names) < self._manifest.threshold:
-            raise Violation(f"only {len(names)} {did}, and the threshold is {self._manifest.threshold}")
+        needed = max(needed, self._graph.quorum)
+        if len(names) < needed:
+            raise Violation(f"only {len(names)} {did}, and the threshold is {needed}")
 
     def _channel(self, peer: str) -> AESGCM:
         context = pair_context("channel", self._transcript, self._name, peer)

@@ -4,6 +4,9 @@ A vector has narrow entries, modulo 2³², followed by wide ones of several 32-b
 stated otherwise. It travels as 32-bit words, the lowest limb first.
 """
 
+from collections.abc import Iterable
+from itertools import islice
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +16,7 @@ Words = NDArray[np.uint32]
 
 LIMBS = 6
 _CHUNK = 1 << 15
+_STREAMS = 64
 _ZEROS = memoryview(bytes(4 * _CHUNK))
 
 
@@ -32,15 +36,21 @@ class Vector:
 
     def add_mask(self, seed: bytes, sign: int) -> None:
         """Adds (+1) or subtracts (−1) the uniform vector that a 256-bit seed stands for."""
-        stream = keystream(seed)
-        apply = np.add if sign > 0 else np.subtract
+        self.add_masks([(seed, sign)])
+
+    def add_masks(self, masks: Iterable[tuple[bytes, int]]) -> None:
+        """Many at a time, so that each part of the vector is in the processor's cache for all of them."""
+        streams = ((keystream(seed), np.add if sign > 0 else np.subtract) for seed, sign in masks)
         # The cipher wants room for one block more than it writes.
         buffer = np.empty(min(_CHUNK, len(self._words)) + 4, dtype="<u4")
-        for region in (self._narrow, self._wide):
-            for start in range(0, len(region), _CHUNK):
-                part = region[start : start + _CHUNK]
-                stream.update_into(_ZEROS[: 4 * len(part)], buffer.data.cast("B"))
-                apply(part, buffer[: len(part)], out=part)
+        room = buffer.data.cast("B")
+        parts = [each[at : at + _CHUNK] for each in (self._narrow, self._wide) for at in range(0, len(each), _CHUNK)]
+        while batch := list(islice(streams, _STREAMS)):
+            for part in parts:
+                zeros, drawn = _ZEROS[: 4 * len(part)], buffer[: len(part)]
+                for stream, apply in batch:
+                    stream.update_into(zeros, room)
+                    apply(part, drawn, out=part)
 
     def words(self) -> Words:
         """The sum so far. Limbs are carried, so they show the total and nothing about its terms."""

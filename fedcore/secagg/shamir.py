@@ -1,6 +1,8 @@
 """Shamir's secret sharing (1979) of 32-byte secrets, over the smallest prime field that holds them."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 from fedcore.api.randomness import Entropy
 
@@ -25,15 +27,15 @@ def split(secret: bytes, threshold: int, points: Sequence[int], entropy: Entropy
 
 def lagrange_weights(points: Sequence[int]) -> list[int]:
     """The weights that `combine` needs; they serve every secret whose shares come from these points."""
+    denominators = [math.prod([other - point or point for other in points]) % PRIME for point in points]
+    # Montgomery's trick: one inversion, of the product, serves them all.
+    *before, product = accumulate(denominators, lambda left, right: left * right % PRIME, initial=1)
+    rest = math.prod(points) * pow(product, -1, PRIME) % PRIME
     weights = []
-    for point in points:
-        numerator = denominator = 1
-        for other in points:
-            if other != point:
-                numerator *= other
-                denominator *= other - point
-        weights.append(numerator * pow(denominator, -1, PRIME) % PRIME)
-    return weights
+    for earlier, denominator in zip(reversed(before), reversed(denominators), strict=True):
+        weights.append(rest * earlier % PRIME)
+        rest = rest * denominator % PRIME
+    return weights[::-1]
 
 
 def combine(shares: Sequence[bytes], weights: Sequence[int]) -> bytes:

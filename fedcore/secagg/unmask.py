@@ -1,11 +1,12 @@
 """The server's last step in a secure sum: taking the masks off."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedcore.secagg import shamir
-from fedcore.secagg.manifest import Manifest, RoundKeys, commit, pair_mask, transcript
+from fedcore.secagg.manifest import Manifest, RoundKeys, commit, mask_transcript, pair_mask, transcript
 from fedcore.secagg.ring import Vector
 
 
@@ -22,16 +23,23 @@ def unmask(
     revealed: Mapping[str, Mapping[str, bytes]],
 ) -> None:
     """Removes, in place, the survivors' self masks and their masks with the maskers who never uploaded."""
-    secrets = _recover(manifest, peers, maskers, set(survivors), revealed)
-    bound = transcript(manifest, peers)
-    for name, secret in secrets.items():
-        if name in survivors:
-            total.add_mask(secret, -1)
-            continue
-        key = X25519PrivateKey.from_private_bytes(secret)
-        for survivor in survivors:
+    if len(revealed) < manifest.threshold:
+        raise UnmaskingFailed(f"{len(revealed)} clients helped to unmask, and {manifest.threshold} are needed")
+    uploaded = set(survivors)
+    secrets = dict(_recover(manifest, peers, maskers, uploaded, revealed))
+    bound = mask_transcript(manifest, transcript(manifest, peers), maskers)
+
+    def masks() -> Iterator[tuple[bytes, int]]:
+        for name, secret in secrets.items():
+            if name in uploaded:
+                yield secret, -1
+                continue
+            key = X25519PrivateKey.from_private_bytes(secret)
             # What the absent member would have added cancels what the survivor did add.
-            total.add_mask(*pair_mask(name, key, survivor, peers[survivor], bound))
+            for survivor in manifest.graph.around(name, uploaded):
+                yield pair_mask(name, key, survivor, peers[survivor], bound)
+
+    total.add_masks(masks())
 
 
 def _recover(
@@ -40,22 +48,33 @@ def _recover(
     maskers: Collection[str],
     survivors: set[str],
     revealed: Mapping[str, Mapping[str, bytes]],
-) -> dict[str, bytes]:
-    holders = sorted(revealed)
-    if len(holders) < manifest.threshold:
-        raise UnmaskingFailed(f"{len(holders)} clients helped to unmask, and {manifest.threshold} are needed")
+) -> Iterator[tuple[str, bytes]]:
+    quorum = manifest.graph.quorum
+    suspect = None
+
+    @lru_cache(maxsize=2)
+    def weights(holders: tuple[str, ...]) -> list[int]:
+        return shamir.lagrange_weights([manifest.points[holder] for holder in holders])
 
     def is_right(name: str, secret: bytes) -> bool:
         if name in survivors:
             return commit(secret) == peers[name].commitment
         return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw() == peers[name].mask
 
-    # With a holder to spare, leaving out each in turn gets past one whose shares are corrupt.
-    spare = holders[: manifest.threshold + 1]
-    choices = [[h for h in spare if h != out] for out in reversed(spare)] if spare[manifest.threshold :] else [spare]
-    for chosen in choices:
-        weights = shamir.lagrange_weights([manifest.points[holder] for holder in chosen])
-        secrets = {name: shamir.combine([revealed[holder][name] for holder in chosen], weights) for name in maskers}
-        if all(is_right(name, secret) for name, secret in secrets.items()):
-            return secrets
-    raise UnmaskingFailed("the shares do not match the keys that the clients advertised")
+    for name in maskers:
+        holders = manifest.graph.around(name, revealed)[: quorum + 1]
+        if len(holders) < quorum:
+            raise UnmaskingFailed(
+                f"{len(holders)} of one neighbourhood helped to unmask, and {quorum} are needed (see cohort.dropout)"
+            )
+        # With a holder to spare, leaving out each in turn gets past one whose shares are corrupt.
+        likeliest = sorted(holders, key=lambda each: (each == suspect, each), reverse=True)
+        for out in likeliest if holders[quorum:] else [None]:
+            chosen = tuple(holder for holder in holders if holder != out)
+            secret = shamir.combine([revealed[holder][name] for holder in chosen], weights(chosen))
+            if is_right(name, secret):
+                suspect = suspect if out == holders[-1] else out
+                yield name, secret
+                break
+        else:
+            raise UnmaskingFailed("the shares do not match the keys that the clients advertised")
