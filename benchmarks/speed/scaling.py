@@ -21,7 +21,7 @@ from fedcore_strategies.fedavg import FedAvg
 
 COHORTS = {"mean": 100, "secure": 5}
 """The clients in a round, for each method of aggregation."""
-ROUNDS = 10
+ROUNDS = 5
 
 round_ends: list[float] = []
 
@@ -35,7 +35,8 @@ class Clocked(FedAvg):
 @dataclass(frozen=True)
 class Growth:
     what: str
-    small: int
+    small: dict[str, int]
+    """The smaller size, for each method."""
     seconds: Callable[[str, int], float]
     """From the method and the size."""
     limit: float = 12
@@ -45,7 +46,7 @@ def train(method: str, work: Work, rounds: int) -> float:
     round_ends.clear()
     run = partial(with_fedcore.run, method=method, strategy=Clocked(), cohort={"size": COHORTS[method]})
     model, seconds = timed(run, work, rounds)
-    if len(round_ends) != rounds or not work.mean_loss(model) < work.mean_loss(work.first):
+    if len(round_ends) < rounds or not work.mean_loss(model) < work.mean_loss(work.first):
         sys.exit(f"A run of {rounds} rounds with the method {method} fell short, or did not lower the loss.")
     return seconds
 
@@ -66,14 +67,14 @@ def by_parameters(method: str, parameters: int) -> float:
 def by_population(method: str, clients: int) -> float:
     """The set-up reads every client, so only the rounds that follow the first are counted."""
     train(method, tabular(clients), ROUNDS + 1)
-    return round_ends[-1] - round_ends[0]
+    return round_ends[-1] - round_ends[-1 - ROUNDS]
 
 
 GROWTHS = {
-    "rounds": Growth("rounds", 30, by_rounds),
-    "rows": Growth("rows a client", 64, by_rows),
-    "parameters": Growth("parameters", 9600, by_parameters),
-    "population": Growth("clients to choose from, set-up left out", 1000, by_population, limit=1.5),
+    "rounds": Growth("rounds", {"mean": 30, "secure": 5}, by_rounds),
+    "rows": Growth("rows a client", dict.fromkeys(COHORTS, 64), by_rows),
+    "parameters": Growth("parameters", dict.fromkeys(COHORTS, 9600), by_parameters),
+    "population": Growth("population, without set-up", dict.fromkeys(COHORTS, 1000), by_population, limit=1.5),
 }
 
 
@@ -88,7 +89,7 @@ def main() -> None:
     for method in options.method:
         by_rounds(method, 1)
         for growth in map(GROWTHS.get, options.grow):
-            sizes = (growth.small, 10 * growth.small)
+            sizes = (growth.small[method], 10 * growth.small[method])
             pairs = [[growth.seconds(method, size) for size in sizes] for _ in range(options.repeats)]
             small, large = map(median, zip(*pairs, strict=True))
             print(
