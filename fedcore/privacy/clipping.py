@@ -11,11 +11,13 @@ def clip_rows(parts: Sequence[Tensor], bound: float) -> list[Tensor]:
 
     A row that is not finite becomes zero. Failing on it instead would tell the server that such a row exists.
     """
-    rows = [part.double().reshape(len(part), part.shape[1:].numel()) for part in parts]
+    rows = [part.to(torch.float64, copy=True).reshape(len(part), part.shape[1:].numel()) for part in parts]
     norms = torch.stack([torch.linalg.vector_norm(part, dim=1) for part in rows]).norm(dim=0)
     scale = (bound / norms).clamp_(max=1.0)[:, None]
-    finite = norms.isfinite()[:, None]
-    return [torch.where(finite, row * scale, 0.0).reshape(part.shape) for row, part in zip(rows, parts, strict=True)]
+    spoilt = norms.isfinite().logical_not_().nonzero()[:, 0]
+    return [
+        row.mul_(scale).index_fill_(0, spoilt, 0.0).reshape(part.shape) for row, part in zip(rows, parts, strict=True)
+    ]
 
 
 def mean_by_unit(rows: Tensor, owners: Tensor) -> Tensor:

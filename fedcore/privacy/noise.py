@@ -7,10 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedcore.api.randomness import Entropy, expand
-from fedcore.privacy.poisson import SMALLEST_MEAN, poisson_offsets
+from fedcore.api.randomness import Entropy, keystream
+from fedcore.privacy.poisson import SMALLEST_MEAN, Floats, poisson_offsets
 
 _GRID_BITS = 10
+_BLOCK = 1 << 18  # values at a time, which bounds the memory that the sampler takes
+_SPARE = 16  # the cipher asks for room for a block more than it writes
 _TWISTER_STATE = slice(24, 24 + 8 * 624)  # where torch keeps it, in the bytes of a CPU generator's state
 
 
@@ -18,7 +20,7 @@ class Noise:
     """AES-CTR under a fresh key from `entropy`."""
 
     def __init__(self, entropy: Entropy) -> None:
-        self._stream = expand(entropy(32))
+        self._cipher = keystream(entropy(32))
 
     def add(self, values: Tensor, sigma: float) -> Tensor:
         """`values` plus Gaussian noise, in float64, rounded to a public grid of about σ / 1000.
@@ -27,9 +29,17 @@ class Noise:
         leaves none of them: some 2⁴⁰ outputs of the sampler fall into each cell near the centre.
         """
         step = math.ldexp(1.0, math.floor(math.log2(sigma)) - _GRID_BITS)
-        noisy = values.double() + sigma * self._normal(values.numel()).reshape(values.shape)
-        # Adding zero turns −0.0, which would tell one half of a cell from the other, into 0.0.
-        return noisy.div_(step).round_().mul_(step).add_(0.0)
+        noisy = values.detach().to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        flat = noisy.numpy().reshape(-1)
+        for start in range(0, len(flat), _BLOCK):
+            block = flat[start : start + _BLOCK]
+            block += sigma * self._normal(len(block))
+            block *= 1 / step
+            np.rint(block, out=block)
+            block *= step
+            # This turns −0.0, which would tell one half of a cell from the other, into 0.0.
+            block += 0.0
+        return noisy
 
     def skellam(self, shape: torch.Size, variance: float) -> Tensor:
         """Whole numbers, in float64: differences of two Poisson variables. A tiny variance is raised, which is safe."""
@@ -52,19 +62,46 @@ class Noise:
     def seed(self, generator: torch.Generator) -> None:
         """Gives a torch generator a secret state. `manual_seed` would use only 32 bits, which can be searched."""
         state = generator.manual_seed(0).get_state()
-        state[_TWISTER_STATE] = torch.frombuffer(bytearray(self._stream(8 * 624)), dtype=torch.uint8)
+        state[_TWISTER_STATE] = torch.from_numpy(self._stream(8 * 624))
         generator.set_state(state)
 
-    def _uniform(self, count: int) -> NDArray[np.float64]:
+    def _stream(self, count: int) -> NDArray[np.uint8]:
+        stream = np.empty(count + _SPARE, dtype=np.uint8)
+        self._cipher.update_into(bytes(count), stream.data)
+        return stream[:count]
+
+    def _uniform(self, count: int) -> Floats:
         """In (0, 1], with full precision however near 0. A fixed 64 bits would cut the Gaussian's tails at 9.5σ."""
-        words = np.frombuffer(self._stream(8 * count), dtype="<u8")
-        values = words.astype(np.float64) * 2.0**-64
-        if len(small := np.flatnonzero(words < 2**52)):
+        words = self._stream(8 * count).view("<u8")
+        [small] = (words < 2**52).nonzero()
+        values = _fractions(words)
+        if len(small):
             values[small] = self._uniform(len(small)) * 2.0**-12
         return values
 
-    def _normal(self, count: int) -> Tensor:
-        """Box and Muller (1958)."""
-        first, second = torch.from_numpy(self._uniform(count + count % 2)).reshape(2, (count + 1) // 2)
-        radius, angle = first.log().mul_(-2).sqrt_(), second * (2 * math.pi)
-        return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
+    def _normal(self, count: int) -> Floats:
+        """Box and Muller (1958). Torch has the faster logarithm, sine and cosine, and numpy the faster arithmetic."""
+        pairs = self._uniform(count + count % 2).reshape(2, -1)
+        first, second = torch.from_numpy(pairs).unbind()
+        radius = first.log().numpy()
+        radius *= -2
+        pairs[1] *= 2 * math.pi
+        torch.cos(second, out=first)
+        second.sin_()
+        pairs *= np.sqrt(radius, out=radius)
+        return pairs.reshape(-1)[:count]
+
+
+def _fractions(words: NDArray[np.uint64]) -> Floats:
+    """Exactly `words` / 2⁶⁴, rounded once, in half the time of a conversion. It overwrites `words`.
+
+    Each half of a word becomes the last 32 bits of a float: 2²⁰ + high / 2³², and 2⁻¹² + low / 2⁶⁴.
+    """
+    high = words >> 32
+    high |= (1023 + 20) << 52
+    words &= 2**32 - 1
+    words |= (1023 - 12) << 52
+    values = high.view(np.float64)
+    values -= 2.0**20 + 2.0**-12
+    values += words.view("<f8")
+    return values

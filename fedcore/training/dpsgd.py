@@ -1,15 +1,12 @@
-"""DP-SGD (Abadi et al., 2016): Poisson samples, per-example gradients from Opacus, clipping and secure noise."""
+"""DP-SGD (Abadi et al., 2016): Poisson samples, per-example gradients, clipping and secure noise."""
 
-import warnings
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from fedcore.api.app import ClientApp
-from fedcore.api.errors import PluginError, blame
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
 from fedcore.privacy.budget import Budget
@@ -17,10 +14,13 @@ from fedcore.privacy.clipping import clip_rows, mean_by_unit
 from fedcore.privacy.noise import Noise
 from fedcore.privacy.schedule import Schedule
 from fedcore.training.examples import Examples
+from fedcore.training.factors import Factors
 from fedcore.training.isolation import Isolation
-from fedcore.training.loop import losses
+from fedcore.training.per_example import Factored, example_gradients, factored
+from fedcore.training.per_example import per_example_gradients as per_example_gradients
 
 _GRADIENT_VALUES = 1 << 23  # held at once, over all the examples of a pass
+_FACTORED_EXAMPLES = 128  # factors take little room, but the rest of a pass still needs its own
 
 
 class PrivateGradients:
@@ -54,7 +54,7 @@ class PrivateGradients:
                 units = self._noise.sample(self._examples.unit_count, self.rate)
                 sums = clipped_sum(self._job, self._model, self._params, self._examples, units, self._isolation)
                 yield {
-                    name: (self._noise.add(sums[name], self.sigma * self._clip) / self._batch_size).to(param)
+                    name: self._noise.add(sums[name], self.sigma * self._clip).div_(self._batch_size).to(param)
                     for name, param in self._params.items()
                 }
 
@@ -64,74 +64,53 @@ def clipped_sum(
 ) -> Tensors:
     """Within `per_example_gradients`: the sum of these units' clipped gradients, in float64 and with no noise yet."""
     assert job.privacy is not None
-    clip = job.privacy.clip
+    clip, layers = job.privacy.clip, factored.get(model, {})
+    assert examples.units is None or not layers
 
-    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
+    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> Clipped:
         grads, _ = example_gradients(job.app, model, params, inputs, targets)
-        # Clipping and noise stay on the CPU, whose arithmetic the guarantee was checked on.
-        parts = [rows.cpu() for rows in grads.values()]
-        return clip_rows([rows if owners is None else mean_by_unit(rows, owners) for rows in parts], clip)
+        return Clipped.of(grads, clip, owners)
 
-    sums = {name: torch.zeros(param.shape, dtype=torch.float64) for name, param in params.items()}
-    at_once = max(_GRADIENT_VALUES // sum(param.numel() for param in params.values()), 1)
-    isolation.add(list(sums.values()), examples, units, at_once, clipped)
+    sums = zero_sums(params)
+    for part in isolation.each(examples, units, _at_once(model, params, layers), clipped):
+        part.add_to(sums)
     return sums
 
 
-def example_gradients(
-    app: ClientApp, model: nn.Module, params: Tensors, inputs: Tensor, targets: Tensor
-) -> tuple[Tensors, Tensors]:
-    """Within `per_example_gradients`: each example's gradient, and the whole batch's as torch finds it."""
-    rows, whole = {}, {}
-    try:
-        loss = losses(app, model, inputs, targets).sum()
-        with blame(app, "model"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook is firing")
-            loss.backward()
-        param: Any
-        for name, param in params.items():
-            if param.grad is None:
-                rows[name], whole[name] = param.new_zeros(len(targets), *param.shape), torch.zeros_like(param)
-            elif isinstance(param.grad_sample, Tensor) and len(param.grad_sample) == len(targets):
-                rows[name], whole[name] = param.grad_sample, param.grad.to_dense()
-            else:
-                cure = "Use it only inside its own layer, with the batch as the first dimension."
-                raise PluginError(app, "model", f'"{name}" has no gradient for each example. {cure}')
-    finally:
-        _forget_batch(model, params)
-    return rows, whole
+def zero_sums(params: Tensors) -> Tensors:
+    return {name: torch.zeros(param.shape, dtype=torch.float64) for name, param in params.items()}
 
 
-@contextmanager
-def per_example_gradients(app: ClientApp, model: nn.Module) -> Iterator[None]:
-    """While this lasts, a backward pass leaves each parameter a `grad_sample`."""
-    from opacus.grad_sample import GradSampleHooks
+@dataclass(frozen=True)
+class Clipped:
+    """Some units' gradients, each clipped over all parameters jointly."""
 
-    with blame(app, "model"):
-        hooks = GradSampleHooks(model, loss_reduction="sum", strict=False)
-    # Opacus reads a convolution's input as if it were contiguous, which a channels-last one is not.
-    handles = [
-        layer.register_forward_pre_hook(lambda _, given: tuple(each.contiguous() for each in given))
-        for layer in model.modules()
-        if isinstance(layer, nn.Conv2d | nn.Conv3d)
-    ]
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
-        hooks.cleanup()
-        model.zero_grad()
+    rows: Tensors
+    factors: dict[str, Factors]
+    scales: Tensor
+    """What each unit's `factors` are yet to be multiplied by."""
+
+    @classmethod
+    def of(cls, grads: Mapping[str, Tensor | Factors], clip: float, owners: Tensor | None = None) -> Self:
+        # Clipping and noise stay on the CPU, whose arithmetic the guarantee was checked on.
+        rows = {name: part.cpu() for name, part in grads.items() if isinstance(part, Tensor)}
+        factors = {name: part for name, part in grads.items() if not isinstance(part, Tensor)}
+        parts = [part if owners is None else mean_by_unit(part, owners) for part in rows.values()]
+        if not factors:
+            return cls(dict(zip(rows, clip_rows(parts, clip) if parts else (), strict=True)), {}, torch.empty(0))
+        # The factors' norm stands in for them, and they then shrink as it did.
+        norms = torch.stack([part.squared_norms() for part in factors.values()]).sum(dim=0).sqrt()
+        *parts, shrunk = clip_rows([*parts, norms], clip)
+        return cls(dict(zip(rows, parts, strict=True)), factors, torch.where(shrunk > 0, shrunk / norms, 0.0))
+
+    def add_to(self, sums: Tensors) -> None:
+        for name, rows in self.rows.items():
+            sums[name] += rows.sum(dim=0)
+        for name, part in self.factors.items():
+            part.add_to(sums[name], self.scales)
 
 
-def _forget_batch(model: nn.Module, params: Tensors) -> None:
-    """After an error, or in a layer that the loss ignores, Opacus keeps a batch's inputs and counts into the next."""
-    for layer in model.modules():
-        if layer._is_full_backward_hook:
-            vars(layer).pop("activations", None)
-            vars(layer).pop("max_batch_len", None)
-    param: Any
-    for param in params.values():
-        vars(param).pop("_current_grad_sample", None)
-        param.grad = param.grad_sample = None
-        param._forward_counter = 0
+def _at_once(model: nn.Module, params: Tensors, layers: Factored) -> int:
+    whole = sum(param.numel() for param in params.values())
+    saved = sum(model.get_submodule(name).get_parameter("weight").numel() - held for name, held in layers.items())
+    return max(_GRADIENT_VALUES // whole, min(_GRADIENT_VALUES // (whole - saved), _FACTORED_EXAMPLES), 1)

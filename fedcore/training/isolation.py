@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,10 @@ from fedcore.api.app import ClientApp
 from fedcore.api.errors import FedcoreError, PluginError, blame
 from fedcore.training.examples import Examples
 
-Clipped = Callable[[Tensor, Tensor, Tensor | None], list[Tensor]]
-"""From inputs, targets and each row's unit, to tensors that hold a clipped row for each unit."""
+T = TypeVar("T")
+
+Compute = Callable[[Tensor, Tensor, Tensor | None], T]
+"""Takes inputs, targets and each row's unit."""
 
 
 class Isolation:
@@ -23,20 +25,27 @@ class Isolation:
         self.error: FedcoreError | None = None
         """Why the first such unit failed. It is for the data's owner alone."""
 
-    def add(self, sums: list[Tensor], examples: Examples, units: Tensor, at_once: int, clipped: Clipped) -> None:
-        """Adds the chosen units' rows to `sums`."""
+    def add(
+        self, sums: list[Tensor], examples: Examples, units: Tensor, at_once: int, clipped: Compute[list[Tensor]]
+    ) -> None:
+        """Adds to `sums` the tensors from `clipped`, which hold a row for each unit."""
+        for parts in self.each(examples, units, at_once, clipped):
+            for total, rows in zip(sums, parts, strict=True):
+                total += rows.sum(dim=0)
+
+    def each(self, examples: Examples, units: Tensor, at_once: int, compute: Compute[T]) -> Iterator[T]:
+        """The results for batches that between them hold each chosen unit once, unless it fails."""
         for chunk in units.split(at_once) if len(units) else ():
             try:
                 with blame(self._app, "load"), unchanged(self._app, self._model):
-                    parts = clipped(*examples.unit_batch(chunk))
+                    result = compute(*examples.unit_batch(chunk))
             except FedcoreError as error:
                 if len(chunk) > 1:
-                    self.add(sums, examples, chunk, (len(chunk) + 1) // 2, clipped)
+                    yield from self.each(examples, chunk, (len(chunk) + 1) // 2, compute)
                 else:
                     self.error = self.error or error
             else:
-                for total, rows in zip(sums, parts, strict=True):
-                    total += rows.sum(dim=0)
+                yield result
 
 
 @contextmanager

@@ -5,7 +5,7 @@ Only the shape and type of the client's examples are used, so a refusal says not
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -22,15 +22,18 @@ from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram
 from fedcore.engine.plan import Plan
 from fedcore.training import tally
-from fedcore.training.dpsgd import example_gradients, per_example_gradients
+from fedcore.training.dpsgd import Clipped, zero_sums
 from fedcore.training.examples import Examples
+from fedcore.training.factors import candidates
 from fedcore.training.isolation import unchanged
+from fedcore.training.per_example import Factored, example_gradients, factored, per_example_gradients, worth_factoring
 
 _ROWS = 4
+_CLIP = 0.1
 
 Batch = tuple[Tensor, Tensor]
 
-_passed: WeakKeyDictionary[Plan, set[object]] = WeakKeyDictionary()
+_passed: WeakKeyDictionary[Plan, dict[object, Factored]] = WeakKeyDictionary()
 
 
 class _Refusal(PluginError):
@@ -38,11 +41,24 @@ class _Refusal(PluginError):
 
 
 def check_app(plan: Plan, examples: Examples) -> None:
-    """Raises `PluginError` for an app that DP cannot protect. `examples` must not be empty."""
+    """Raises `PluginError` for an app that DP cannot protect. `examples` must not be empty.
+
+    It also settles which layers of `plan.model` keep their gradients as factors.
+    """
     like = examples.batch(torch.arange(1))
-    form, passed = tuple((part.shape, part.dtype) for part in like), _passed.setdefault(plan, set())
-    if form in passed:
-        return
+    # A unit's gradient is the mean of its rows', and the norm of that does not follow from theirs.
+    may_factor = plan.trains and examples.units is None
+    form, passed = (may_factor, *((part.shape, part.dtype) for part in like)), _passed.setdefault(plan, {})
+    if may_factor and form not in passed:
+        # Whatever goes wrong with factors, Opacus alone may yet do, and it has the last word.
+        with suppress(FedcoreError):
+            passed[form] = _try_app(plan, like, may_factor=True)
+    if form not in passed:
+        passed[form] = _try_app(plan, like, may_factor=False)
+    factored[plan.model] = passed[form]
+
+
+def _try_app(plan: Plan, like: Batch, may_factor: bool) -> Factored:
     app = plan.job.app
     # A model of its own, so that neither the server's weights nor an earlier task can sway the verdict.
     model = build_model(app, plan.job.seed)
@@ -54,13 +70,17 @@ def check_app(plan: Plan, examples: Examples) -> None:
             param.detach().add_(torch.randn_like(param), alpha=0.3 / math.sqrt(param.shape[1:].numel()))
         precision = max(torch.finfo(param.dtype).eps for param in params.values())
         probe = _Probe(app, model, list(_made_up(like)), 3 * math.sqrt(max(precision, 2**-23)))
+        if may_factor and candidates(model):
+            # On a copy, lest the checks miss what a model does with its first batch.
+            inputs, targets = (part[:_ROWS] for part in probe.batches[0])
+            factored[model] = worth_factoring(app, build_model(app, plan.job.seed).train(), inputs, targets)
         if plan.trains:
             with unchanged(app, model, parameters=True):
                 probe.training(params)
         for task, survey in plan.surveys.items():
             with unchanged(app, model, parameters=True), torch.no_grad():
                 probe.survey(HOOKS[task], survey)
-    passed.add(form)
+    return factored.get(model, {})
 
 
 @dataclass(frozen=True)
@@ -73,13 +93,18 @@ class _Probe:
     def training(self, params: Tensors) -> None:
         def gradients(inputs: Tensor, targets: Tensor) -> Tensors:
             with unchanged(self.app, self.model):
-                rows, whole = example_gradients(self.app, self.model, params, inputs, targets)
+                grads, whole = example_gradients(self.app, self.model, params, inputs, targets, check=True)
+            rows = {name: part if isinstance(part, Tensor) else part.rows() for name, part in grads.items()}
+            unused = {name: param for name, param in params.items() if name not in rows}
+            rows |= {name: param.new_zeros(len(targets), *param.shape) for name, param in unused.items()}
             self._require_complete(rows, whole)
             return rows
 
         self.model.train()
         with per_example_gradients(self.app, self.model):
             self._require_separate("model", "the gradient of", gradients, {})
+            for inputs, targets in self.batches if factored.get(self.model) else ():
+                self._require_same_sum(params, (inputs[:_ROWS], targets[:_ROWS]), gradients)
 
     def survey(self, hook: str, survey: Survey) -> None:
         forward = self.model.eval() if hook == "metrics" else nn.Identity()
@@ -142,6 +167,22 @@ class _Probe:
         if odd := self._differing(whole, sums, {}):
             cure = "Use it only by calling its layer; to tie weights, give two layers the same parameter."
             raise _Refusal(self.app, "model", f'"{odd}" has only part of its gradient for each example. {cure}')
+
+    def _require_same_sum(self, params: Tensors, batch: Batch, compute: Callable[[Tensor, Tensor], Tensors]) -> None:
+        """The other checks are of rows that training never forms. This ties its own clipped sum to theirs."""
+        torch.default_generator.manual_seed(0)
+        try:
+            rows = compute(*batch)
+        except FedcoreError:
+            return  # The app rejects these made-up values.
+        torch.default_generator.manual_seed(0)
+        with unchanged(self.app, self.model):
+            grads, _ = example_gradients(self.app, self.model, params, *batch)
+        expected, found = zero_sums(params), zero_sums(params)
+        Clipped.of(rows, _CLIP).add_to(expected)
+        Clipped.of(grads, _CLIP).add_to(found)
+        if odd := self._differing(expected, found, {}):
+            raise _Refusal(self.app, "model", f'the clipped gradient of "{odd}" does not follow from its factors.')
 
     def _differing(self, expected: Tensors, found: Tensors, slack: dict[str, int]) -> str | None:
         """The first name under which they differ by more than rounding, or than its `slack` if it has one."""

@@ -3,9 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
-from fedcore.privacy.noise import Noise
+from fedcore.privacy.noise import _BLOCK, Noise, _fractions
 from tests.training.rig import key
 
 
@@ -28,6 +29,30 @@ def test_entries_and_calls_are_uncorrelated():
             assert abs(np.corrcoef(one**power, other**power)[0, 1]) < 4 / math.sqrt(len(one))
 
 
+def test_noise_is_box_muller_on_the_aes_256_counter_stream_of_its_key():
+    cipher = Cipher(algorithms.AES256(key()(32)), modes.ECB()).encryptor()
+    stream = cipher.update(b"".join(counter.to_bytes(16) for counter in range(50)))
+    uniforms = [int.from_bytes(stream[start : start + 8], "little") / 2**64 for start in range(0, 800, 8)]
+    pairs = [(math.sqrt(-2 * math.log(u)), 2 * math.pi * v) for u, v in zip(uniforms[:50], uniforms[50:], strict=True)]
+    normals = [radius * wave(angle) for wave in (math.cos, math.sin) for radius, angle in pairs]
+    values = torch.arange(100.0, dtype=torch.float64).reshape(10, 10).T
+    expected = [round((value + 3 * z) * 512) / 512 for value, z in zip(values.ravel().tolist(), normals, strict=True)]
+    assert Noise(key()).add(values, 3.0).ravel().tolist() == expected
+    assert values.T.ravel().tolist() == list(range(100))
+
+
+def test_a_uniform_keeps_every_bit_that_a_float_can():
+    words = [max(2**bits + step, 0) for bits in range(64) for step in (-1, 0, 1, 1024, 1025)] + [2**64 - 1]
+    words += np.frombuffer(key()(8000), dtype="<u8").tolist()
+    assert _fractions(np.array(words, dtype="<u8")).tolist() == [word / 2**64 for word in words]
+
+
+def test_each_block_of_a_large_tensor_gets_noise_of_its_own():
+    noisy = Noise(key()).add(torch.zeros(2 * _BLOCK + 5001), 1.0).numpy()
+    assert abs(np.corrcoef(noisy[:_BLOCK], noisy[_BLOCK : 2 * _BLOCK])[0, 1]) < 4 / math.sqrt(_BLOCK)
+    assert noisy[2 * _BLOCK :].std() == pytest.approx(1, abs=0.04)
+
+
 def test_low_bits_of_the_values_do_not_show_in_the_result():
     zero, tiny = (Noise(key()).add(torch.full((50_000,), x, dtype=torch.float64), 1.0) for x in (0.0, 1e-12))
     assert zero.numpy().tobytes() == tiny.numpy().tobytes()
@@ -39,7 +64,7 @@ def test_low_bits_of_the_values_do_not_show_in_the_result():
 def test_tails_reach_past_what_64_random_bits_allow():
     noise = Noise(key())
     stream, zeros = noise._stream, iter(range(12))
-    noise._stream = lambda count: stream(count) if next(zeros, None) is None else bytes(count)
+    noise._stream = lambda count: stream(count) if next(zeros, None) is None else np.zeros(count, dtype=np.uint8)
     assert noise.add(torch.zeros(2), 1.0).norm() > math.sqrt(2 * math.log(2.0**140))
 
 

@@ -1,0 +1,163 @@
+"""The per-example gradients of linear layers and embeddings, kept as factors and never multiplied out.
+
+An example's gradient for a linear layer is Σₜ gₜ aₜᵀ, over the layer's inputs a and the gradients g of its outputs. Its
+norm and a weighted sum over examples both follow from those (Goodfellow, 2015; Li et al., 2022; Bu et al., 2023).
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.linalg import vector_norm
+
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+"""A product of four such numbers can neither overflow nor underflow in float64."""
+
+_WIDEST = 1 << 21
+_MARGIN = 2.0**-30
+"""Times (Σₜ |gₜ| |aₜ|)², this exceeds the rounding in a squared norm: (inputs + outputs + 2 × positions) × 2⁻⁵³."""
+
+
+@dataclass(frozen=True)
+class Products:
+    """For a linear layer. Both tensors are float64, by example, position and feature."""
+
+    inputs: Tensor
+    grads: Tensor
+
+    def squared_norms(self) -> Tensor:
+        """Never too small. The margin also keeps huge terms that cancel from swamping other examples in the sum."""
+        uncancelled: Tensor = (vector_norm(self.inputs, dim=2) * vector_norm(self.grads, dim=2)).sum(dim=1).square()
+        if self.inputs.shape[1] == 1:
+            return uncancelled * (1 + _MARGIN)
+        pairs = (self.inputs @ self.inputs.mT) * (self.grads @ self.grads.mT)
+        return pairs.sum(dim=2).sum(dim=1) + _MARGIN * uncancelled
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        grads = _finite(self.grads).mul_(scales[:, None, None])
+        total.addmm_(grads.flatten(0, 1).T, _finite(self.inputs).flatten(0, 1))
+
+    def rows(self) -> Tensor:
+        return self.grads.mT @ self.inputs
+
+
+@dataclass(frozen=True)
+class Lookups:
+    """For an embedding: one float64 row of `grads` for each pair of an example and a token that it holds."""
+
+    examples: Tensor
+    tokens: Tensor
+    grads: Tensor
+    shape: tuple[int, int]
+    """The numbers of examples and of tokens."""
+
+    def squared_norms(self) -> Tensor:
+        return self.grads.new_zeros(self.shape[0]).index_add_(0, self.examples, self.grads.square().sum(dim=1))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        total.index_add_(0, self.tokens, _finite(self.grads).mul_(scales[self.examples, None]))
+
+    def rows(self) -> Tensor:
+        rows = self.grads.new_zeros(*self.shape, self.grads.shape[1])
+        return rows.index_put_((self.examples, self.tokens), self.grads)
+
+
+Factors = Products | Lookups
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of a layer."""
+
+    inputs: Tensor
+    outputs: Tensor
+    version: int
+
+    def is_usable(self, examples: int) -> bool:
+        """The batch comes first, and nothing has since overwritten the outputs, whose gradient would then be lost."""
+        return self.outputs.dim() > 1 and len(self.outputs) == examples and self.outputs._version == self.version
+
+
+@contextmanager
+def recorded(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Call]]]:
+    calls: dict[str, list[Call]] = {}
+
+    def record(name: str, _: nn.Module, given: tuple[Tensor, ...], outputs: Tensor) -> None:
+        if outputs.requires_grad:
+            kind = torch.float64 if given[0].is_floating_point() else torch.int64
+            inputs = given[0].detach().to("cpu", kind, copy=True)
+            calls.setdefault(name, []).append(Call(inputs, outputs, outputs._version))
+
+    with ExitStack() as stack:
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_hook(partial(record, name)))
+        yield calls
+
+
+def gradients_of(layer: nn.Module, calls: Sequence[Call], grads: Sequence[Tensor]) -> dict[str, Tensor | Factors]:
+    """By parameter. Any number of calls and positions must do, since a record may change either for its whole batch."""
+    by_position = _joined([grad.to("cpu", torch.float64) for grad in grads])
+    if isinstance(layer, nn.Embedding):
+        tokens = _joined([call.inputs[..., None] for call in calls])[..., 0]
+        return {"weight": _lookups(layer, tokens, by_position)}
+    return {"weight": Products(_joined([call.inputs for call in calls]), by_position), "bias": by_position.sum(dim=1)}
+
+
+def candidates(model: nn.Module) -> dict[str, nn.Module]:
+    """The stock linear layers and embeddings that have their parameters to themselves."""
+    uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
+    return {
+        name: layer
+        for name, layer in _outermost_trained(model, "")
+        if _is_stock(layer) and all(uses[param] == 1 for param in layer.parameters())
+    }
+
+
+def values_held(layer: nn.Module, call: Call) -> int:
+    """For each example, against the size of the weight if its gradient were multiplied out."""
+    positions = call.outputs.shape[1:-1].numel()
+    pairs = positions**2 if isinstance(layer, nn.Linear) else 0
+    return call.inputs.shape[1:].numel() + call.outputs.shape[1:].numel() + pairs
+
+
+def _outermost_trained(layer: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """Opacus takes a layer that has parameters of its own together with everything inside it."""
+    if any(param.requires_grad for param in layer.parameters(recurse=False)):
+        yield name, layer
+    else:
+        for key, child in layer.named_children():
+            yield from _outermost_trained(child, f"{name}.{key}".lstrip("."))
+
+
+def _is_stock(layer: nn.Module) -> bool:
+    if type(layer) not in (nn.Linear, nn.Embedding) or getattr(layer, "scale_grad_by_freq", False):
+        return False
+    params = dict(layer.named_parameters())
+    if layer._forward_hooks or "forward" in vars(layer) or params.keys() - {"bias"} != {"weight"}:
+        return False
+    weight = params["weight"]
+    return weight.requires_grad and weight.dtype in _NARROW and max(weight.shape) <= _WIDEST
+
+
+def _lookups(layer: nn.Embedding, tokens: Tensor, grads: Tensor) -> Lookups:
+    size = len(layer.weight)
+    pairs, places = (torch.arange(len(tokens))[:, None] * size + tokens).ravel().unique(return_inverse=True)
+    # A repeated token is summed first, so the norm is taken of the very numbers that are added.
+    merged = grads.new_zeros(len(pairs), grads.shape[2]).index_add_(0, places, grads.flatten(0, 1))
+    if layer.padding_idx is not None:
+        merged[pairs % size == layer.padding_idx] = 0
+    return Lookups(pairs // size, pairs % size, merged, (len(tokens), size))
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    shaped = [part.reshape(len(part), part.shape[1:-1].numel(), part.shape[-1]) for part in parts]
+    return shaped[0] if len(shaped) == 1 else torch.cat(shaped, dim=1)
+
+
+def _finite(factor: Tensor) -> Tensor:
+    """An example that is not finite has a scale of zero, but zero times NaN would still spoil the sum."""
+    return factor.nan_to_num(0.0, 0.0, 0.0)
