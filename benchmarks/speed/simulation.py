@@ -80,10 +80,7 @@ def compare(work: Work, contenders: dict[str, Contender], repeats: int, rounds: 
     full = check_full_batches(work, contenders)
     warm_ups = {name: timed(run, work, 1) for name, run in contenders.items()}
     shuffled = check_shuffled(work, {name: model for name, (model, _) in warm_ups.items()})
-    lengths = {
-        name: rounds or min(max(round(RUN_SECONDS / seconds), 1), USUAL_ROUNDS)
-        for name, (_, seconds) in warm_ups.items()
-    }
+    lengths = {name: rounds or run_length(run, work, warm_ups[name][1]) for name, run in contenders.items()}
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, run in contenders.items():
@@ -96,6 +93,14 @@ def compare(work: Work, contenders: dict[str, Contender], repeats: int, rounds: 
             flush=True,
         )
     return {name: median(each) for name, each in speeds.items()}
+
+
+def run_length(run: Contender, work: Work, one_round: float) -> int:
+    """How many rounds fit in RUN_SECONDS. A short trial may be mostly set-up, so a longer one follows it."""
+    rounds, seconds = 1, one_round
+    while (fitting := min(max(round(rounds * RUN_SECONDS / seconds), 1), USUAL_ROUNDS)) > 2 * rounds:
+        rounds, seconds = fitting, timed(run, work, fitting)[1]
+    return fitting
 
 
 def check_full_batches(work: Work, contenders: dict[str, Contender]) -> dict[str, float]:
