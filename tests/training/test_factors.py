@@ -7,9 +7,11 @@ import torch
 from opacus import GradSampleModule
 from torch import nn
 
+from fedcore.privacy.clipping import clip_rows
 from fedcore.training.dpsgd import Clipped
 from fedcore.training.factors import Products, gradients_of, recorded
 from fedcore.training.per_example import factored
+from tests.audit import test_audit
 from tests.support.toy import toy_rows
 from tests.training.rig import ONE_FULL_STEP, Rig, app_with, examples_of, flat, toy_examples
 from tests.training.test_isolation import ODD
@@ -161,6 +163,20 @@ def test_the_probe_keeps_factors_out_of_use_if_their_norm_is_wrong(monkeypatch):
     rig = Rig(privacy={"clip": 0.01}, train=ONE_FULL_STEP)
     assert float(flat(rig.before_noise(toy_examples(1))).norm()) == pytest.approx(0.01)
     assert not factored[rig.plan.model]
+
+
+def test_the_audit_catches_factors_that_are_not_clipped(tmp_path, monkeypatch):
+    batches, add_to = [], Products.add_to
+
+    def watch(self, total, scales):
+        batches.append(len(scales))
+        add_to(self, total, scales)
+
+    monkeypatch.setattr(Products, "add_to", watch)
+    # Rows that are not finite still go, or the probe would notice and fall back on Opacus.
+    monkeypatch.setattr("fedcore.training.dpsgd.clip_rows", lambda parts, bound: clip_rows(parts, 1e30))
+    assert test_audit.run(tmp_path, "record/local").refuted
+    assert max(batches) > 10
 
 
 def with_odd_row(run):
