@@ -34,7 +34,7 @@ class NoisySum:
     def to_grid(self, values: Mapping[str, torch.Tensor]) -> Tensors:
         return {name: (values[name].double() / each.step).round_() for name, each in self.mechanisms.items()}
 
-    def add_noise(self, whole: Mapping[str, torch.Tensor], noise: Noise, sharers: int) -> Tensors:
+    def add_noise(self, whole: Mapping[str, torch.Tensor], noise: Noise, sharers: float) -> Tensors:
         """Adds enough that any `sharers` such shares make the whole noise."""
         return {
             name: whole[name] + noise.skellam(whole[name].shape, each.variance / sharers)

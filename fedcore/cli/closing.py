@@ -110,6 +110,8 @@ def _course(summary: dict[str, Any]) -> Iterator[str]:
 def _sentences(summary: dict[str, Any]) -> list[str]:
     method = summary["aggregation"]
     saw = "on; the server saw only sums" if method == "secure" else "off; the server saw each upload"
+    if summary.get("masks_skipped"):
+        saw = "on, but simulated without its masks, which would cancel; the traffic leaves out its keys"
     robust = "" if method in ("secure", "mean") else f", which {method} needs"
     sentences = [*_course(summary), f"Secure aggregation: {saw}{robust}."]
     if privacy := summary["privacy"]:

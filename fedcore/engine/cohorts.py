@@ -20,6 +20,8 @@ def sample(job: Job, clients: Sequence[str], state: ServerState) -> list[str]:
 
 def select(job: Job, clients: Sequence[str], state: ServerState) -> list[str]:
     """The strategy's choice of who trains."""
+    if not overrides(job.strategy, "select"):
+        return sample(job, clients, state)  # The same choice, in a time that does not grow with the population.
     pool = Pool(
         clients=tuple(clients),
         size=_size(job, clients),

@@ -4,7 +4,7 @@ The script is a generator that reads from top to bottom. It yields an `Ask` and 
 answered or time is up; anything else that it yields is an effect for the driver.
 """
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -34,6 +34,12 @@ class Exchange:
 
     def start(self) -> list[ServerEffect]:
         return self._advance()
+
+    def unaided(self) -> Iterator[ServerEffect]:
+        """In place of `start`, for a script that asks nothing: each effect as it comes."""
+        for step in self._script:
+            assert not isinstance(step, Ask)
+            yield step
 
     def receive(self, client: str, reply: Reply) -> list[ServerEffect]:
         """A reply that is late, repeated or never asked for changes nothing."""

@@ -6,9 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
-
 from fedcore.aggregation import survey
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job
@@ -20,7 +17,7 @@ from fedcore.simulation.federation import Federation
 from fedcore.simulation.population import Population
 from fedcore.storage import start
 from fedcore.storage.runs import Traffic
-from fedcore.training.examples import Examples, Split
+from fedcore.training.examples import Examples, Split, pooled
 from fedcore.training.scoring import score
 
 log = logging.getLogger("fedcore")
@@ -41,11 +38,11 @@ def check(job: Job, population: Population) -> None:
 
 def compare(job: Job, population: Population, model: Tensors, advance: Callable[[int, int], None]) -> dict[str, Any]:
     """Scores on all the clients' test rows. `advance` is told how many of how many models are done."""
-    test = _pool([data.test for data in population.values()])
+    test = pooled([data.test for data in population.values()])
     plain = _without_privacy(job)
     plain_alone = plain | {"strategy": {}, "cohort": {"min_size": 1}}
-    pooled = {"pooled": Split(_pool([data.train for data in population.values()]), test)}
-    runs = {("pooled", ""): (plain_alone, pooled)}
+    together = {"pooled": Split(pooled([data.train for data in population.values()]), test)}
+    runs = {("pooled", ""): (plain_alone, together)}
     if job.privacy:
         runs["federated_without_dp", ""] = (plain, dict(population))
     runs |= {("alone", name): (plain_alone, {name: data}) for name, data in population.items() if len(data.train)}
@@ -81,7 +78,7 @@ def _train_and_score(job: Job, population: Population, test: Examples) -> Scores
     plan = Plan(job)
     with _quiet():
         state = first_state(plan, start.read(job))
-        for ended, _ in Federation(plan, population, state, {}, Traffic()).rounds():
+        for ended in Federation(plan, population, state, {}, Traffic()).rounds():
             state = ended.state
     return _score(plan, state.model, test)
 
@@ -89,14 +86,6 @@ def _train_and_score(job: Job, population: Population, test: Examples) -> Scores
 def _score(plan: Plan, model: Tensors, test: Examples) -> Scores:
     plan.weights.load(model)
     return score(plan.job, plan.model, test)[0]
-
-
-def _pool(parts: list[Examples]) -> Examples:
-    rows = torch.arange(sum(map(len, parts)))
-    if all(type(part.source) is TensorDataset for part in parts):
-        batches = [part.batch(torch.arange(len(part))) for part in parts]
-        return Examples(TensorDataset(*(torch.cat(column) for column in zip(*batches, strict=True))), rows)
-    return Examples(ConcatDataset([Subset(part.source, part.rows.tolist()) for part in parts]), rows)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Simulated clients that send faulty updates, to try the robust aggregation methods on."""
+"""What goes wrong on purpose in a simulation: clients that vanish, and clients that send faulty updates."""
 
 import random
 from collections.abc import Collection
@@ -9,7 +9,19 @@ import torch
 from fedcore.aggregation.updates import HAS_LOSS, LOSS
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
+from fedcore.engine import messages as m
 from fedcore.engine.state import Outcome
+
+STAGES = (m.Ready, m.Keys, m.Shares, m.Upload, m.Confirmation, m.Reveal)
+
+
+def fate(job: Job, tag: m.Tag, client: str) -> tuple[type | None, bool]:
+    """The answer from which on a client says nothing in this cohort, if any, and whether that starts in a scale sum."""
+    if not (job.simulation and job.simulation.dropout):
+        return None, False
+    draw = random.Random(derive_seed(job.seed, "dropout", tag.round, tag.attempt, client))
+    vanishes, stage, in_scale = draw.random() < job.simulation.dropout, draw.choice(STAGES), draw.random() < 0.5
+    return stage if vanishes else None, in_scale
 
 
 def faulty_clients(job: Job, clients: Collection[str]) -> list[str]:

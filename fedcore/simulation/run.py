@@ -14,6 +14,7 @@ from torch import nn
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job, fitted_to
 from fedcore.api.options import suggest
+from fedcore.api.tensors import Tensors
 from fedcore.engine import stopping
 from fedcore.engine.forecast import too_small
 from fedcore.engine.plan import Plan
@@ -21,13 +22,14 @@ from fedcore.engine.server import first_state
 from fedcore.engine.state import ClientState, ServerState
 from fedcore.report import reporting
 from fedcore.simulation import baselines as comparison
-from fedcore.simulation import partition, population
+from fedcore.simulation import partition, paths, population
 from fedcore.simulation.faults import faulty_clients
 from fedcore.simulation.federation import Federation
 from fedcore.simulation.population import Population
 from fedcore.storage import start
 from fedcore.storage.journal import Journal, Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
+from fedcore.storage.states import ClientStates
 from fedcore.training.worker import Worker
 
 log = logging.getLogger("fedcore")
@@ -67,6 +69,8 @@ class Checkpoint:
     traffic: Traffic
     baselines: str | None = None
     """As JSON. They describe this model, so the next round drops them."""
+    spilled: dict[str, int] = field(default_factory=dict)
+    """The other clients' states, by the numbers of their files."""
 
 
 def simulate(
@@ -109,15 +113,17 @@ def run(
         comparison.check(job, clients)
     extras = _made_up(job, clients)
 
-    with folder.claim(resume) if folder else nullcontext(), reporting(out):
+    with paths.chosen(plan, clients) as path, folder.claim(resume) if folder else nullcontext(), reporting(out):
         saved = Checkpoint(job_options(job), population.fingerprint(clients) if folder else b"", first, {}, Traffic())
         if folder:
             saved = _carry_on(folder, job, saved, resume)
-        federation = Federation(plan, clients, saved.server, saved.clients, replace(saved.traffic))
-        with Journal(plan, folder, saved.server, len(clients), federation.traffic, progress, extras) as journal:
-            for ended, states in federation.rounds():
-                saved = replace(saved, server=ended.state, clients=states, traffic=federation.traffic, baselines=None)
+        states, traffic = ClientStates(out, saved.clients, saved.spilled), replace(saved.traffic)
+        federation = Federation(plan, clients, saved.server, states, traffic, perform=path.perform)
+        with Journal(plan, folder, saved.server, len(clients), traffic, progress, extras | path.summary) as journal:
+            for ended in federation.rounds():
+                saved = Checkpoint(saved.job, saved.data, ended.state, states.held, traffic, spilled=states.spilled)
                 journal.record(ended, saved)
+                states.tidy()
         if baselines and saved.baselines is None:
             try:
                 scores = comparison.compare(job, clients, saved.server.kept().model, progress.baselines)
@@ -128,7 +134,7 @@ def run(
                 folder.write_checkpoint(saved)
         if saved.baselines:
             journal.add("baselines", json.loads(saved.baselines))
-        personal = _personal_models(plan, clients, saved)
+        personal = _personal_models(plan, clients, saved.server.kept().model, states)
         if folder and job.personal and plan.trains:
             for name in clients:
                 folder.write_personal(name, job, personal(name))
@@ -155,14 +161,16 @@ def _made_up(job: Job, clients: Population) -> dict[str, Any]:
     return extras
 
 
-def _personal_models(plan: Plan, clients: Population, saved: Checkpoint) -> Callable[[str], nn.Module]:
+def _personal_models(
+    plan: Plan, clients: Population, model: Tensors, states: ClientStates
+) -> Callable[[str], nn.Module]:
     def make(name: str) -> nn.Module:
         if not (plan.job.personal and plan.trains):
             raise InputError("This job makes no personal models.\nAdd a [personal] table to it, or use `model`.")
         if name not in clients:
             raise InputError(f'There is no client "{name}".\n{suggest(name, clients)}')
         worker = Worker(plan, name, clients[name])
-        return copy.deepcopy(worker.personal_model(saved.server.kept().model, saved.clients[name]))
+        return copy.deepcopy(worker.personal_model(model, states.get(name, ClientState())))
 
     return make
 

@@ -199,7 +199,8 @@ def require_same_job(path: Path, saved: str, job: Job, rounds_done: int) -> None
 
 def job_options(job: Job) -> str:
     """The options that a resumed run must share with its beginning, as JSON with dotted keys."""
-    free: Any = {"name": True, "cohort": {"timeout", "retries"}, "simulation": {"data", "files", "dropout"}}
+    simulation = {"data", "files", "dropout", "masks", "batching", "workers", "scheduler"}
+    free: Any = {"name": True, "cohort": {"timeout", "retries"}, "simulation": simulation}
 
     def flatten(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in table.items():

@@ -83,8 +83,8 @@ def _restarting(job: Job, data: Any) -> Results:
     clients, metrics = population.load(job, data), []
     saved = _Saved(first_state(Plan(deepcopy(job))), {})
     while saved.server.record.round <= job.rounds:
-        ended, states = next(Federation(Plan(deepcopy(job)), clients, saved.server, saved.clients, Traffic()).rounds())
-        saved = codec.decode(codec.encode(_Saved(ended.state, states)), _Saved)
+        ended = next(Federation(Plan(deepcopy(job)), clients, saved.server, saved.clients, Traffic()).rounds())
+        saved = codec.decode(codec.encode(_Saved(ended.state, saved.clients)), _Saved)
         if ended.record.round:
             metrics.append(ended.record.metrics)
     return {"model": saved.server.model, "metrics": metrics}

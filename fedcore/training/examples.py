@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
 from fedcore.api.app import ClientApp, Data
 from fedcore.api.errors import PluginError, blame
@@ -32,7 +34,7 @@ class Examples:
     """The app keeps its data to itself: `source` is for its own hooks alone, and counts as one row."""
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.rows.shape[0]
 
     def select(self, positions: Tensor) -> "Examples":
         return Examples(self.source, self.rows[positions], self.units, self.opaque)
@@ -40,7 +42,7 @@ class Examples:
     def batch(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.rows[positions]
         if type(self.source) is TensorDataset:
-            inputs, targets = (tensor[rows] for tensor in self.source.tensors)
+            inputs, targets = (tensor.index_select(0, rows) for tensor in self.source.tensors)
         else:
             inputs, targets = default_collate([self.source[row] for row in rows.tolist()])
         return inputs, targets
@@ -73,6 +75,22 @@ class Examples:
 class Split:
     train: Examples
     test: Examples
+
+
+def pooled(parts: Sequence[Examples]) -> Examples:
+    """All their examples, in order, each as its own unit."""
+    sources = {id(part.source): part.source for part in parts}
+    if len(sources) == 1:
+        return Examples(parts[0].source, torch.cat([part.rows for part in parts]))
+    tables = [source.tensors for source in sources.values() if type(source) is TensorDataset]
+    whole: Dataset[Any]
+    if len(tables) == len(sources):
+        whole, lengths = TensorDataset(*map(torch.cat, zip(*tables, strict=True))), [t[0].shape[0] for t in tables]
+    else:
+        whole, lengths = ConcatDataset(sources.values()), [len(source) for source in sources.values()]  # type: ignore[arg-type]
+    starts = dict(zip(sources, accumulate(lengths, initial=0), strict=False))
+    offsets = np.repeat([starts[id(part.source)] for part in parts], [len(part) for part in parts])
+    return Examples(whole, torch.cat([part.rows for part in parts]) + torch.from_numpy(offsets))
 
 
 def load(app: ClientApp, path: Path) -> tuple[Examples, Sequence[str]]:

@@ -37,12 +37,21 @@ _REASONS: dict[type, Reason] = {NotFinite: "not_finite", own_loop.TooFewRows: "n
 
 
 @dataclass(frozen=True)
+class Stepped:
+    """A client's steps of this round, where they were taken together with other clients'."""
+
+    params: Tensors
+    result: Result
+
+
+@dataclass(frozen=True)
 class Worker:
     plan: Plan
     name: str
     data: Split
     min_rows: int = 0
     """For an app that keeps its data to itself, whose rows are known only once it has trained."""
+    stepped: Stepped | None = None
 
     def perform(self, work: Work, entropy: Entropy, complain: Callable[[Exception], None]) -> Outcome:
         """A failure becomes a code in the outcome. Its text may quote the data, so it goes only to `complain`."""
@@ -124,6 +133,9 @@ class Worker:
             result = self._fit(self._turn(work))
             if plan.updates.keeps_memory and not result.steps:
                 raise PluginError(job.app, "fit", "gave no `steps`, which the strategy needs. Add them to its Result.")
+        elif self.stepped:
+            plan.weights.load(self.stepped.params)
+            result = self.stepped.result
         else:
             result = self._descend(local, noise, count, isolation)
 

@@ -1,0 +1,53 @@
+"""Chooses how a simulation runs: by the real messages or without them, in one process or several, batched or not."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fedcore.api.sections import Simulation
+from fedcore.engine.plan import Plan
+from fedcore.simulation import cluster
+from fedcore.simulation.faults import faulty_clients
+from fedcore.simulation.population import Population
+from fedcore.simulation.shard import Shard
+from fedcore.simulation.shortcut import Perform
+from fedcore.training.batching import choice
+
+log = logging.getLogger("fedcore")
+
+FEWEST_BATCHED = 8
+"""A smaller cohort gains little, and so keeps the very bits of a deployed run."""
+
+
+@dataclass(frozen=True)
+class Path:
+    perform: Perform | None
+    """None where every message is sent."""
+    summary: dict[str, Any]
+
+
+@contextmanager
+def chosen(plan: Plan, population: Population) -> Iterator[Path]:
+    job, options = plan.job, plan.job.simulation or Simulation()
+    is_spread = bool(options.workers or options.scheduler)
+    batches = options.batching and plan.trains and (job.cohort.size or len(population)) >= FEWEST_BATCHED
+    if not (is_spread or not options.masks or (batches and not plan.secure)):
+        if batches:
+            log.info("Clients train one at a time, for the masks' sake. simulation.masks = false is much faster.")
+        yield Path(None, {"batching": None})
+        return
+
+    batching, faulty = None, set(faulty_clients(job, population))
+    if batches:
+        try:
+            batching = choice.choose(plan, [data.train for data in population.values()])
+        except choice.Unsuitable as reason:
+            log.info("Clients train one at a time, because %s.", reason)
+    summary = {"batching": batching.name if batching else None} | ({"masks_skipped": True} if plan.secure else {})
+    if is_spread:
+        with cluster.connected(job, population, faulty, batching) as workers:
+            yield Path(workers.perform, summary)
+    else:
+        yield Path(Shard(plan, population, faulty, batching).perform, summary)

@@ -1,0 +1,101 @@
+"""Sums without messages or masks. The server is the real one, and gets what the protocol would have opened."""
+
+import os
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+
+import torch
+
+from fedcore.aggregation import robust
+from fedcore.api.randomness import expand
+from fedcore.engine import messages as m
+from fedcore.engine.effects import Work
+from fedcore.engine.plan import Plan
+from fedcore.engine.state import ClientState
+from fedcore.engine.sums import FellShort
+from fedcore.privacy.noise import Noise
+from fedcore.secagg.grid import Sum
+from fedcore.secagg.keys import digest
+from fedcore.secagg.unmask import UnmaskingFailed
+from fedcore.simulation import faults
+from fedcore.simulation.shard import Partial
+from fedcore.storage.runs import Traffic
+
+Perform = Callable[[Work, list[str], Mapping[str, ClientState]], Partial]
+
+
+class Shortcut:
+    def __init__(
+        self,
+        plan: Plan,
+        perform: Perform,
+        states: MutableMapping[str, ClientState],
+        traffic: Traffic,
+        complain: Callable[[str, Exception], None],
+    ) -> None:
+        self._plan, self._job, self._perform = plan, plan.job, perform
+        self._states, self._traffic, self._complain = states, traffic, complain
+
+    def __call__(
+        self, invite: m.Invite, invited: Sequence[str], missing: dict[str, str]
+    ) -> tuple[Sum, tuple[str, ...], int]:
+        plan, tag = self._plan, invite.tag
+        task: m.Task = tag.sum  # type: ignore[assignment]
+        last = self._last_stages(tag, invited)
+        uploaders = [name for name in invited if last.get(name, m.Reveal) in (m.Confirmation, m.Reveal)]
+        work = Work(task, tag.round, invite.model, invite.shared, None, None, invite.clip)
+        states = {name: _settled(self._states[name], invite, name) for name in uploaders if name in self._states}
+        total = self._perform(work, uploaders, states)
+        for name, error in total.complaints:
+            self._complain(name, error)
+
+        survivors = tuple(name for name in uploaders if name not in total.failures)
+        members = len(invited) - len(total.failures) - sum(stage is m.Ready for stage in last.values())
+        missing |= dict.fromkeys(last, "silent") | total.failures
+        self._count_traffic(invite, len(invited), len(survivors))
+        needed = plan.needed(members) if members >= plan.smallest else plan.smallest
+        confirmed = [name for name in survivors if last.get(name) is not m.Confirmation]
+        if len(confirmed) < needed:
+            raise FellShort(f"{needed} clients are needed, and {len(confirmed)} remained")
+        if (helpers := sum(name not in last for name in confirmed)) < needed:
+            raise UnmaskingFailed(f"{helpers} clients helped to unmask, and {needed} are needed")
+        self._states.update(total.states)
+        return self._opened(tag, total, len(survivors), members), survivors, members
+
+    def _last_stages(self, tag: m.Tag, invited: Sequence[str]) -> dict[str, type]:
+        """For each client that vanishes, the first answer that it does not give in the task's own sum."""
+        if not (self._job.simulation and self._job.simulation.dropout):
+            return {}
+        stages, has_scale = {}, bool(self._plan.layout(tag.sum).scaled)
+        for name in invited:
+            stage, in_scale = faults.fate(self._job, tag, name)
+            if stage and (self._plan.secure or stage not in (m.Confirmation, m.Reveal)):
+                stages[name] = m.Ready if has_scale and in_scale else stage
+        return stages
+
+    def _opened(self, tag: m.Tag, total: Partial, survivors: int, members: int) -> Sum:
+        plan, values = self._plan, total.values
+        if plan.is_robust(tag.sum):
+            uploads = [total.singles[name] for name in sorted(total.singles)]
+            return robust.combine(uploads, plan.layout(tag.sum).grid(members), self._job.aggregation)
+        if plan.noise == "distributed":
+            seeded = self._job.simulation and self._job.simulation.seeded_noise
+            entropy = expand(digest("seeded shares", self._job.seed, tag.round, tag.attempt)) if seeded else os.urandom
+            # A sum of Skellam variables is one, so a single draw stands for all the survivors' shares.
+            values = plan.noisy[tag.sum].add_noise(values, Noise(entropy), plan.sharers(members) / survivors)
+        elif tag.sum == "update":
+            # Clients who train together change no buffer.
+            values |= {name: torch.zeros(shape) for name, shape in plan.updates.shapes.items() if name not in values}
+        return Sum(values, total.weight, saturated=0)
+
+    def _count_traffic(self, invite: m.Invite, invited: int, survivors: int) -> None:
+        """The tensors alone."""
+        sent = [*invite.model.values(), *(tensor for part in invite.shared.values() for tensor in part.values())]
+        layout = self._plan.layout(invite.tag.sum)
+        self._traffic.bytes_down += invited * sum(tensor.nbytes for tensor in sent)
+        self._traffic.bytes_up += survivors * 4 * layout.grid(1, (0,) * len(layout.scaled)).length
+
+
+def _settled(state: ClientState, invite: m.Invite, name: str) -> ClientState:
+    """A run resumed from rounds with real messages has clients that do not yet know if they were counted."""
+    is_counted = state.next_memory and invite.counted.get(name) == state.next_memory_round
+    return ClientState(memory=state.next_memory, count=state.count) if is_counted else state

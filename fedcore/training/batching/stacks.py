@@ -1,0 +1,53 @@
+"""One model for each of several clients, with each trainable tensor stacked along a first dimension."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad_and_value, vmap
+
+from fedcore.aggregation.weights import Weights
+from fedcore.api.app import ClientApp
+from fedcore.api.tensors import Tensors
+from fedcore.training.batching.batches import Batch
+
+
+class Mapped:
+    """Gradients by `vmap`, for any model that allows it."""
+
+    name = "vmap"
+
+    def __init__(self, app: ClientApp, model: nn.Module) -> None:
+        self._app, self._model = app, copy.deepcopy(model).train()
+        self.weights = Weights.of(self._model)
+        """Its buffers serve every client."""
+
+    def gradients(self, params: Tensors, batch: Batch) -> tuple[Tensor, Tensors]:
+        """Each client's mean loss, and its gradient."""
+
+        def loss(own: Tensors, inputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+            losses = self._app.loss(functional_call(self._model, own, (inputs,)), targets)
+            return (losses * shares.to(losses.dtype)).sum()
+
+        inputs, targets = (part.unflatten(0, batch.shares.shape) for part in (batch.inputs, batch.targets))
+        grads, losses = vmap(grad_and_value(loss))(params, inputs, targets, batch.shares)
+        return losses, grads
+
+
+class Stack:
+    def __init__(self, start: Tensors, clients: int) -> None:
+        self.start = start
+        self.params = {name: param.expand(clients, *param.shape).clone() for name, param in start.items()}
+
+    def first(self, clients: int) -> Tensors:
+        return {name: param[:clients] for name, param in self.params.items()}
+
+    def trained(self) -> Tensors:
+        return self.params
+
+    def weighted_change(self, weights: Tensor) -> Tensors:
+        """Σ weight × (trained − start). It uses the stack up."""
+        return {
+            name: torch.tensordot(weights.to(param.dtype), param.sub_(self.start[name]), dims=1)
+            for name, param in self.params.items()
+        }

@@ -1,0 +1,110 @@
+"""Trains a cohort, as many clients at a time as fit the processor's cache."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedcore.aggregation import hooks
+from fedcore.aggregation.optimizers import local_for
+from fedcore.api.options import overrides
+from fedcore.api.randomness import derive_seed
+from fedcore.api.tensors import Bundle
+from fedcore.engine.effects import Work
+from fedcore.engine.plan import Plan
+from fedcore.training.batching.batches import Batches, steps_of
+from fedcore.training.batching.matmuls import FusedStack, Matmuls, is_thin
+from fedcore.training.batching.stacks import Mapped, Stack
+from fedcore.training.batching.stepping import Corrections, Optimizer
+from fedcore.training.examples import Examples
+from fedcore.training.loop import BATCH_SIZE
+
+_VALUES = 1 << 22
+"""How many numbers a group's models and batches may hold."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Clients who have trained together."""
+
+    stack: Stack
+    rows: Tensor
+    losses: Tensor
+    steps: list[int]
+
+
+class Trainer:
+    def __init__(self, plan: Plan, kind: type[Mapped]) -> None:
+        self._plan, self._network = plan, kind(plan.job.app, plan.model)
+        job, train = plan.job, plan.job.train
+        self._corrects = overrides(job.strategy, "correct")
+        is_plain = train.optimizer == "sgd" and not (train.momentum or train.weight_decay or self._corrects)
+        self._fuses = is_plain and kind is Matmuls
+        self._thins = self._fuses
+
+    def groups(self, clients: Mapping[str, Examples]) -> Iterator[list[str]]:
+        """Those who take the most steps go first."""
+        names = sorted(clients, key=lambda name: len(clients[name]), reverse=True)
+        while names:
+            largest = clients[names[0]]
+            size = max(_VALUES // self._values(largest), 1)
+            yield names[:size]
+            names = names[size:]
+
+    def train(self, work: Work, clients: Mapping[str, Examples], memories: Mapping[str, Bundle]) -> Group:
+        """`clients` is one of `groups`. `memories` has the strategy's memory of those who have been counted."""
+        job, start = self._plan.job, self._plan.updates.params(work.model)
+        self._network.weights.load({name: work.model[name] for name in self._network.weights.buffers})
+        seeds = [derive_seed(job.seed, work.task, work.round, name) for name in clients]
+        batches = Batches(job.train, list(clients.values()), seeds)
+        local = local_for(job, work.round, start, work.shared, {})
+
+        if self._fuses:
+            try:
+                stack, losses = self._fused(work, batches, local.lr)
+            except (ValueError, RuntimeError):
+                if not self._thins:
+                    raise
+                # Some layer is not given just one row for each example, so its factors have another size.
+                self._thins = False
+                stack, losses = self._fused(work, batches, local.lr)
+        else:
+            corrections = None
+            if self._corrects:
+                first = hooks.first_memory(job.strategy, start)
+                each = zip(clients, batches.steps.tolist(), strict=True)
+                locals = [replace(local, memory=memories.get(name, first), steps=steps) for name, steps in each]
+                corrections = Corrections(job.strategy, locals)
+            stack, optimizer, losses = Stack(start, len(clients)), Optimizer(job.train, local.lr), []
+            for batch in batches:
+                params = stack.first(len(batch.shares))
+                loss, grads = self._network.gradients(params, batch)
+                optimizer.step(params, corrections.apply(grads, params, len(loss)) if corrections else grads)
+                losses.append(loss)
+        by_step = torch.nn.utils.rnn.pad_sequence(losses, batch_first=True).double()
+        means = (by_step * batches.sizes).sum(dim=0) / batches.sizes.sum(dim=0)
+        return Group(stack, batches.rows, means, batches.steps.tolist())
+
+    def _fused(self, work: Work, batches: Batches, lr: float) -> tuple[Stack, Sequence[Tensor]]:
+        assert isinstance(self._network, Matmuls)
+        steps, clients = batches.sizes.shape
+        rows = steps * int(batches.sizes.max())
+        stack = FusedStack(self._plan.updates.params(work.model), clients, self._thin(rows), rows)
+        return stack, [stack.step(self._network, batch, lr) for batch in batches]
+
+    def _thin(self, rows: int) -> set[str]:
+        layers = self._network.layers if isinstance(self._network, Matmuls) and self._thins else {}
+        return {prefix for prefix, layer in layers.items() if is_thin(layer, rows)}
+
+    def _values(self, examples: Examples) -> int:
+        """Roughly what one such client needs."""
+        train = self._plan.job.train
+        size = min(train.batch_size or BATCH_SIZE, len(examples))
+        rows = size * steps_of(train, len(examples))
+        thin = {f"{prefix}weight" for prefix in self._thin(rows)}
+        params = self._network.weights.trainable
+        weights = sum(rows * sum(param.shape) if name in thin else param.numel() for name, param in params.items())
+        outputs = sum(len(param) for param in params.values() if param.dim() > 1)
+        example = sum(part.numel() for part in examples.batch(torch.arange(1)))
+        return weights * (1 if self._fuses else 3) + size * (example + 4 * outputs) + 8 * rows

@@ -1,0 +1,50 @@
+"""Convolution and pooling are faster on a CPU when an image's channels come last in memory."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.api.options import overrides
+from fedcore.engine.plan import Plan
+from fedcore.training.examples import Examples
+
+
+@contextmanager
+def channels_last(model: nn.Module) -> Iterator[None]:
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    handles = [layer.register_forward_pre_hook(_reorder) for layer in layers]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def allows_channels_last(plan: Plan, examples: Examples) -> bool:
+    """Not if the model calls `view` on a feature map, or would draw its dropout in another order."""
+    job = plan.job
+    if not any(isinstance(layer, nn.Conv2d) for layer in plan.model.modules()):
+        return False
+    if overrides(job.app, "fit") or (job.privacy and job.privacy.unit == "record"):
+        return False
+    model = copy.deepcopy(plan.model).train()
+
+    def outputs() -> object:
+        torch.default_generator.manual_seed(0)
+        return model(examples.batch(torch.arange(4) % len(examples))[0])
+
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            expected = outputs()
+            with channels_last(model):
+                torch.testing.assert_close(outputs(), expected, rtol=1e-3, atol=1e-5)
+    except Exception:
+        return False
+    return True
+
+
+def _reorder(_: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(each.to(memory_format=torch.channels_last) if each.dim() == 4 else each for each in given)
