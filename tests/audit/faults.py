@@ -26,12 +26,12 @@ def too_little_noise(patch, factor=20):
 
 
 def noise_reused_across_rounds(patch):
-    patch.setattr(Federation, "_entropy", lambda self, name, work: expand(digest("key", self._seed, name)))
-    patch.setattr(Federation, "_central_entropy", lambda self, count: expand(digest("key", self._seed))(count))
+    patch.setattr(Federation, "_entropy", lambda self, name, work: expand(digest("key", self._job.seed, name)))
+    patch.setattr(Federation, "_central_entropy", lambda self, count: expand(digest("key", self._job.seed))(count))
 
 
 def noise_reused_across_clients(patch):
-    patch.setattr(Federation, "_entropy", lambda self, name, work: expand(digest("key", self._seed, work.round)))
+    patch.setattr(Federation, "_entropy", lambda self, name, work: expand(digest("key", self._job.seed, work.round)))
 
 
 def noise_reused_across_steps(patch):
