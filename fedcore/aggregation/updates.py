@@ -115,7 +115,7 @@ class Updates:
     ) -> tuple[Tensors, Bundle, dict[str, float]]:
         """On the server: the next model, with every dtype kept, and the strategy's next state and measures."""
         mean = {
-            group: {name: (total.values[_slot(group, name)] / total.weight).to(t.dtype) for name, t in part.items()}
+            group: {name: total.mean(_slot(group, name), t.dtype) for name, t in part.items()}
             for group, part in self._template.items()
         }
         aggregate = Aggregate(mean=mean, weight=total.weight, clients=clients, population=population, round=round)

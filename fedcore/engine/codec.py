@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
+import json
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
+import numpy as np
 import safetensors.torch
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -45,7 +47,44 @@ def encode(value: object) -> Encoded:
         return msgpack.ExtType(_TENSOR, key.encode())
 
     head = msgpack.packb(value, default=plain)
-    return Encoded(head, to_safetensors(tensors) if tensors else b"")
+    return Encoded(head, _join(tensors) if tensors else b"")
+
+
+def _join(tensors: Tensors) -> bytes:
+    """The safetensors format in one copy. The library makes two, which would set a server's peak memory."""
+    return b"".join([_header(tensors), *map(_raw, tensors.values())])
+
+
+def _split(data: bytes) -> Tensors:
+    """An upload, the one message with a single vector of int32, is not copied. It must only be read."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    count, rest = divmod(len(data) - start, 4)
+    if count > 0 and not rest and data.startswith(_header({"0": torch.empty(count, dtype=torch.int32, device="meta")})):
+        return {"0": torch.from_dlpack(np.frombuffer(data, np.int32, offset=start))}
+    return safetensors.torch.load(data)
+
+
+def _header(tensors: Tensors) -> bytes:
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _dtype_code(tensor.dtype), "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+@cache
+def _dtype_code(dtype: torch.dtype) -> str:
+    return str(safetensors.deserialize(safetensors.torch.save({"any": torch.empty(0, dtype=dtype)}))[0][1]["dtype"])
+
+
+def _raw(tensor: torch.Tensor) -> memoryview:
+    if not tensor.numel():
+        return memoryview(b"")
+    # A tensor of one entry counts as contiguous whatever its stride, which `view` would refuse.
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
 
 
 def to_safetensors(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
@@ -67,7 +106,7 @@ def decode(encoded: Encoded, kind: type[T]) -> T:
 def unpack(encoded: Encoded) -> Any:
     """Plain dicts, lists, scalars and tensors, not yet checked against any type."""
     try:
-        tensors = safetensors.torch.load(encoded.tensors) if encoded.tensors else {}
+        tensors = _split(encoded.tensors) if encoded.tensors else {}
         return msgpack.unpackb(encoded.head, ext_hook=lambda _, key: tensors.pop(key.decode()))
     except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError, msgpack.UnpackException) as error:
         raise Malformed(f"it cannot be unpacked ({type(error).__name__})") from None
@@ -88,8 +127,7 @@ def fingerprint(bundle: Bundle) -> bytes:
         state.update(msgpack.packb([group, len(bundle[group])]))
         for name, tensor in sorted(bundle[group].items()):
             state.update(msgpack.packb([name, str(tensor.dtype), list(tensor.shape)]))
-            if tensor.numel():
-                state.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            state.update(_raw(tensor))
     return state.digest()
 
 

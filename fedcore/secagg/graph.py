@@ -29,6 +29,11 @@ class Sparse:
     quorum: int
     """How many of every neighbourhood must see the sum through, and how many shares give a secret."""
 
+    @classmethod
+    def of(cls, reach: int, colluders: int) -> "Sparse":
+        """With the least quorum for which 2 × quorum > neighbours + colluders + 2, on which all privacy rests."""
+        return cls(2 * reach, reach + colluders // 2 + 2)
+
 
 @lru_cache(maxsize=256)
 def sparse_for(members: int, colluders: int, dropout: float, threshold: int, smallest: int) -> Sparse | None:
@@ -36,11 +41,9 @@ def sparse_for(members: int, colluders: int, dropout: float, threshold: int, sma
     # Whole numbers throughout, because the server and every client must come to the same answer.
     rate = Fraction(math.ceil(Fraction(str(dropout)) * 1000), 1000)
 
-    def sized(reach: int) -> Sparse:
-        return Sparse(2 * reach, reach + colluders // 2 + 2)
-
     def lasts(reach: int) -> bool:
-        return members * _fewer_stay(sized(reach).quorum, 2 * reach + 1, rate) <= Fraction(1, 2**_FAILURE_BITS)
+        short = _fewer_stay(Sparse.of(reach, colluders).quorum, 2 * reach + 1, rate)
+        return members * short <= Fraction(1, 2**_FAILURE_BITS)
 
     widest, reach = members // 4, colluders // 2 + 1
     if members < SMALLEST_RING or reach > widest:
@@ -49,7 +52,7 @@ def sparse_for(members: int, colluders: int, dropout: float, threshold: int, sma
         if reach == widest:
             return None
         reach = min(2 * reach, widest)
-    sparse = sized(bisect_left(range(reach), True, key=lasts))
+    sparse = Sparse.of(bisect_left(range(reach), True, key=lasts), colluders)
     # Opening a sum must use up `smallest` helpers, or the difference of two attempts could cover fewer.
     return sparse if (threshold - colluders) * sparse.quorum >= smallest * (sparse.neighbours + 1) else None
 

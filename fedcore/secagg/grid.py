@@ -12,7 +12,7 @@ from fedcore.secagg.ring import LIMBS, Vector, Words, carry
 
 WIDE_EXPONENT = -80
 MIN_EXPONENT, MAX_EXPONENT = -160, 160
-_CHUNK = 1 << 20
+_CHUNK = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,15 @@ class Sum:
     weight: float
     saturated: int
     """How many members scaled a tensor down to fit the grid."""
+
+    def mean(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """Divided in float64, but a part at a time: a large tensor in float64 could outweigh the model."""
+        if not isinstance(self.values, _Values) or (slot := self.values.places[name][0]).size <= _CHUNK:
+            return (self.values[name] / self.weight).to(dtype)
+        mean = torch.empty(slot.size, dtype=dtype)
+        for start in range(0, slot.size, _CHUNK):
+            mean[start : start + _CHUNK] = self.values.part(name, slice(start, start + _CHUNK)).div_(self.weight)
+        return mean.reshape(slot.shape)
 
 
 @dataclass(frozen=True)
@@ -86,9 +95,11 @@ class Grid:
             if slot.exponent is None:
                 wide.append(flat.double().numpy() * fitting)
                 continue
+            place = words.view(np.int32)[start : start + slot.size]
             for offset in range(0, slot.size, _CHUNK):
-                part = flat[offset : offset + _CHUNK].double().numpy() * math.ldexp(fitting, -slot.exponent)
-                words.view(np.int32)[start + offset :][: len(part)] = np.rint(part)
+                part = flat[offset : offset + _CHUNK].to(torch.float64, copy=True).numpy()
+                part *= math.ldexp(fitting, -slot.exponent)
+                place[offset : offset + _CHUNK] = np.rint(part, out=part)
         steps = np.rint(np.ldexp(np.concatenate([*wide, [weight, saturated]]), -self._wide_exponent))
         words[self.narrow :] = _to_limbs(steps, self.limbs).ravel()
         return Vector(words, self.narrow, self.limbs)
@@ -121,10 +132,14 @@ class _Values(Mapping[str, torch.Tensor]):
     wide: NDArray[np.float64]
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        return self.part(name, slice(None)).reshape(self.places[name][0].shape)
+
+    def part(self, name: str, entries: slice) -> torch.Tensor:
         slot, start = self.places[name]
-        flat = (self.wide if slot.exponent is None else self.narrow)[start : start + slot.size].astype(np.float64)
+        source = self.wide if slot.exponent is None else self.narrow
+        flat = source[start : start + slot.size][entries].astype(np.float64)
         flat *= math.ldexp(1.0, slot.exponent or 0)
-        return torch.from_numpy(flat).reshape(slot.shape)
+        return torch.from_numpy(flat)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.places)

@@ -17,6 +17,8 @@ Identity = Ed25519PrivateKey
 Roster = Mapping[str, bytes]
 """Each client's public identity key, by name."""
 
+_ANY_KEY = X25519PrivateKey.from_private_bytes(bytes(32))
+
 
 def digest(purpose: str, *parts: Any) -> bytes:
     """SHA-256 of an unambiguous encoding of the parts. The purpose keeps one use from standing in for another."""
@@ -44,7 +46,7 @@ def agree(own: X25519PrivateKey, theirs: bytes, context: bytes) -> bytes:
 def is_usable(public_key: bytes) -> bool:
     """Whether `agree` accepts this public key; that does not depend on the private one."""
     try:
-        agree(X25519PrivateKey.from_private_bytes(bytes(32)), public_key, b"")
+        _ANY_KEY.exchange(X25519PublicKey.from_public_bytes(public_key))
     except ValueError:
         return False
     return True

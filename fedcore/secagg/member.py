@@ -62,7 +62,7 @@ class Member:
         if peers[self._name] != self._own:
             raise Violation("this client's own keys were swapped")
         for name, peer in peers.items():
-            if not peer.is_signed(self._manifest, name, self._roster):
+            if name != self._name and not peer.is_signed(self._manifest, name, self._roster):
                 raise Violation(f"{name}'s keys are not signed for the model, members and grid that this client got")
         if len({key for peer in peers.values() for key in (peer.channel, peer.mask)}) != 2 * len(peers):
             raise Violation("two round keys are the same")
@@ -114,7 +114,8 @@ class Member:
             raise Violation(f"only {fewest} of one neighbourhood uploaded, and the quorum is {self._graph.quorum}")
         self._statement = survivors_statement(self._transcript, self._maskers, self._survivors)
         self._next = "reveal"
-        return self._identity.sign(self._statement)
+        self._signature = self._identity.sign(self._statement)
+        return self._signature
 
     def reveal(self, confirmations: Mapping[str, bytes]) -> dict[str, bytes]:
         """One share for each peer: of its self mask if it survived, and otherwise of its pairwise masks.
@@ -126,7 +127,9 @@ class Member:
         own = self._manifest.sparse is None
         self._require_quorum(confirmations, witnesses, "confirmed the survivors", own=own)
         for name, signature in confirmations.items():
-            if not keys.verify(self._roster[name], signature, self._statement):
+            if (name, signature) != (self._name, self._signature) and not keys.verify(
+                self._roster[name], signature, self._statement
+            ):
                 raise Violation(f"{name} did not confirm the survivors that this client was shown")
         size = shamir.SHARE_BYTES
         return {name: both[size:] if name in self._survivors else both[:size] for name, both in self._held.items()}

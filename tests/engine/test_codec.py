@@ -120,3 +120,10 @@ def test_a_tensor_header_that_lies_gives_malformed_and_nothing_else(dtype, shape
         header = json.dumps({"0": {"dtype": dtype, "shape": shape, "data_offsets": [0, size]}}).encode()
         with suppress(codec.Malformed):
             codec.unpack(codec.Encoded(b"\xc0", len(header).to_bytes(8, "little") + header + bytes(size)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_tensor_is_written_as_the_safetensors_library_writes_it(dtype):
+    tensor = torch.arange(6).reshape(2, 3).to(dtype)
+    for each in (tensor, tensor.T, tensor[1:, 1]):
+        assert codec.encode(each).tensors == safetensors.torch.save({"0": torch.tensor(each.tolist(), dtype=dtype)})

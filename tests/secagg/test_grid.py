@@ -70,3 +70,13 @@ def test_mixed_slots_keep_their_names_shapes_and_order_of_entries():
     grid = Grid(tuple(Slot(name, tuple(value.shape), exponents[name]) for name, value in values.items()), 3)
     total = grid.decode(grid.encode(values, 2).words())
     assert all(torch.equal(total.values[name], 2 * value.double()) for name, value in values.items())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("exponent", [-20, None])
+def test_a_mean_taken_in_parts_is_the_whole_sum_divided_in_float64(dtype, exponent):
+    grid = Grid((Slot("first", (3,), exponent), Slot("large", (7, 10_000), exponent)), 3)
+    values = {"first": torch.ones(3), "large": torch.linspace(-1, 1, 70_000).reshape(7, -1)}
+    total = grid.decode(grid.encode(values, 7).words())
+    assert torch.equal(total.mean("large", dtype), (total.values["large"] / 7).to(dtype))
+    torch.testing.assert_close(total.mean("large", torch.float32), values["large"], rtol=0, atol=1e-6)

@@ -45,14 +45,22 @@ class Remembering(Strategy):
 
 @cache
 def make_plan(
-    hidden=SMALL, method="secure", strategy=None, rounds=1, private=False, evaluate=False, min_size=3, retries=10
+    hidden=SMALL,
+    method="secure",
+    strategy=None,
+    rounds=1,
+    private=False,
+    evaluate=False,
+    min_size=3,
+    retries=10,
+    **cohort,
 ):
     job = Job(
         rounds=rounds,
         app=Exact(hidden=hidden, test_fraction=0.2 * evaluate),
         strategy=strategy or Remembering(),
         aggregation={"method": method},
-        cohort={"min_size": min_size, "retries": retries},
+        cohort={"min_size": min_size, "retries": retries} | cohort,
         privacy={} if private else None,
     )
     return Plan(job)
