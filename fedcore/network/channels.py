@@ -12,6 +12,7 @@ KEEPALIVE_SECONDS = 20.0
 CHUNK = 1 << 20
 LARGEST_FRAME = 16 * CHUNK
 """An offer, with its job and roster, travels in one frame. Only a server may send one this large."""
+_SMALLEST_CHUNK = 1 << 16
 
 Settings = list[tuple[str, int | str]]
 
@@ -44,9 +45,17 @@ def is_loopback(host: str) -> bool:
     return ip.is_loopback if ip else host.lower() == "localhost"
 
 
-def server_settings(keepalive: float = KEEPALIVE_SECONDS) -> Settings:
+def chunk_size(clients: int) -> int:
+    """Large chunks are faster, but the server holds several for each client at once."""
+    return min(max(4 * CHUNK // max(clients, 1), _SMALLEST_CHUNK), CHUNK)
+
+
+def server_settings(clients: int, keepalive: float = KEEPALIVE_SECONDS) -> Settings:
     return [
         *_keepalive(keepalive),
+        # Left to itself, gRPC lets every client send megabytes ahead of the reader. They share one allowance instead.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", 2 * chunk_size(clients)),
         # Under the clients' interval, or the server would hang up on them for pinging too often.
         ("grpc.http2.min_ping_interval_without_data_ms", int(keepalive * 250)),
         # Otherwise a second server could share the port without a word.

@@ -9,7 +9,7 @@ from typing import IO
 
 from fedcore.engine.codec import Encoded
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.channels import CHUNK
+from fedcore.network.channels import chunk_size
 
 PROTOCOL = 1
 SERVICE = "fedcore.v1.Federation"
@@ -20,15 +20,16 @@ class BadFrame(Exception):
     """The peer broke the framing or a limit."""
 
 
-def parcel(encoded: Encoded) -> Iterator[wire.Frame]:
+def parcel(encoded: Encoded, clients: int = 1) -> Iterator[wire.Frame]:
+    """`clients` is how many the server may be talking to at once."""
     yield wire.Frame(parcel=wire.Parcel(head_size=len(encoded.head), tensors_size=len(encoded.tensors)))
-    yield from _chunks(encoded)
+    yield from _chunks(encoded, chunk_size(clients))
 
 
-def _chunks(parts: Iterable[bytes]) -> Iterator[wire.Frame]:
+def _chunks(parts: Iterable[bytes], size: int) -> Iterator[wire.Frame]:
     for part in parts:
-        for start in range(0, len(part), CHUNK):
-            yield wire.Frame(chunk=part[start : start + CHUNK])
+        for start in range(0, len(part), size):
+            yield wire.Frame(chunk=part[start : start + size])
 
 
 class Staging:
@@ -40,6 +41,8 @@ class Staging:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder))  # noqa: SIM115
         # A message may be dropped in any queue, when its connection ends.
         weakref.finalize(self, _close, self._file)
+        if self.size > _IN_MEMORY:
+            self._file.rollover()
 
     def add(self, frame: wire.Frame) -> None:
         chunk = frame.chunk

@@ -82,7 +82,7 @@ def test_pings_keep_a_session_alive_through_a_long_silence(federation):
 
 
 def test_the_server_allows_pings_as_often_as_a_client_sends_them():
-    server, client = dict(channels.server_settings()), dict(channels.client_settings("fl.example.org"))
+    server, client = dict(channels.server_settings(3)), dict(channels.client_settings("fl.example.org"))
     assert server["grpc.http2.min_ping_interval_without_data_ms"] < client["grpc.keepalive_time_ms"]
     for settings in (server, client):
         assert settings["grpc.keepalive_permit_without_calls"] == 1

@@ -155,7 +155,7 @@ class Service:
         proposal = self._part.proposal
         try:
             for reply in self._part.answer(m.decode_request(staged.take())):
-                self._link.send(frames.parcel(m.encode(reply)))
+                self._link.send(frames.parcel(m.encode(reply), len(proposal.roster)))
         except Malformed as error:
             log.warning("Ignored a message from the server: %s.", error)
         except Refusal as refusal:

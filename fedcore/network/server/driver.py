@@ -14,6 +14,8 @@ from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server
 from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
+from fedcore.network.channels import CHUNK
+from fedcore.network.server import heap
 from fedcore.network.server.lobby import TICK, Lobby
 from fedcore.network.server.sessions import Disconnected, Limits, NoRoom
 from fedcore.storage.runs import Traffic
@@ -48,6 +50,7 @@ class Driver:
                 case None:
                     effects += self._listen()
                 case Send():
+                    heap.release()
                     self._send(effect.requests)
                 case Wait():
                     self._deadline, self._next_review = time.monotonic() + effect.seconds, 0.0
@@ -58,6 +61,7 @@ class Driver:
                     return
                 case _:
                     self._encoded = None
+                    heap.release()
                     yield effect
 
     def _listen(self) -> list[ServerEffect]:
@@ -88,6 +92,8 @@ class Driver:
 
     def _receive(self, name: str, staged: frames.Staging) -> list[ServerEffect]:
         self._traffic.bytes_up += staged.size
+        if staged.size > CHUNK:
+            heap.release()
         try:
             reply = m.decode_reply(staged.take())
         except Malformed as error:
@@ -101,7 +107,7 @@ class Driver:
                 if self._encoded is None or self._encoded[0] is not request:
                     self._encoded = request, m.encode(request)
                 self._traffic.bytes_down += self._encoded[1].size
-                self._lobby.gateway.send(name, frames.parcel(self._encoded[1]), request=True)
+                self._lobby.gateway.send(name, frames.parcel(self._encoded[1], len(self._clients)), request=True)
 
     def _stop_waiting_for_the_absent(self) -> list[ServerEffect]:
         lobby = self._lobby

@@ -74,7 +74,8 @@ class Gateway:
         obstacle = _obstacle(bind)
         if obstacle and obstacle.errno == errno.EADDRINUSE:
             raise self._cannot_listen("the port is in use")
-        server = grpc.aio.server(options=channels.server_settings(self._keepalive))
+        expected = {*self._home.registry.invited(), *self._home.registry.members()}
+        server = grpc.aio.server(options=channels.server_settings(len(expected), self._keepalive))
         enrolment, answer = Enrolment(self._home), wire.Certificate.SerializeToString
         handlers: dict[str, Any] = {
             # Requests are parsed by the handlers, which can say what was wrong with one.

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,45 +16,21 @@ from fedcore.api import jobfile, plugins
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job, fitted_to, loose_delta
 from fedcore.engine import stopping
-from fedcore.engine.effects import RoundEnded, RunEnded
 from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server, first_state
-from fedcore.engine.state import ServerState
+from fedcore.engine.server import first_state
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.roster import fingerprint
 from fedcore.network.server import status
-from fedcore.network.server.driver import GRACE_SECONDS, Driver, limits_for
+from fedcore.network.server.driver import GRACE_SECONDS, limits_for
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.lobby import Lobby
-from fedcore.report import reporting
+from fedcore.network.server.training import Checkpoint, Terms, Training
 from fedcore.storage import start
-from fedcore.storage.journal import Journal, Progress
+from fedcore.storage.journal import Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
 
 log = logging.getLogger("fedcore")
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What the clients were offered. A resumed run offers the very same, so that they know it again."""
-
-    run: bytes
-    nonce: bytes
-    job: str
-    roster: dict[str, bytes]
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    job: str
-    terms: Terms
-    clients: list[str]
-    """Those of the roster who accepted."""
-    server: ServerState
-    traffic: Traffic
-    refused: dict[str, str] = field(default_factory=dict)
-    """Why others of the roster did not."""
 
 
 def enrol_only(home: ServerHome, metrics: str | None) -> None:
@@ -108,7 +84,11 @@ def host(
                 saved = replace(saved, clients=accepted, refused=dict(lobby.refused))
                 folder.write_checkpoint(saved)
                 lobby.admit_only(accepted)
-        summary = _train(lobby, plan, folder, saved, progress)
+        training = Training(lobby, plan, folder, saved, progress)
+        # The first model must not outlive the first round.
+        del first
+        saved = training.saved
+        summary = training.run()
         _hand_out(lobby, plan, folder, saved)
     return summary
 
@@ -198,28 +178,6 @@ def _why_not(lobby: Lobby, name: str) -> str:
     if lobby.is_out(name):
         return "has been revoked, or has a new identity"
     return "has not approved it yet" if name in lobby.undecided else "did not answer"
-
-
-def _train(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progress: Progress) -> dict[str, Any]:
-    terms, clients, traffic = saved.terms, saved.clients, saved.traffic
-    lobby.update(phase="training")
-    server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server, os.urandom)
-    extras = {"simulated": False, "run": terms.run.hex(), "roster": fingerprint(terms.roster), "refused": lobby.refused}
-    with (
-        reporting(folder.path),
-        Journal(plan, folder, saved.server, len(clients), traffic, progress, extras) as journal,
-    ):
-        for effect in Driver(lobby, plan, server, clients, traffic).run():
-            if isinstance(effect, RunEnded):
-                if effect.failure:
-                    lobby.end(terms.run, set(clients), "The run failed. The coordinator may resume it.")
-                    raise RunError(effect.failure)
-            elif isinstance(effect, RoundEnded):
-                journal.record(effect, replace(saved, server=effect.state))
-                lobby.update(round=effect.record.round, epsilon=effect.record.epsilon)
-            else:
-                folder.write_checkpoint(replace(saved, server=effect.state))
-    return journal.summary
 
 
 def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) -> None:

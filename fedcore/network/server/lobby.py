@@ -12,7 +12,7 @@ from typing import Any
 
 from fedcore.api.errors import RunError
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.channels import CHUNK
+from fedcore.network.channels import chunk_size
 from fedcore.network.frames import Staging
 from fedcore.network.roster import fingerprint
 from fedcore.network.server import status
@@ -69,7 +69,7 @@ class Lobby:
         for run, folder in self.home.registry.owed(name).items():
             more = self.status.phase in ("waiting", "training")
             try:
-                self.gateway.send(name, _result(run, folder, more))
+                self.gateway.send(name, _result(run, folder, more, len(self.members)))
             except (OSError, ValueError):
                 log.warning("%s is due the model in %s, which is gone or holds another run.", name, folder)
 
@@ -178,7 +178,7 @@ class Lobby:
             self.undecided.add(name)
 
 
-def _result(run: bytes, folder: Path, more_to_come: bool) -> Iterator[wire.Frame]:
+def _result(run: bytes, folder: Path, more_to_come: bool, clients: int) -> Iterator[wire.Frame]:
     """Raises at once if the folder is unreadable or has been reused. The model is read as it is sent."""
     summary = json.loads((folder / SUMMARY).read_bytes())
     if not isinstance(summary, dict) or summary.get("run") != run.hex():
@@ -194,7 +194,7 @@ def _result(run: bytes, folder: Path, more_to_come: bool) -> Iterator[wire.Frame
     def frames() -> Iterator[wire.Frame]:
         with (folder / MODEL).open("rb") as file:
             yield wire.Frame(ending=ending)
-            while chunk := file.read(CHUNK):
+            while chunk := file.read(chunk_size(clients)):
                 yield wire.Frame(chunk=chunk)
 
     return frames() if size else iter([wire.Frame(ending=ending)])

@@ -1,0 +1,81 @@
+"""The rounds of a deployed run, and its checkpoint."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from fedcore.api.errors import RunError
+from fedcore.engine.effects import RoundEnded, RunEnded, SaveServer
+from fedcore.engine.plan import Plan
+from fedcore.engine.server import Server
+from fedcore.engine.state import Record, ServerState
+from fedcore.network.roster import fingerprint
+from fedcore.network.server import heap
+from fedcore.network.server.driver import Driver
+from fedcore.network.server.lobby import Lobby
+from fedcore.report import reporting
+from fedcore.storage.journal import Journal, Progress
+from fedcore.storage.runs import RunFolder, Traffic
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the clients were offered. A resumed run offers the very same, so that they know it again."""
+
+    run: bytes
+    nonce: bytes
+    job: str
+    roster: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    job: str
+    terms: Terms
+    clients: list[str]
+    """Those of the roster who accepted."""
+    server: ServerState
+    traffic: Traffic
+    refused: dict[str, str] = field(default_factory=dict)
+    """Why others of the roster did not."""
+
+
+class Training:
+    """It holds one model at a time, the latest."""
+
+    def __init__(self, lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progress: Progress) -> None:
+        self._lobby, self._plan, self._folder = lobby, plan, folder
+        self.saved = replace(saved, server=ServerState({}, {}, Record(0)))
+        """All of a checkpoint but the engine's state."""
+        terms, clients, traffic = saved.terms, saved.clients, saved.traffic
+        lobby.update(phase="training")
+        server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server, os.urandom)
+        self._driver = Driver(lobby, plan, server, clients, traffic)
+        run, roster = terms.run.hex(), fingerprint(terms.roster)
+        extras = {"simulated": False, "run": run, "roster": roster, "refused": lobby.refused}
+        self._journal = Journal(plan, folder, saved.server, len(clients), traffic, progress, extras)
+        # The journal fills the plan's model when the run ends. Until then, memory that is never written costs nothing.
+        heap.release()
+        for tensor in plan.weights.shared.values():
+            tensor.data = torch.empty_like(tensor)
+
+    def run(self) -> dict[str, Any]:
+        with reporting(self._folder.path), self._journal:
+            for effect in self._driver.run():
+                self._store(effect)
+                del effect  # It may hold a masked sum, which is as large as the model.
+        return self._journal.summary
+
+    def _store(self, effect: SaveServer | RoundEnded | RunEnded) -> None:
+        saved = self.saved
+        if isinstance(effect, RunEnded):
+            if effect.failure:
+                self._lobby.end(saved.terms.run, set(saved.clients), "The run failed. The coordinator may resume it.")
+                raise RunError(effect.failure)
+        elif isinstance(effect, RoundEnded):
+            self._journal.record(effect, replace(saved, server=effect.state))
+            self._lobby.update(round=effect.record.round, epsilon=effect.record.epsilon)
+        else:
+            self._folder.write_checkpoint(replace(saved, server=effect.state))
