@@ -1,0 +1,5 @@
+"""One round of secure aggregation with no training, in fedcore and in Flower."""
+
+import os
+
+os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
