@@ -7,9 +7,10 @@ from string import ascii_uppercase
 from fedcore.report import guarantees, results
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
+from fedcore.report.formats import Curve
 from fedcore.report.grids import Grid, grid
 from fedcore.report.overview import STATUSES, TASKS, Caution
-from fedcore.report.records import Curve, RunRecord
+from fedcore.report.records import RunRecord
 
 Points = list[tuple[float, float]]
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fedcore.report.formats import Table
 from fedcore.report.notation import number
-from fedcore.report.records import Table
 
 
 @dataclass(frozen=True)

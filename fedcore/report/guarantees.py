@@ -4,9 +4,10 @@ import math
 
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
+from fedcore.report.formats import Spent
 from fedcore.report.grids import Grid, grid
 from fedcore.report.overview import ROBUST
-from fedcore.report.records import RunRecord, Spent
+from fedcore.report.records import RunRecord
 
 _RELEASES = {
     "count": "The number of rows",

@@ -3,9 +3,10 @@
 from fedcore.aggregation.survey import PERSONAL
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
+from fedcore.report.formats import Curve, Scores
 from fedcore.report.grids import Grid, grid
 from fedcore.report.overview import ROBUST, rows_scored
-from fedcore.report.records import Curve, RunRecord, Scores
+from fedcore.report.records import RunRecord
 
 MOST_CURVES = 3
 """How many metrics get a learning curve, besides the loss."""

@@ -123,7 +123,7 @@ class Images(ClientApp):
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
         if private:
-            return {"lr": 0.5}
+            return {"lr": 0.15 if self.network == "linear" else 0.5}
         return {"lr": 0.01, "momentum": 0.9}
 
     def complete(self, paths: Sequence[Path]) -> tuple[Self, Sequence[str]]:

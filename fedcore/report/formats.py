@@ -1,0 +1,137 @@
+"""The parts of a run's files that a report reads."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+Scores = dict[str, float]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Spent(BaseModel):
+    unit: str
+    noise: str
+    epsilon: float = Field(ge=0)
+    delta: float = Field(ge=0)
+
+    @property
+    def protected(self) -> str:
+        return "client's whole data" if self.unit == "client" else self.unit
+
+
+class Traffic(BaseModel):
+    bytes_up: Count
+    bytes_down: Count
+
+
+class Disclosure(BaseModel):
+    columns: list[str] = []
+    more_columns: Count = 0
+    leaves: list[str] = []
+    smallest_sum: Count | None = None
+    shares: dict[str, float] = {}
+
+
+class Baselines(BaseModel):
+    federated: Scores = {}
+    federated_without_dp: Scores = {}
+    pooled: Scores = {}
+    alone: Scores = {}
+    alone_by_client: dict[str, Scores] = {}
+
+
+class Partition(BaseModel):
+    labels: list[str] = Field(min_length=1)
+    more_labels: Count
+    counts: list[list[Count]] = Field(min_length=1)
+    rows: list[Count]
+    fewest_rows: Count
+    most_rows: Count
+    commonest_share: float
+    commonest_share_pooled: float
+
+    @model_validator(mode="after")
+    def _line_up(self) -> Self:
+        for counts, rows in zip(self.counts, self.rows, strict=True):
+            if len(counts) != len(self.labels) or sum(counts) > rows:
+                raise ValueError("the counts do not match the labels and rows")
+        return self
+
+
+class Summary(BaseModel):
+    name: str
+    task: Literal["train", "stats", "evaluate"] = "train"
+    status: Literal["running", "completed", "interrupted", "failed"]
+    rounds: Count
+    skipped_rounds: Count = 0
+    budget_ran_out: bool = False
+    stopped_early: bool = False
+    kept_round: Count | None = None
+    clients: Count
+    aggregation: str
+    metrics: Scores = {}
+    metrics_noise: Scores = {}
+    intervals: dict[str, tuple[float, float]] = {}
+    test_rows: Count = 0
+    test_clients: Count = 0
+    privacy: Spent | None
+    disclosure: Disclosure = Disclosure()
+    traffic: Traffic
+    simulated: bool = False
+    not_private: str | None = None
+    baselines: Baselines | None = None
+    faulty_clients: list[str] = []
+    partition: Partition | None = None
+    error: str | None = None
+    run: str | None = None
+    roster: str | None = None
+    refused: dict[str, str] = {}
+
+
+class Round(BaseModel):
+    round: Count
+    status: str
+    retries: Count = 0
+    clients: Count = 0
+    left_out: dict[str, str] = {}
+    saturated: Count = 0
+    train_loss: float | None = None
+    measures: Scores = {}
+    metrics: Scores = {}
+    test_clients: Count = 0
+    epsilon: float | None = None
+
+
+class Curve(BaseModel):
+    kind: Literal["curve"]
+    title: str
+    x_label: str
+    y_label: str
+    x: list[float]
+    y: list[float]
+    diagonal: bool = False
+    note: str = ""
+
+    @model_validator(mode="after")
+    def _pair_up(self) -> Self:
+        if len(self.x) != len(self.y):
+            raise ValueError("x and y differ in length")
+        return self
+
+
+class Table(BaseModel):
+    kind: Literal["table"]
+    title: str
+    columns: list[str]
+    rows: list[list[str | int | float | None]]
+    note: str = ""
+
+    @model_validator(mode="after")
+    def _line_up(self) -> Self:
+        if any(len(row) != len(self.columns) for row in self.rows):
+            raise ValueError("a row does not match the columns")
+        return self
+
+
+class Exhibits(BaseModel):
+    exhibits: list[Annotated[Curve | Table, Field(discriminator="kind")]]
