@@ -31,7 +31,7 @@ def first_memory(strategy: Strategy, params: Tensors) -> Bundle:
 
 def correct(strategy: Strategy, grads: Tensors, params: Tensors, local: Local) -> Tensors:
     with blame(strategy, "correct"):
-        return like(strategy, "correct", strategy.correct(grads, params, local), params)
+        return _like_params(strategy, "correct", strategy.correct(grads, params, local), params)
 
 
 def report(strategy: Strategy, delta: Tensors, local: Local) -> tuple[Bundle, Bundle]:
@@ -45,7 +45,7 @@ def report(strategy: Strategy, delta: Tensors, local: Local) -> tuple[Bundle, Bu
 def update(strategy: Strategy, params: Tensors, state: Bundle, aggregate: Aggregate) -> tuple[Tensors, Bundle]:
     with blame(strategy, "update"):
         moved, state = _pair(strategy, "update", strategy.update(params, state, aggregate), "(params, state)")
-    return like(strategy, "update", moved, params), _state(strategy, "update", state)
+    return _like_params(strategy, "update", moved, params), _state(strategy, "update", state)
 
 
 def select(strategy: Strategy, pool: Pool, state: Bundle, fewest: int) -> list[str]:
@@ -85,6 +85,14 @@ def like(plugin: object, hook: str, given: Any, expected: Mapping[str, Tensor]) 
             shapes = f"{tuple(given[name].shape)} in place of {tuple(tensor.shape)}"
             raise PluginError(plugin, hook, f'"{name}" has the shape {shapes}. Keep each shape.')
     return {name: given[name] for name in expected}
+
+
+def _like_params(strategy: Strategy, hook: str, given: Any, params: Tensors) -> Tensors:
+    tensors = like(strategy, hook, given, params)
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point():
+            raise PluginError(strategy, hook, f'"{name}" has the type {tensor.dtype}. Return floating-point tensors.')
+    return tensors
 
 
 def _pair(strategy: Strategy, hook: str, given: Any, expected: str) -> tuple[Any, Any]:

@@ -116,16 +116,27 @@ def spread(app: ClientApp, survey: Survey, values: Tensors, noises: float) -> di
     """Roughly how far DP noise has moved each score: its deviation when as much noise is added again."""
     if survey.sigmas is None:
         return {}
+    draws = _redraw(app, survey, values, noises, times=1)
+    # Noise can carry a score so far past its limit, such as an AUROC of 1, that as much again never brings it back.
+    stuck = [name for name, each in draws.items() if max(each.count(min(each)), each.count(max(each))) > len(each) / 2]
+    if stuck:
+        wider = _redraw(app, survey, values, noises, times=3)
+        draws |= {name: wider[name] for name in stuck if name in wider}
+    # Half the central 68% is the deviation of a Gaussian, and is not thrown by a ratio's rare extremes.
+    quantiles = torch.tensor([0.16, 0.84], dtype=torch.float64)
+    return {name: float(quantiles.new_tensor(each).quantile(quantiles).diff()) / 2 for name, each in draws.items()}
+
+
+def _redraw(app: ClientApp, survey: Survey, values: Tensors, noises: float, times: float) -> dict[str, list[float]]:
+    assert survey.sigmas is not None
     # This noise protects nothing, so it may be seeded.
-    generator = torch.Generator().manual_seed(0)
+    generator, scale = torch.Generator().manual_seed(0), times * math.sqrt(noises)
     draws: dict[str, list[float]] = {}
     for _ in range(_RESAMPLES):
         noisier = {
-            name: value + survey.sigmas[name] * math.sqrt(noises) * torch.randn(value.shape, generator=generator)
+            name: value + survey.sigmas[name] * scale * torch.randn(value.shape, generator=generator)
             for name, value in sorted(values.items())
         }
         for name, score in summarize(app, survey.totals(noisier, noises)).items():
             draws.setdefault(name, []).append(score)
-    # Half the central 68% is the deviation of a Gaussian, and is not thrown by a ratio's rare extremes.
-    quantiles = torch.tensor([0.16, 0.84], dtype=torch.float64)
-    return {name: float(quantiles.new_tensor(each).quantile(quantiles).diff()) / 2 for name, each in draws.items()}
+    return draws

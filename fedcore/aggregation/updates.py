@@ -29,6 +29,10 @@ class NotFinite(FedcoreError):
     """Some tensor holds NaN or infinity."""
 
 
+class MadeNotFinite(PluginError, NotFinite):
+    """A hook made NaN or infinity out of finite numbers."""
+
+
 @dataclass(frozen=True)
 class Trained:
     """A client's model after its steps."""
@@ -101,7 +105,7 @@ class Updates:
         upload, memory = hooks.report(self._strategy, delta, trained.local)
         values = widen(hooks.like(self._strategy, "report", _flatten(upload), _flatten(self._template)))
         if self.keeps_memory:
-            require_finite(values | _flatten(memory), f"{type(self._strategy).__name__}.report: ")
+            require_finite_from(self._strategy, "report", values | _flatten(memory))
         for name, now in widen({name: trained.weights.buffers[name] for name in self._buffers}).items():
             # An attention mask holds −∞, and −∞ − −∞ is NaN.
             values[_buffer(name)] = torch.where(now == trained.start[name], 0.0, now - trained.start[name])
@@ -163,6 +167,13 @@ def require_finite(tensors: Tensors, source: str = "") -> None:
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and not math.isfinite(magnitude(tensor)):
             raise NotFinite(f'{source}"{name}" holds NaN or infinity')
+
+
+def require_finite_from(plugin: object, hook: str, tensors: Tensors) -> None:
+    try:
+        require_finite(tensors)
+    except NotFinite as error:
+        raise MadeNotFinite(plugin, hook, f"{error}. Look for a division by zero.") from None
 
 
 def _flatten(upload: Bundle) -> Tensors:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -33,6 +33,9 @@ class Data:
 
 class ClientApp(Options):
     """Fields are the job's `[app]` options. Most apps write only `model`, `load` and `loss`."""
+
+    _in_place_of_train: ClassVar[str | None] = None
+    """For a loop that `[train]` does not reach: the option that does."""
 
     test_fraction: float = Field(
         0.2, ge=0, lt=1, description="Share of rows held out for metrics. 0 trains on every row and reports none."

@@ -49,6 +49,11 @@ def _with_own_loop(job: "Job") -> Clashes:
             "privacy.unit",
             f'{app} has its own training loop, so fedcore cannot clip each record\'s gradient. Set unit = "client".',
         )
+    if job.task == "train" and (instead := job.app._in_place_of_train):
+        if job.train != Train():
+            yield "train", f"[train] does not reach the loop of {app}. Remove it, and set {instead} instead."
+        if job.personal and job.personal.fine_tune:
+            yield "personal.fine_tune", f"{app} cannot be asked for a number of passes. Use personal.layers."
     if job.task == "train" and overrides(job.strategy, "correct"):
         yield (
             "strategy.name",

@@ -9,7 +9,9 @@ from fedcore.api.options import Options, mistakes
 
 
 def _beside_the_job(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path())
+    folder: Path | None = (info.context or {}).get("folder", Path())
+    if folder is None:
+        raise ValueError("a server's job cannot name a path on a client. Remove it.")
     return (folder / path.expanduser()).resolve()
 
 

@@ -10,6 +10,11 @@ from rich.table import Table
 from fedcore.aggregation.survey import PERSONAL, by_model
 from fedcore.cli.console import out, plain
 
+_OUTSIDE = {
+    "start": "That leaves out the training of the model that this run started from.",
+    "personal": "The personal models learn without noise, and are outside that guarantee. Their scores are inside it.",
+}
+
 
 def print_closing(summary: dict[str, Any]) -> None:
     print_heading(summary)
@@ -92,7 +97,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
     if PERSONAL in released:
         rows["Personal models, with noise" if private else "Personal models"] = released[PERSONAL]
     if PERSONAL in noises:
-        rows["  that of about"] = noises[PERSONAL]
+        rows["  noise of about"] = noises[PERSONAL]
     return rows
 
 
@@ -124,6 +129,9 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
             sentences.append("The server added the noise, so that does not hold against the server.")
         elif privacy["noise"] == "distributed":
             sentences.append("The clients shared the noise, so that rests on no more than cohort.colluders cheating.")
+        sentences += [_OUTSIDE[each] for each in summary["disclosure"]["outside_epsilon"]]
+        if summary["stopped_early"]:
+            sentences.append("That ε is for all the job's rounds, since the data decided when to stop.")
         if summary.get("budget_ran_out"):
             sentences.append("Training stopped early, as too few clients had any of privacy.max_rounds left.")
         if "partition" in summary:

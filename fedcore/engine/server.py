@@ -267,5 +267,5 @@ class Server(Exchange):
 
     def _advice(self) -> str:
         if "not_finite" in self._sums.missing.values():
-            return "Training has diverged: lower train.lr."
+            return "Training has diverged: lower train.lr. If a client's log names a hook, correct that instead."
         return "Bring more clients back, or lower cohort.min_size, and resume."

@@ -2,11 +2,10 @@
 
 import logging
 import re
-import secrets
 from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -16,7 +15,7 @@ from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError
 from fedcore.api.options import mistakes
 from fedcore.api.randomness import derive_seed
-from fedcore.api.sections import JobPath, Train
+from fedcore.api.sections import JobPath
 from fedcore.api.totals import Total
 from fedcore.api.turns import Result, Turn
 from fedcore.flower.arrays import MOST_NUMBERS, Arrays, Slot, blank_model, outline, read, size, write
@@ -36,6 +35,8 @@ _TEST_LOSS = re.compile(r"((eval|val|test)[-_])?loss")
 
 class FlowerApp(ClientApp):
     """A [Flower](flower.md) project's ClientApp. It trains as it does under Flower, so `[train]` does not apply."""
+
+    _in_place_of_train: ClassVar[str | None] = "app.run_config"
 
     # It is never written out, so no path of a server's choosing can reach a client, or a file that its owner opens.
     project: JobPath | None = Field(
@@ -113,8 +114,6 @@ class FlowerApp(ClientApp):
         return {name: Total(self.loss, bound=bound) for name, bound in self.bounds.items()}
 
     def fit(self, model: nn.Module, data: Node, turn: Turn) -> Result:
-        if turn.lr != Train().lr or turn.batch_size or turn.epochs or turn.steps:
-            raise InputError("[train] does not reach a Flower client.\nRemove it, and set app.run_config instead.")
         reply = self._ask(model, data, turn, trains=True)
         write(model, reply.arrays, "The ClientApp")
         return Result(rows=reply.rows, loss=_number(reply.metrics, _TRAIN_LOSS), memory=reply.memory)
@@ -150,7 +149,7 @@ class FlowerApp(ClientApp):
         config = self._first.config | ({} if trains else self.evaluate_config)
         config |= {key: turn.round for key, value in config.items() if _ROUND.fullmatch(key) and type(value) is int}
         # A Flower app may add DP noise of its own, which a server could subtract if it knew the seed.
-        seed = torch.initial_seed() if self.project else secrets.randbits(256)
+        seed = torch.initial_seed() if self.project else None
         request = client.Request(trains, turn.round, read(model, self.arrays), config)
         with client.seeded(seed):
             return client.ask(node, derive_seed("node", turn.client), self._first, request, turn.memory)

@@ -1,5 +1,6 @@
 """One message to a Flower ClientApp of either generation, and what its reply holds."""
 
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from fedcore.flower.grid import RUN_ID, claim_identity
 from fedcore.flower.node import Node
 from fedcore.flower.options import FirstMessage
 from fedcore.flower.project import Config
+from fedcore.privacy.noise import Noise
 
 _OLDER_KEY = "fitins.parameters"
 _WEIGHTS = ("num-examples", "num_examples")
@@ -62,12 +64,15 @@ def ask(node: Node, node_id: int, first: FirstMessage, request: Request, memory:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds all that a Flower app may draw from, and leaves the caller's random state as it was."""
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seeds all that a Flower app may draw from, in secret for None, and leaves the caller's random state as it was."""
     pythons, numpys = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed % 2**64)
+            if seed is None:
+                Noise(os.urandom).seed(torch.default_generator)
+            else:
+                torch.default_generator.manual_seed(seed % 2**64)
             random.seed(seed)
             np.random.seed(np.random.SeedSequence(seed).generate_state(8))
             yield

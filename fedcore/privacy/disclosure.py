@@ -65,6 +65,8 @@ def what_leaves(job: Job) -> list[str]:
         releases.append(f"{rounds}, a clipped change to the model's weights{flag}")
     else:
         releases.append(f"{rounds}, a change to the model's weights" + ("" if private else ", and the training loss"))
+    if overrides(job.strategy, "report"):
+        releases.append("with or in place of each change, what the strategy makes of it and of the number of steps")
     if metrics:
         scored = "the model"
         if job.personal:

@@ -10,7 +10,8 @@ import torch
 
 from fedcore.aggregation import hooks
 from fedcore.aggregation.updates import NotFinite
-from fedcore.api.errors import InputError, blame
+from fedcore.api.app import Data
+from fedcore.api.errors import InputError, PluginError, blame
 from fedcore.api.job import Job, held_out, loose_delta, too_few
 from fedcore.api.options import overrides
 from fedcore.api.randomness import expand
@@ -22,6 +23,7 @@ from fedcore.engine.state import Record, ServerState
 from fedcore.simulation.partition import CLIENTS, deal
 from fedcore.training import examples
 from fedcore.training.examples import Examples, Split
+from fedcore.training.loop import explain_nan
 from fedcore.training.own_loop import TooFewRows
 from fedcore.training.worker import Worker
 
@@ -92,12 +94,21 @@ def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
         cohorts.select(plan.job, list(population), replace(state, strategy=strategy, record=Record(1)))
 
     def complain(error: Exception) -> None:
-        if not isinstance(error, NotFinite | TooFewRows):
+        if type(error) not in (NotFinite, TooFewRows):
             raise error
 
     for task in (*plan.tasks(0), *plan.tasks(plan.job.rounds)):
         work = Work(task, 1, state.model, shared, memory=None, count=1.0 if plan.noise == "local" else None)
         Worker(plan, name, Split(few, few)).perform(work, expand(bytes(32)), complain)
+    # DP-SGD counts a gradient of NaN as zero, so a loss that is always NaN would train on noise alone.
+    if plan.trains and plan.job.privacy and plan.job.privacy.unit == "record":
+        plan.weights.load(state.model)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                explain_nan(plan.job.app, plan.model.eval(), *few.batch(torch.arange(len(few))))
+        except NotFinite as error:
+            complain(error)
+            log.warning("%s: %s", name, error)
 
 
 def _options(job: Job) -> Simulation:
@@ -131,10 +142,26 @@ def _take(job: Job, data: Any) -> Mapping[str, Examples]:
     if isinstance(data, list | tuple):
         data = {f"client-{number:0{len(str(len(data)))}}": each for number, each in enumerate(data, 1)}
     if not isinstance(data, Mapping):
-        return deal(examples.unpack(job.app, data)[0], options, job.seed)
+        if overrides(job.app, "evaluate"):
+            problem = f"{type(job.app).__name__} keeps its data to itself, so fedcore cannot deal it out."
+            raise InputError(f"data: {problem}\nPass a list or a dict, with an item for each client.")
+        return deal(_unpack(job, data), options, job.seed)
     if options.data is None and (options.partition or options.clients):
         raise InputError("simulation.partition: the data is dealt already.\nRemove it, or pass one Dataset as `data`.")
-    return {str(name): examples.unpack(job.app, each)[0] for name, each in data.items()}
+    return {str(name): _unpack(job, each) for name, each in data.items()}
+
+
+def _unpack(job: Job, given: Any) -> Examples:
+    """No `load` made this data, so none is blamed."""
+    try:
+        return examples.unpack(job.app, given)[0]
+    except PluginError as error:
+        if isinstance(given, Data):
+            raise
+        raise InputError(
+            f"data: this {type(given).__name__} is no data set of (input, target) pairs of tensors, arrays or numbers."
+            "\nPass a Dataset for each client, such as TensorDataset(inputs, targets) or a DataLoader's `dataset`."
+        ) from error
 
 
 def _show(notes: Sequence[str]) -> None:

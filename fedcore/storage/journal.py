@@ -103,8 +103,9 @@ class Journal:
         rounds = (played[-1]["round"] if played else 0) if spent else self._rounds_done
         privacy = None
         if job.privacy:
-            # A round that was cut short may have released something.
-            epsilon = self._plan.epsilon(self._rounds_done if is_over else self._state.record.round)
+            # Where a run stops early depends on the data, so the ε of that round would be no guarantee. And a round
+            # that was cut short may have released something.
+            epsilon = self._plan.epsilon(job.rounds if is_over else self._state.record.round)
             privacy = {
                 "unit": job.privacy.unit,
                 "noise": job.privacy.noise,
@@ -163,7 +164,15 @@ def _disclosure(plan: Plan) -> dict[str, Any]:
         "leaves": what_leaves(plan.job),
         "smallest_sum": plan.smallest,
         "shares": _shares(plan),
+        "outside_epsilon": _outside_epsilon(plan),
     }
+
+
+def _outside_epsilon(plan: Plan) -> list[str]:
+    job = plan.job
+    if not (job.privacy and plan.trains):
+        return []
+    return ["start"] * bool(job.start) + ["personal"] * bool(job.personal and job.privacy.unit == "client")
 
 
 def _shares(plan: Plan) -> dict[str, float]:

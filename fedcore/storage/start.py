@@ -66,5 +66,7 @@ def _warn(job: Job, start: Path) -> None:
         # As text, since the order of a table's keys can decide which weight is which column's.
         if changed := [f"app.{key}" for key in before | now if repr(before.get(key)) != repr(now.get(key))]:
             log.warning("start: %s had another %s. Check that its weights mean the same.", start, ", ".join(changed))
+    if isinstance(personal := then.get("personal"), dict) and (personal.get("layers") or personal.get("batch_norm")):
+        log.warning("start: %s left its personal layers with the clients, so here they start untrained.", start)
     if then.get("seed", 0) != job.seed and job.app.test_fraction:
         log.warning("start: %s had another seed, so it may have trained on this run's test rows.", start)

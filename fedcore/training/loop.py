@@ -6,9 +6,10 @@ from itertools import islice
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fedcore.aggregation import hooks, optimizers
-from fedcore.aggregation.updates import require_finite
+from fedcore.aggregation.updates import MadeNotFinite, NotFinite, require_finite_from
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.job import Job
@@ -36,7 +37,7 @@ def descend(job: Job, params: Tensors, gradients: Iterable[Tensors], local: Loca
             grads = grads | hooks.correct(job.strategy, given, current, local)
             # Later on, the cause is more likely to be divergence than the hook.
             if was_finite:
-                require_finite(grads, f"{type(job.strategy).__name__}.correct: ")
+                require_finite_from(job.strategy, "correct", {name: grads[name] for name in current})
         for name, grad in grads.items():
             params[name].grad = grad.to(params[name].dtype)
         optimizer.step()
@@ -56,6 +57,22 @@ def losses(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) ->
     return values
 
 
+@torch.no_grad()
+def explain_nan(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) -> None:
+    """Raises if these examples' loss is NaN for a cause other than weights that have diverged."""
+    if not losses(app, model, inputs, targets).isnan().any():
+        return
+    filled = [part.nan_to_num(0.0, 0.0, 0.0) for part in (inputs, targets)]
+    if not (inputs.isfinite().all() and targets.isfinite().all()):
+        if not losses(app, model, *filled).isnan().any():
+            raise NotFinite(f"{type(app).__name__}.load: an example holds NaN or infinity. Fill it in or leave it out.")
+        return
+    outputs = model(inputs.to(next(model.parameters()).device))
+    if all(part.isfinite().all() for part in tree_leaves(outputs) if isinstance(part, Tensor)):
+        cure = "Look for 0 / 0, an overflow, or the root or logarithm of a negative number."
+        raise MadeNotFinite(app, "loss", f"gave NaN for finite outputs and targets. {cure}")
+
+
 class PlainGradients:
     """The mean gradient of each batch in turn. Batches are shuffled by torch's generator."""
 
@@ -73,8 +90,11 @@ class PlainGradients:
 
     def __iter__(self) -> Generator[Tensors, None, None]:
         for positions in islice(self._batches(), self.steps):
-            loss = losses(self._app, self._model, *self._examples.batch(positions)).mean()
-            self._loss += loss.item() * len(positions)
+            batch = self._examples.batch(positions)
+            loss = losses(self._app, self._model, *batch).mean()
+            if math.isnan(mean := loss.item()) and not math.isnan(self._loss):
+                explain_nan(self._app, self._model, *batch)
+            self._loss += mean * len(positions)
             self._seen += len(positions)
             with blame(self._app, "loss"):
                 grads = torch.autograd.grad(loss, list(self._params.values()), materialize_grads=True)

@@ -1,6 +1,7 @@
 """Calls the hooks of a client app that owns its loop, and checks what they return."""
 
 import math
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch.utils.data import Subset
 from fedcore.aggregation import hooks
 from fedcore.aggregation.optimizers import rate_in
 from fedcore.aggregation.survey import ROWS, Survey, sensitivity
-from fedcore.aggregation.weights import snapshot
+from fedcore.aggregation.weights import Weights, build_model, snapshot
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import FedcoreError, PluginError, blame
 from fedcore.api.job import Job
 from fedcore.api.tensors import Bundle, Tensors
 from fedcore.api.turns import Result, Turn
+from fedcore.engine.codec import fingerprint
 from fedcore.training.examples import Examples
 
 
@@ -39,6 +41,7 @@ def turn(job: Job, client: str, round: int, memory: Bundle) -> Turn:
 def call(job: Job, hook: str, model: nn.Module, examples: Examples, turn: Turn) -> Result:
     data: Any = examples.source if examples.opaque else Subset(examples.source, examples.rows.tolist())
     trainable = [(param, param.requires_grad) for param in model.parameters()]
+    frozen = _frozen(model)
     try:
         with blame(job.app, hook):
             result: object = getattr(job.app, hook)(model, data, turn)
@@ -46,11 +49,24 @@ def call(job: Job, hook: str, model: nn.Module, examples: Examples, turn: Turn) 
         model.cpu().zero_grad()
         for param, was in trainable:
             param.requires_grad_(was)
+        # Simulated clients share one model, so a change would reach the run's model past the sum and its noise.
+        if has_thawed := _frozen(model) != frozen:
+            model.load_state_dict(build_model(job.app, job.seed).state_dict())
+    if has_thawed:
+        cure = "Leave it as it is, or make it trainable in `model`."
+        raise PluginError(job.app, hook, f"changed a frozen parameter, which is never sent. {cure}")
     if not (isinstance(result, Result) and isinstance(result.rows, Integral) and 0 <= result.rows < 2**53):
         raise PluginError(job.app, hook, "must return Result(rows=...), with the number of examples that it used.")
+    if not (result.steps is None or (isinstance(result.steps, Integral) and result.steps >= 0)):
+        raise PluginError(job.app, hook, "must give `steps` as a whole number, or leave it out.")
     if result.memory is not None:
         hooks.bundle(job.app, hook, result.memory)
-    return result
+    with blame(job.app, hook):
+        return result if result.loss is None else replace(result, loss=float(result.loss))
+
+
+def _frozen(model: nn.Module) -> bytes:
+    return fingerprint({"frozen": Weights.of(model).frozen})
 
 
 def require_rows(result: Result, fewest: int) -> None:

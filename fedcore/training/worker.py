@@ -11,7 +11,7 @@ from fedcore.aggregation import hooks
 from fedcore.aggregation.client_level import clip_update
 from fedcore.aggregation.optimizers import local_for
 from fedcore.aggregation.survey import HOOKS, PERSONAL, ROWS, Survey, by_model
-from fedcore.aggregation.updates import NotFinite, Trained, delta_slot, require_finite
+from fedcore.aggregation.updates import MadeNotFinite, NotFinite, Trained, delta_slot, require_finite
 from fedcore.aggregation.weights import snapshot
 from fedcore.api.errors import FedcoreError, PluginError, blame
 from fedcore.api.options import overrides
@@ -33,7 +33,7 @@ from fedcore.training.isolation import Isolation
 from fedcore.training.loop import PlainGradients, descend
 from fedcore.training.probe import check_app
 
-_REASONS: dict[type, Reason] = {NotFinite: "not_finite", own_loop.TooFewRows: "no_rows"}
+_REASONS: dict[type, Reason] = {NotFinite: "not_finite", MadeNotFinite: "not_finite", own_loop.TooFewRows: "no_rows"}
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,9 @@ class Worker:
         else:
             result = self._descend(local, noise, count, isolation)
 
-        weights, loss = plan.weights, None if result.loss is None else float(result.loss)
+        weights = plan.weights
         values, next_memory = plan.updates.report(
-            Trained(weights, work.model, replace(local, steps=result.steps or 0), loss)
+            Trained(weights, work.model, replace(local, steps=result.steps or 0), result.loss)
         )
         if not plan.keeps_memory:
             return Outcome(values, float(result.rows))
@@ -190,7 +190,8 @@ class Worker:
             part = self._sum_over_examples(work, Survey(specs), isolation)
             sums |= {name if name == ROWS else prefix + name: total for name, total in part.items()}
         if privacy is None:
-            require_finite(sums)
+            hook = "evaluate" if self.data.test.opaque else HOOKS[work.task]
+            require_finite(sums, f"{type(self.plan.job.app).__name__}.{hook}: ")
         elif privacy.noise == "local":
             sums = tally.with_local_noise(survey, sums, noise, count if work.task == "statistics" else None)
         return Outcome(sums)
@@ -200,6 +201,9 @@ class Worker:
         examples = self.data.train if work.task == "statistics" else self.data.test
         if examples.opaque:
             result = own_loop.call(job, "evaluate", model, examples, self._turn(work))
+            # A client that has a memory has trained, and so has shown that it has rows enough.
+            if self.min_rows and work.memory is None:
+                own_loop.require_rows(result, self.min_rows)
             return own_loop.sums(job.app, survey, result, private=job.privacy is not None)
         with placed(model) as device:
 

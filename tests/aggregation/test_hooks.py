@@ -9,7 +9,7 @@ from torch import nn
 from fedcore import Strategy, simulate
 from fedcore.aggregation import hooks
 from fedcore.api import InputError, Local, RunError, Total
-from tests.support.toy import Toy, toy_job
+from tests.support.toy import Toy, toy_job, toy_rows
 
 
 def with_hook(base, hook, function):
@@ -39,6 +39,10 @@ def zeros(params):
         ("init", lambda self, params: {"m": {"x": torch.zeros(1) / 0}}, "holds NaN"),
         ("init", lambda self, params: setattr(self, "count", 0), "keep what changes in the state"),
         ("share", lambda self, state: sys.exit(0), "raised SystemExit"),
+        ("update", lambda self, params, state, _: ({n: p.long() for n, p in params.items()}, state), "torch.int64"),
+        ("correct", lambda self, grads, params, local: {n: g > 0 for n, g in grads.items()}, "torch.bool"),
+        ("correct", lambda self, grads, params, local: {n: g / 0 for n, g in grads.items()}, "NaN or infinity"),
+        ("report", lambda self, delta, local: ({"delta": delta}, {"m": {"x": delta["bias"] / 0}}), "NaN or infinity"),
         ("select", lambda self, pool, state: None, "TypeError"),
         ("measure", lambda self, params, state, aggregate: {"x": "text"}, "ValueError"),
     ],
@@ -75,17 +79,25 @@ def test_a_strategy_that_makes_nan_fails_the_run_and_saves_no_model(tmp_path):
     assert not (tmp_path / "run/model.safetensors").exists()
 
 
-@pytest.mark.parametrize(
-    ("hook", "function"),
-    [
-        ("correct", lambda self, grads, params, local: {name: grad / 0 for name, grad in grads.items()}),
-        ("report", lambda self, delta, local: ({"delta": delta}, {"m": {"x": delta["bias"] / 0}})),
-    ],
-)
-def test_nan_from_a_clients_hook_is_named_on_that_client(tmp_path, caplog, hook, function):
-    with pytest.raises(RunError):
-        simulate(toy_job(tmp_path, strategy=with_hook(Strategy, hook, function)))
-    assert f"c0: Mine.{hook}: " in caplog.text
+@pytest.mark.parametrize("privacy", [None, {}, {"unit": "client"}])
+def test_a_loss_of_nan_is_named_even_where_dp_would_count_it_as_zero(tmp_path, privacy):
+    app = with_hook(Toy, "loss", lambda self, outputs, targets: (-1 - outputs[:, 0] ** 2).sqrt())
+    with pytest.raises(InputError, match=r"^Mine\.loss: gave NaN"):
+        simulate(toy_job(tmp_path, app=app, privacy=privacy))
+
+
+@pytest.mark.parametrize("part", ["inputs", "targets"])
+def test_an_example_of_nan_is_named_on_its_client_and_the_others_go_on(tmp_path, caplog, part):
+    rows = toy_rows(40, 0)
+    rows[part][::9] = torch.nan
+    run = simulate(toy_job(tmp_path, [rows, 50, 50, 50], rounds=1))
+    assert "c0: Toy.load: an example holds NaN" in caplog.text and run.history[0]["clients"] == 3
+
+
+def test_a_metric_of_nan_is_named(tmp_path, caplog):
+    app = with_hook(Toy, "metrics", lambda self, private: {"x": Total(lambda _, targets: targets * torch.nan)})
+    simulate(toy_job(tmp_path, app=app, rounds=1))
+    assert 'Mine.metrics: "x" holds NaN' in caplog.text
 
 
 def test_report_cannot_replace_the_memory_that_an_uncounted_client_falls_back_on():

@@ -97,6 +97,8 @@ def test_a_state_dict_with_batch_norm_loads_back_and_is_refused_under_dp(tmp_pat
     [
         ({}, "run_config = { round = 2 }", 'Did you mean "rounds"?'),
         ({}, "[train]\nlr = 0.5", "set app.run_config instead"),
+        ({}, "[train]\nweight_decay = 0.1", "set app.run_config instead"),
+        ({}, "[personal]\nfine_tune = 1", "Use personal.layers"),
         ({}, f'run_config = {{ out = "{"x" * 201}" }}', "200 characters"),
         ({}, "metrics = { auc = 1 }", "no number 'auc'; it has ['num-examples', 'eval_loss', 'mae', 'oldest']"),
         ({"    first =": "    1 / 0\n    first ="}, "", "line 4: app.project: the ServerApp raised ZeroDivisionError"),

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from fedcore.api import InputError, Job, jobfile
 from fedcore.api.turns import Turn
+from fedcore.flower.client import seeded
 from fedcore.privacy.disclosure import what_is_read
 from tests.flower.projects import expected, flower_job, run_weights, write_project
 from tests.support.deployment import Federation
@@ -99,6 +100,12 @@ def test_a_deployed_clients_own_noise_does_not_follow_from_the_jobs_seed(tmp_pat
             app.fit(model, app.load(tmp_path / "project"), TURN)
         draws.append(model.line.w)
     assert (draws[0] != draws[1]).all()
+
+
+def test_a_deployed_clients_torch_noise_follows_from_no_seed_since_32_bits_can_be_searched():
+    with seeded(None):
+        searched = torch.Generator().manual_seed(torch.initial_seed())
+        assert not torch.equal(torch.rand(4), torch.rand(4, generator=searched))
 
 
 def test_a_job_with_no_project_cannot_start_from_a_made_up_model(tmp_path):

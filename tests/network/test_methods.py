@@ -4,6 +4,10 @@ import pytest
 
 from fedcore import simulate
 from fedcore.api import Job
+from fedcore.network.client import results
+from fedcore.network.client.home import _PROBLEM
+from fedcore.network.client.withdrawal import WITHDRAWN
+from fedcore.storage.homes import Home
 from tests.support.deployment import APP
 
 NAMES = ("a", "b", "c")
@@ -32,6 +36,21 @@ def test_each_client_ends_with_the_personal_model_of_the_simulation(federation):
     for name in NAMES:
         [own] = federation.client(name).path.glob("runs/*/personal.safetensors")
         assert own.read_bytes() == (federation.folder / "simulated/personal" / name / own.name).read_bytes()
+
+
+def test_no_data_is_read_for_fine_tuning_once_the_owner_has_taken_back_their_consent(federation):
+    both_ways(federation, rounds=1, personal={"fine_tune": 1})
+    federation.edit("b", "policy.toml", 'b.csv"', 'a.csv"')
+    federation.edit("c", "policy.toml", "# columns =", "columns =")
+    for name in NAMES:
+        home = federation.client(name)
+        [own] = home.path.glob("runs/*/personal.safetensors")
+        own.unlink()
+        if name == "a":
+            (own.parent / WITHDRAWN).touch()
+        results.keep(home, Home(own.parent), "{}", *federation.models(name))
+        assert not own.exists()
+        assert "no data was read" in (home.path / _PROBLEM).read_text()
 
 
 def test_a_median_from_an_earlier_model_stops_early_and_no_client_learns_the_servers_path(federation):

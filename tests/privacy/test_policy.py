@@ -61,6 +61,8 @@ def test_the_owner_is_told_plainly_when_a_protection_is_missing():
 
 def test_the_training_loss_is_listed_only_where_it_leaves():
     assert "training loss" in " ".join(what_leaves(Job(app=APP)))
+    assert "the number of steps" in " ".join(what_leaves(Job(app=APP, strategy={"name": "fednova"})))
+    assert "the number of steps" not in " ".join(what_leaves(Job(app=APP)))
     assert "training loss" not in " ".join(what_leaves(Job(app=APP, privacy={})))
 
 

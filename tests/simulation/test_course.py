@@ -6,8 +6,9 @@ from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 from torch.optim import lr_scheduler
 
-from fedcore import Strategy, simulate
+from fedcore import Job, Strategy, simulate
 from fedcore.api import InputError, Total
+from fedcore.cli.closing import print_closing
 from fedcore.simulation.run import run
 from fedcore.storage.journal import Progress
 from tests.support.toy import Toy, toy_job
@@ -104,11 +105,12 @@ def test_patience_alone_keeps_the_last_model_and_a_score_can_be_one_to_raise(tmp
     assert result.metrics == result.history[-1]["metrics"]
 
 
-def test_stopping_early_under_dp_reports_only_what_was_spent(tmp_path):
+def test_stopping_early_under_dp_reports_the_whole_epsilon_since_the_data_chose_the_round(tmp_path):
     evaluation = {"patience": 1, "every": 1, "maximize": "loss"}
     options = {"privacy": {"epsilon": 100}, "simulation": {"seeded_noise": True}, **PLAIN}
     result = simulate(toy_job(tmp_path, [300] * 3, rounds=30, evaluation=evaluation, **options))
-    assert result.summary["privacy"]["epsilon"] == result.history[-1]["epsilon"] < 50
+    assert result.history[-1]["epsilon"] < 50
+    assert result.summary["privacy"]["epsilon"] == pytest.approx(100)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +148,21 @@ def test_starting_from_another_run_warns_of_what_does_not_carry_over(tmp_path, c
     simulate(toy_job(tmp_path, rounds=1, seed=1, app=Toy(test_fraction=0.5), **PLAIN), out=tmp_path / "first")
     simulate(toy_job(tmp_path, rounds=1, start=tmp_path / "first", privacy={}, **PLAIN))
     assert all(words in caplog.text for words in ("covers this run alone", "app.test_fraction", "another seed"))
+
+
+def test_the_closing_lines_say_what_epsilon_leaves_out(tmp_path, caplog, capsys):
+    options = {"app": Toy(hidden=2), "rounds": 1, "personal": {"layers": ["2"]}, **PLAIN}
+    simulate(toy_job(tmp_path, **options), out=tmp_path / "first")
+    privacy = {"unit": "client", "noise": "central"}
+    print_closing(simulate(toy_job(tmp_path, start=tmp_path / "first", privacy=privacy, **options)).summary)
+    said = capsys.readouterr().out
+    assert "the model that this run started from" in said and "personal models learn without noise" in said
+    assert "here they start untrained" in caplog.text
+
+
+def test_a_servers_job_cannot_name_a_model_on_a_client():
+    with pytest.raises(ValidationError, match="cannot name a path on a client"):
+        Job.model_validate({"app": Toy(), "start": "model.safetensors"}, context={"folder": None})
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@ import pytest
 import torch
 from pydantic import ValidationError
 from safetensors.torch import load_file
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from fedcore import ClientApp, simulate
+from fedcore import ClientApp, Job, simulate
+from fedcore.aggregation.weights import build_model
 from fedcore.api import InputError, Result, Total
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
@@ -94,9 +95,44 @@ def test_under_client_level_dp_its_update_and_its_scores_are_bounded(tmp_path, s
     assert update.weight == 1
 
 
-@pytest.mark.parametrize(("task", "min_rows", "failure"), [("update", 40, None), ("update", 41, "no_rows")])
+@pytest.mark.parametrize("task", ["update", "evaluation"])
+@pytest.mark.parametrize(("min_rows", "failure"), [(40, None), (41, "no_rows")])
 def test_the_policys_fewest_rows_hold_for_data_that_fedcore_cannot_count(tmp_path, task, min_rows, failure):
     assert perform(toy_job(tmp_path, app=OwnData()), task, min_rows=min_rows).failure == failure
+
+
+class Thaws(OwnFit):
+    from_round: int = 1
+
+    def model(self):
+        model = super().model()
+        model.bias.requires_grad_(False)
+        return model
+
+    def fit(self, model, data, turn):
+        model.bias.requires_grad_(turn.round >= self.from_round)
+        return super().fit(model, data, turn)
+
+
+def test_a_frozen_parameter_cannot_carry_data_past_the_noise(tmp_path, caplog):
+    app = Thaws(from_round=2)
+    run = simulate(toy_job(tmp_path, app=app, rounds=2, privacy={"unit": "client"}))
+    assert torch.equal(run.model.bias, build_model(app, 0).bias)
+    assert "Thaws.fit: changed a frozen parameter" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("app", "wrap", "words"),
+    [(OwnData(), lambda rows: rows, "cannot deal it out"), (Toy(), DataLoader, "^data: this DataLoader is no data")],
+)
+def test_data_of_the_wrong_kind_is_not_blamed_on_load(app, wrap, words):
+    with pytest.raises(InputError, match=words):
+        simulate(Job(app=app), data=wrap(TensorDataset(*toy_rows(20, 0).values())))
+
+
+class ListsLosses(Toy):
+    def fit(self, model, data, turn):
+        return Result(rows=1, loss=[1.0, 2.0])
 
 
 class NoResult(Toy):
@@ -122,6 +158,8 @@ class NoLoss(ClientApp):
         ({"app": OwnData(), "strategy": {"name": "fednova"}}, "OwnData.fit: gave no `steps`"),
         ({"app": OwnData(), "task": "stats"}, "keeps its data to itself"),
         ({"app": NoResult()}, "NoResult.fit: must return Result"),
+        ({"app": ListsLosses()}, "ListsLosses.fit: raised TypeError"),
+        ({"app": Thaws()}, "Thaws.fit: changed a frozen parameter"),
         ({"app": Undeclared()}, 'Undeclared.evaluate: gave no "accuracy"'),
         ({"app": NoLoss()}, "NoLoss must define loss"),
     ],

@@ -15,6 +15,7 @@ from fedcore.network.client.participation import Participation, require_willing
 from fedcore.network.roster import fingerprint
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Policy, Refusal
+from fedcore.storage.homes import Home
 from fedcore.storage.runs import JOB
 from fedcore.training import examples
 from fedcore.training.worker import Worker
@@ -62,6 +63,11 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
         folder.write(JOB, jobfile.dumps(proposal.job).encode())
         folder.write_record(_APPROVAL, approval)
     return Participation(home, proposal, worker, policy)
+
+
+def approved_data(folder: Home) -> str:
+    """The path of the data for which the run in this folder was approved."""
+    return folder.read_record(_APPROVAL, Approval, "Restore it from a backup.").data
 
 
 def _has_consent(home: ClientHome, policy: Policy, proposal: Proposal, ask: Callable[[Pending], None]) -> bool:

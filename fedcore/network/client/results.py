@@ -3,13 +3,19 @@
 import json
 import logging
 
+import torch
+from torch.utils.data import TensorDataset
+
 from fedcore.aggregation.weights import snapshot
-from fedcore.api.errors import FedcoreError
+from fedcore.api.errors import InputError
 from fedcore.api.job import Job, held_out
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState
+from fedcore.network.client.admission import approved_data
 from fedcore.network.client.home import ClientHome
 from fedcore.network.client.participation import STATE
+from fedcore.network.client.withdrawal import WITHDRAWN
+from fedcore.privacy.policy import objections
 from fedcore.storage import checkpoint, models
 from fedcore.storage.homes import Home
 from fedcore.storage.runs import EXHIBITS, JOB, MODEL, PERSONAL_MODEL, SUMMARY
@@ -17,6 +23,8 @@ from fedcore.training import examples
 from fedcore.training.worker import Worker
 
 log = logging.getLogger("fedcore")
+
+_NO_ROWS = examples.Examples(TensorDataset(), torch.arange(0))
 
 
 def keep(home: ClientHome, folder: Home, text: str, model: bytes) -> None:
@@ -29,7 +37,7 @@ def keep(home: ClientHome, folder: Home, text: str, model: bytes) -> None:
         folder.write(MODEL, model)
         try:
             _personalise(home, folder)
-        except FedcoreError as error:
+        except Exception as error:  # A data set may raise anything, and the server must not learn that it did.
             log.warning("The personal model could not be made. %s", home.keep_private(error))
     if exhibits := summary.pop("exhibits", None):
         folder.write(EXHIBITS, json.dumps(exhibits).encode() + b"\n")
@@ -44,6 +52,16 @@ def _personalise(home: ClientHome, folder: Home) -> None:
     plan = Plan(job)
     models.read_into(folder.path / MODEL, plan.model)
     state = checkpoint.read(folder.path / STATE, ClientState, "Restore it from a backup.")
-    rows, _ = examples.load(job.app, home.policy().data.path)
+    rows = _rows_for_fine_tuning(home, folder, job) if job.personal.fine_tune else _NO_ROWS
     worker = Worker(plan, name, examples.split(rows, held_out(job), job.seed, name))
     folder.write(PERSONAL_MODEL, models.to_bytes(worker.personal_model(snapshot(plan.weights.shared), state)))
+
+
+def _rows_for_fine_tuning(home: ClientHome, folder: Home, job: Job) -> examples.Examples:
+    """The server chooses when a run ends, which may be after the owner has taken back their consent."""
+    policy = home.policy()
+    if (folder.path / WITHDRAWN).exists() or approved_data(folder) != str(policy.data.path):
+        raise InputError("The owner has withdrawn from this run, or changed data.path, so no data was read for it.")
+    if refusal := next(objections(policy, job), None):
+        raise InputError(f"The policy is now against this job, so no data was read for it. {refusal.detail}")
+    return examples.load(job.app, policy.data.path)[0]
