@@ -157,6 +157,7 @@ def too_few(job: Job, clients: int) -> str | None:
         cures.append(f"cohort.colluders = {clients - 2}" if clients >= 2 else 'aggregation.method = "mean"')
     elif clients < _method_needs(job):
         reason = f"{job.aggregation.method} needs {_method_needs(job)} to outvote one faulty client"
-        cures.append('aggregation.method = "mean"')
+        cures.append(f'aggregation.method = "{"median" if clients >= 3 else "mean"}"')
     count = "1 client is" if clients == 1 else f"{clients} clients are"
-    return f"{count} too few: {reason}. Use more clients, or accept less privacy with {' and '.join(cures)}."
+    verb = "set" if job.aggregation.is_robust and clients >= job.cohort.min_size else "accept less privacy with"
+    return f"{count} too few: {reason}. Use more clients, or {verb} {' and '.join(cures)}."

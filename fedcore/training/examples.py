@@ -92,7 +92,7 @@ def unpack(app: ClientApp, loaded: Any) -> tuple[Examples, Sequence[str]]:
         raise PluginError(app, "load", f"gave {len(data.units)} units for {count} examples. Give one for each.")
     if count and not (isinstance(first := data.examples[0], tuple | list) and len(first) == 2):
         raise PluginError(app, "load", "gave examples that are not pairs. Make each one (input, target).")
-    source: Dataset[Any] = data.examples
+    source: Any = data.examples
     rows = torch.arange(count)
     while type(source) is Subset and data.units is None:
         source, rows = source.dataset, torch.as_tensor(source.indices, dtype=torch.int64)[rows]

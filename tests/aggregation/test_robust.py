@@ -90,7 +90,7 @@ def test_a_median_serves_a_server_optimiser_a_large_model_local_noise_and_dropou
         ({"privacy": {"unit": "client", "noise": "central"}}, "does not bound median"),
         ({"privacy": {"noise": "distributed"}}, "protects only a sum"),
         ({"strategy": {"name": "scaffold"}}, "assumes that the server takes the mean"),
-        ({"aggregation": {"method": "krum"}}, "krum needs 5"),
+        ({"aggregation": {"method": "krum"}}, 'krum needs 5.*or set aggregation.method = "median"'),
         ({"aggregation": {"method": "median", "faulty": 0.3}}, "has no effect"),
     ],
 )
