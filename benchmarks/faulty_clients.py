@@ -12,7 +12,7 @@ from fedcore.api import RunError
 
 def main() -> None:
     parser = fashion.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--partition", nargs="+", default=["iid", "dirichlet"])
     options = parser.parse_args()
 

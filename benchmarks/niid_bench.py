@@ -17,7 +17,7 @@ STRATEGIES = {"fedavg": FedAvg, "fedprox": FedProx, "scaffold": Scaffold}
 
 def main() -> None:
     parser = fashion.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--strategy", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
     options = parser.parse_args()
