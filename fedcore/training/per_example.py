@@ -23,7 +23,10 @@ Factored = Mapping[str, int]
 """The layers whose gradients are kept as factors, and how many values each holds for an example."""
 
 factored: WeakKeyDictionary[nn.Module, Factored] = WeakKeyDictionary()
-"""By model. Only the probe sets it, so the path that runs is one that it has tried, and no record can sway it."""
+"""By model. Only the probe sets it, so the path that runs is one that it has tried.
+
+It can follow from the shape of one record, so both paths must give every example the same gradient.
+"""
 
 
 def worth_factoring(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) -> Factored:
@@ -58,6 +61,7 @@ def example_gradients(
         for name, param in params.items():
             if param in grads and param not in own:
                 found[name] = _rows(app, name, param, len(targets))
+        _clear_padding(model, found)
     finally:
         _forget_batch(model, params)
     whole = {name: grads.get(param, torch.zeros_like(param)).to_dense() for name, param in params.items() if check}
@@ -119,6 +123,16 @@ def _rows(app: ClientApp, name: str, param: Any, examples: int) -> Tensor:
         cure = "Use it only inside its own layer, with the batch as the first dimension."
         raise PluginError(app, "model", f'"{name}" has no gradient for each example. {cure}')
     return rows
+
+
+def _clear_padding(model: nn.Module, found: Gradients) -> None:
+    """Opacus gives the padding entry a gradient, and factors give it none. A tied weight is never factored."""
+    for prefix, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
+            rows = found.get(f"{prefix}.weight".lstrip("."))
+            uses = sum(param is layer.weight for _, param in model.named_parameters(remove_duplicate=False))
+            if isinstance(rows, Tensor) and uses == 1:
+                rows[:, layer.padding_idx] = 0
 
 
 def _forget_batch(model: nn.Module, params: Tensors) -> None:

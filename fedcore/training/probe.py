@@ -160,7 +160,7 @@ class _Probe:
         if not all(part.isfinite().all() for part in sums.values()):
             return
         for prefix, layer in self.model.named_modules():
-            # Opacus gives the padding entry a gradient, where torch gives it none. That harms nothing.
+            # Opacus gives a tied padding entry a gradient, where torch gives it none. That harms nothing.
             name = f"{prefix}.weight".lstrip(".")
             if isinstance(layer, nn.Embedding) and layer.padding_idx is not None and name in sums:
                 sums[name][layer.padding_idx] = whole[name][layer.padding_idx]

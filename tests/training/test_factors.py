@@ -9,6 +9,7 @@ from torch import nn
 
 from fedcore.privacy.clipping import clip_rows
 from fedcore.training.dpsgd import Clipped
+from fedcore.training.examples import Examples
 from fedcore.training.factors import Products, gradients_of, recorded
 from fedcore.training.per_example import factored
 from tests.audit import test_audit
@@ -108,6 +109,19 @@ def test_a_repeated_token_is_clipped_as_one_row_and_padding_gets_nothing():
     total = {"weight": torch.zeros(3, 1, dtype=torch.float64)}
     Clipped.of(gradients_of(layer, calls[""], [grads]), 1.0).add_to(total)
     assert total["weight"].ravel().tolist() == pytest.approx([0, 0.6 + 0.5, 0.8])
+
+
+def test_the_length_of_one_record_does_not_change_what_another_adds_to_an_embedding():
+    """The first record's length settles the path, and Opacus by itself gives the padding entry a gradient."""
+    model = Net(lambda m, x: m.a(x).sum(dim=1), a=nn.Embedding(3, 2, padding_idx=0))
+    app = app_with(lambda: model, metrics=lambda self, _: {})
+    short, long = ((torch.arange(length) % 3, torch.tensor(1.0)) for length in (2, 9))
+
+    def total(*records):
+        rig = Rig(app, privacy={"clip": 0.5}, train=ONE_FULL_STEP)
+        return flat(rig.before_noise(Examples(list(records), torch.arange(len(records)))))
+
+    assert (total(long, *[short] * 6) - total(*[short] * 6)).norm() <= 0.5 + 1e-6
 
 
 def hooked():
