@@ -197,7 +197,7 @@ def _compact(data: Split) -> Split:
     """Without the other clients' rows, where all share one data set."""
 
     def own(examples: Examples) -> Examples:
-        if type(examples.source) is not TensorDataset:
+        if examples.opaque or type(examples.source) is not TensorDataset:
             return examples
         rows = torch.arange(len(examples))
         units = None if examples.units is None else [examples.units[row] for row in examples.rows.tolist()]

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -88,8 +87,8 @@ class Shard:
             state = states.get(name) or ClientState()
             own = replace(work, memory=state.memory, count=state.count)
             worker = Worker(self._plan, name, self._population[name], stepped=stepped)
-            with channels_last(self._plan.model) if self._reorders else nullcontext():
-                outcome = worker.perform(own, entropy_for(self._job, name, own), partial(_note, total, name))
+            outcome, errors = self._outcome(worker, own)
+            total.complaints += [(name, error) for error in errors]
             if outcome.failure:
                 total.failures[name] = outcome.failure
                 continue
@@ -97,6 +96,19 @@ class Shard:
                 total.states[name] = ClientState(memory=outcome.memory or state.memory, count=outcome.count)
             self._add(total, work, name, outcome)
         return total
+
+    def _outcome(self, worker: Worker, work: Work) -> tuple[Outcome, list[Exception]]:
+        errors: list[Exception] = []
+        if self._reorders:
+            with channels_last(self._plan.model):
+                outcome = worker.perform(work, entropy_for(self._job, worker.name, work), errors.append)
+            if not errors:
+                return outcome, errors
+            errors.clear()
+        outcome = worker.perform(work, entropy_for(self._job, worker.name, work), errors.append)
+        # If this went well, the order was at fault: the trial covers neither the loss nor the metrics.
+        self._reorders &= bool(errors)
+        return outcome, errors
 
     def _left_over(
         self, work: Work, names: list[str], states: Mapping[str, ClientState], total: Partial
@@ -118,9 +130,13 @@ class Shard:
         self, work: Work, clients: dict[str, Examples], memories: Mapping[str, dict[str, Tensors]], total: Partial
     ) -> Iterator[tuple[str, Stepped | None]]:
         assert self._trainer is not None
-        try:
+        group = None
+        with torch.random.fork_rng(devices=[]), suppress(Exception):
+            before = torch.get_rng_state()
             group = self._trainer.train(work, clients, memories)
-        except Exception:
+            # A strategy's random draws must follow from each client's own seed.
+            group = group if torch.equal(torch.get_rng_state(), before) else None
+        if group is None:
             yield from ((name, None) for name in clients)
             return
         rows = group.rows
@@ -156,7 +172,3 @@ class Shard:
             total.add(noisy.to_grid(outcome.values), 1.0)
         else:
             total.add(outcome.values, outcome.weight, factor=outcome.weight)
-
-
-def _note(total: Partial, name: str, error: Exception) -> None:
-    total.complaints.append((name, error))

@@ -11,12 +11,10 @@ from fedcore.engine import messages as m
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState
-from fedcore.engine.sums import FellShort
 from fedcore.privacy.noise import Noise
 from fedcore.secagg.grid import Sum
 from fedcore.secagg.keys import digest
-from fedcore.secagg.unmask import UnmaskingFailed
-from fedcore.simulation import faults
+from fedcore.simulation.attendance import Attendance
 from fedcore.simulation.shard import Partial
 from fedcore.storage.runs import Traffic
 
@@ -34,43 +32,27 @@ class Shortcut:
     ) -> None:
         self._plan, self._job, self._perform = plan, plan.job, perform
         self._states, self._traffic, self._complain = states, traffic, complain
+        self._attendance = Attendance(plan, 0)
 
     def __call__(
         self, invite: m.Invite, invited: Sequence[str], missing: dict[str, str]
     ) -> tuple[Sum, tuple[str, ...], int]:
-        plan, tag = self._plan, invite.tag
+        tag = invite.tag
         task: m.Task = tag.sum  # type: ignore[assignment]
-        last = self._last_stages(tag, invited)
-        uploaders = [name for name in invited if last.get(name, m.Reveal) in (m.Confirmation, m.Reveal)]
+        if self._attendance.round != tag.round:
+            self._attendance = Attendance(self._plan, tag.round)
+        uploaders = self._attendance.uploaders(tag, invited)
         work = Work(task, tag.round, invite.model, invite.shared, None, None, invite.clip)
         states = {name: _settled(self._states[name], invite, name) for name in uploaders if name in self._states}
         total = self._perform(work, uploaders, states)
         for name, error in total.complaints:
             self._complain(name, error)
+        self._count_traffic(invite, len(invited), len(uploaders) - len(total.failures))
 
-        survivors = tuple(name for name in uploaders if name not in total.failures)
-        members = len(invited) - len(total.failures) - sum(stage is m.Ready for stage in last.values())
-        missing |= dict.fromkeys(last, "silent") | total.failures
-        self._count_traffic(invite, len(invited), len(survivors))
-        needed = plan.needed(members) if members >= plan.smallest else plan.smallest
-        confirmed = [name for name in survivors if last.get(name) is not m.Confirmation]
-        if len(confirmed) < needed:
-            raise FellShort(f"{needed} clients are needed, and {len(confirmed)} remained")
-        if (helpers := sum(name not in last for name in confirmed)) < needed:
-            raise UnmaskingFailed(f"{helpers} clients helped to unmask, and {needed} are needed")
+        missing |= total.failures
+        survivors, members = self._attendance.play(tag, invited, missing)
         self._states.update(total.states)
         return self._opened(tag, total, len(survivors), members), survivors, members
-
-    def _last_stages(self, tag: m.Tag, invited: Sequence[str]) -> dict[str, type]:
-        """For each client that vanishes, the first answer that it does not give in the task's own sum."""
-        if not (self._job.simulation and self._job.simulation.dropout):
-            return {}
-        stages, has_scale = {}, bool(self._plan.layout(tag.sum).scaled)
-        for name in invited:
-            stage, in_scale = faults.fate(self._job, tag, name)
-            if stage and (self._plan.secure or stage not in (m.Confirmation, m.Reveal)):
-                stages[name] = m.Ready if has_scale and in_scale else stage
-        return stages
 
     def _opened(self, tag: m.Tag, total: Partial, survivors: int, members: int) -> Sum:
         plan, values = self._plan, total.values

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from typing import cast
 
 import torch
 from torch import nn
@@ -39,6 +40,9 @@ def choose(plan: Plan, clients: Collection[Examples]) -> type[Mapped]:
     ):
         if holds:
             raise Unsuitable(reason)
+    tables = {id(each.source): cast(TensorDataset, each.source).tensors for each in clients}.values()
+    if len({tuple((part.shape[1:], part.dtype) for part in table) for table in tables}) > 1:
+        raise Unsuitable("their examples differ in shape or type")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         trial = _Trial(plan, max(clients, key=len))

@@ -35,6 +35,9 @@ class Matmuls(Mapped):
         covered = {prefix + key for prefix, layer in self.layers.items() for key, _ in layer.named_parameters()}
         if covered != self.weights.trainable.keys():
             raise ValueError("the model has other layers than Linear ones to train")
+        # Any use of a weight outside its layer would get no gradient. Now it cannot pass the trial, however slight.
+        for param in self.weights.trainable.values():
+            param.detach().fill_(torch.nan)
 
     def gradients(self, params: Tensors, batch: Batch) -> tuple[Tensor, Tensors]:
         losses, factors = self.factors(partial(_apply, params), batch)
