@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from fedcore.api.errors import InputError, RunError
+from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import Job
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
@@ -50,6 +50,15 @@ class Cluster:
         self._loaded: set[int] = set()
 
     def perform(self, work: Work, names: list[str], states: Mapping[str, ClientState]) -> Partial:
+        try:
+            return self._gather(work, names, states)
+        except FedcoreError:
+            raise
+        except Exception as error:  # A lost scheduler shows as any of several kinds.
+            cure = "See that its scheduler is running, and resume."
+            raise RunError(f"The cluster failed ({type(error).__name__}: {error}).\n{cure}") from error
+
+    def _gather(self, work: Work, names: list[str], states: Mapping[str, ClientState]) -> Partial:
         """A task changes nothing on its worker, so one that is lost can be run again, with the same result."""
         from distributed import KilledWorker
 
@@ -65,6 +74,7 @@ class Cluster:
                 result = None
                 with suppress(KilledWorker):
                     result = self._await(task)
+                task.release()  # Until then Dask keeps the result, and would compute it again if its worker were lost.
                 if result is None:
                     log.warning("A worker was lost, so its clients' data is sent again and their work is repeated.")
                     self._loaded.discard(shard)
@@ -119,13 +129,14 @@ def connected(job: Job, population: Population, faulty: set[str], batching: type
         ) from None
     with ExitStack() as stack:
         stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
-        # With other settings Dask would listen on every interface.
+        # With other settings Dask would listen on every interface, and run code for any user of this machine.
         address = job.simulation.scheduler or stack.enter_context(
             LocalCluster(
                 n_workers=job.simulation.workers,
                 threads_per_worker=1,
                 processes=True,
                 host="127.0.0.1",
+                security=True,
                 dashboard_address="127.0.0.1:0",
                 memory_limit=0,
                 silence_logs=logging.CRITICAL,
@@ -141,7 +152,7 @@ def connected(job: Job, population: Population, faulty: set[str], batching: type
             yield cluster
         finally:
             if job.simulation.scheduler:
-                with suppress(OSError):
+                with suppress(Exception):  # The scheduler may be gone.
                     client.run(_forget, cluster.keys, on_error="ignore")
 
 

@@ -1,5 +1,6 @@
 """Does a task for some of the simulated clients, and adds up their results."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -144,7 +145,8 @@ class Shard:
             trained = group.stack.trained()
             for place, (name, loss) in enumerate(zip(clients, group.losses.tolist(), strict=True)):
                 result = Result(rows=len(clients[name]), loss=loss, steps=group.steps[place])
-                yield name, Stepped({key: stack[place] for key, stack in trained.items()}, result)
+                stepped = Stepped({key: stack[place] for key, stack in trained.items()}, result)
+                yield name, stepped if math.isfinite(loss) else None
             return
         values = {delta_slot(name): change for name, change in group.stack.weighted_change(rows).items()}
         values[LOSS] = rows @ group.losses

@@ -9,6 +9,7 @@ import torch
 
 from fedcore import Job, simulate
 from fedcore.api import InputError
+from fedcore.api.errors import RunError
 from fedcore.simulation import cluster
 from tests.support.toy import write_clients
 
@@ -50,7 +51,10 @@ def assert_same(found, expected):
 
 def test_two_workers_give_the_model_of_one_process_though_one_of_them_dies(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    addresses, workers = [], cluster.Cluster._workers
+    monkeypatch.setattr(cluster.Cluster, "_workers", lambda self: addresses.extend(found := workers(self)) or found)
     assert_same(simulate(job_in(tmp_path, workers=2)), simulate(job_in(tmp_path)))
+    assert {address.rpartition(":")[0] for address in addresses} == {"tls://127.0.0.1"}
     assert (tmp_path / "died").exists() and "A worker was lost" in caplog.text
     assert len(list(tmp_path.glob("*.turns"))) >= 3
 
@@ -61,6 +65,14 @@ def test_a_run_joins_a_cluster_that_is_running_and_leaves_no_data_there(tmp_path
         found = simulate(job_in(tmp_path, scheduler=running.scheduler_address))
         assert len(running.workers) == 2 and not cluster._shards
     assert_same(found, simulate(job_in(tmp_path)))
+
+
+def test_losing_the_cluster_ends_the_run_with_a_cure(tmp_path, monkeypatch):
+    submit = cluster.Cluster._submit
+    monkeypatch.setattr(cluster.Cluster, "_submit", lambda self, *task: self._client.close() or submit(self, *task))
+    options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, **options) as running, pytest.raises(RunError, match="and resume"):
+        simulate(job_in(tmp_path, scheduler=running.scheduler_address))
 
 
 def test_a_scheduler_that_is_not_there_is_refused_before_anything_is_written(tmp_path, monkeypatch):
