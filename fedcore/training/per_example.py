@@ -102,7 +102,7 @@ def _backward(loss: Tensor, params: list[Tensor], outputs: list[Tensor]) -> dict
     if outputs:
         grads = torch.autograd.grad(loss, params + outputs, allow_unused=True)
     else:
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         grads = [param.grad for param in params]
     return {tensor: grad for tensor, grad in zip(params + outputs, grads, strict=True) if grad is not None}
 
