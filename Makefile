@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/fedcore demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

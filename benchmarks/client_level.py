@@ -2,7 +2,7 @@
 
 FOLDER holds Fashion-MNIST's four gzipped IDX files (Xiao, Rasul and Vollgraf, 2017). The 60,000 training images are
 dealt to 1,000 clients by Dirichlet(0.5), a linear classifier is trained with and without DP, and both are scored on
-the 10,000 test images. The two jobs differ only in their [privacy] table and, for distributed noise, in using masks.
+the 10,000 test images. The jobs differ only in their [privacy] table. Add --masks to compute the masks too.
 """
 
 import argparse
@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--cohort", type=int, default=100)
     parser.add_argument("--noise", nargs="+", default=["central", "distributed"])
+    parser.add_argument("--masks", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.getLogger("fedcore").setLevel(logging.ERROR)
@@ -55,9 +56,8 @@ def main() -> None:
             rounds=options.rounds,
             app=Clothes(test_fraction=0),
             cohort={"size": options.cohort},
-            aggregation={"method": "secure" if noise == "distributed" else "mean"},
             privacy=noise and {"unit": "client", "noise": noise, "epsilon": options.epsilon},
-            simulation={"data": options.folder, "partition": "dirichlet", "clients": 1000},
+            simulation={"data": options.folder, "partition": "dirichlet", "clients": 1000, "masks": options.masks},
         )
         run = simulate(job)
         accuracy = float((run.model(images).argmax(dim=1) == labels).float().mean())

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from safetensors import SafetensorError
+from torch.utils.dlpack import from_dlpack
 
 from fedcore.api.tensors import Bundle, Tensors
 
@@ -60,7 +61,7 @@ def _split(data: bytes) -> Tensors:
     start = 8 + int.from_bytes(data[:8], "little")
     count, rest = divmod(len(data) - start, 4)
     if count > 0 and not rest and data.startswith(_header({"0": torch.empty(count, dtype=torch.int32, device="meta")})):
-        return {"0": torch.from_dlpack(np.frombuffer(data, np.int32, offset=start))}
+        return {"0": from_dlpack(np.frombuffer(data, np.int32, offset=start))}
     return safetensors.torch.load(data)
 
 

@@ -1,6 +1,6 @@
 """Trains a cohort, as many clients at a time as fit the processor's cache."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -86,7 +86,7 @@ class Trainer:
         means = (by_step * batches.sizes).sum(dim=0) / batches.sizes.sum(dim=0)
         return Group(stack, batches.rows, means, batches.steps.tolist())
 
-    def _fused(self, work: Work, batches: Batches, lr: float) -> tuple[Stack, Sequence[Tensor]]:
+    def _fused(self, work: Work, batches: Batches, lr: float) -> tuple[Stack, list[Tensor]]:
         assert isinstance(self._network, Matmuls)
         steps, clients = batches.sizes.shape
         rows = steps * int(batches.sizes.max())
