@@ -1,6 +1,8 @@
 import gc
 
+# Importing torch and the rest makes a million objects, which Python's usual collections would walk again and again.
+gc.set_threshold(50_000)
+
 
 def pytest_collection_finish():
-    # The imported libraries hold a million objects, which every full garbage collection would walk again.
     gc.freeze()

@@ -33,6 +33,7 @@ def test_heart_on_four_clients_gives_the_simulations_very_bytes(federation):
     deploy_and_simulate(federation, prepare("heart", DATA / "heart", federation.folder) / "job.toml")
 
 
+@pytest.mark.skipif((DATA / "heart").exists(), reason="It stands in for the test on the heart data.")
 def test_made_up_tables_on_four_clients_give_the_simulations_very_bytes(federation):
     for name in "abcd":
         federation.table(name)

@@ -97,6 +97,7 @@ def test_without_masks_no_client_uploads_twice_under_distributed_noise():
 
 def test_without_masks_a_ring_that_is_too_thin_still_costs_retries(monkeypatch, request):
     monkeypatch.setattr(graph, "SMALLEST_RING", 12)
+    graph.sparse_for.cache_clear()
     request.addfinalizer(graph.sparse_for.cache_clear)
     options = {"cohort": {"dropout": 0}, "simulation": {"dropout": 0.1}}
     lines = course(data=clients(count=12), app=App(test_fraction=0), rounds=5, **options)

@@ -114,7 +114,9 @@ class Process(subprocess.Popen):
     def __init__(self, log, arguments, **options):
         self.log = log
         with log.open("ab") as file:
-            command = [sys.executable, "-c", "from fedcore.cli.main import main; main()", *map(str, arguments)]
+            # With fewer garbage collections, the imports take a fifth less time.
+            start = "import gc; gc.set_threshold(50_000); from fedcore.cli.main import main; main()"
+            command = [sys.executable, "-c", start, *map(str, arguments)]
             super().__init__(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options)
 
     @property
