@@ -1,5 +1,6 @@
 """The built-in strategies. Each is an ordinary plugin."""
 
+from fedcore_strategies.diloco import DiLoCo
 from fedcore_strategies.fedadagrad import FedAdagrad
 from fedcore_strategies.fedadam import FedAdam
 from fedcore_strategies.fedavg import FedAvg
@@ -9,4 +10,4 @@ from fedcore_strategies.fedprox import FedProx
 from fedcore_strategies.fedyogi import FedYogi
 from fedcore_strategies.scaffold import Scaffold
 
-__all__ = ["FedAdagrad", "FedAdam", "FedAvg", "FedAvgM", "FedNova", "FedProx", "FedYogi", "Scaffold"]
+__all__ = ["DiLoCo", "FedAdagrad", "FedAdam", "FedAvg", "FedAvgM", "FedNova", "FedProx", "FedYogi", "Scaffold"]

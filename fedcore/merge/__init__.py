@@ -1,0 +1,1 @@
+"""Merges separately trained models, a tensor at a time."""
