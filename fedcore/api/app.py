@@ -128,3 +128,6 @@ class ClientApp(Options):
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
         """For `fedcore predict`: columns of results, one named "prediction", and notes for the data's owner."""
         raise InputError(f"{type(self).__name__} has no `predict`. Load the run's model.safetensors in Python instead.")
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        """Writes the trained model for other tools to load. `folder` is empty, and becomes the run's `export`."""

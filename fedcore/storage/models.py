@@ -1,5 +1,6 @@
-"""model.safetensors: a model's whole state, under the names that `load_state_dict` expects."""
+"""model.safetensors: a model's whole state, under the names that `load_state_dict` expects. And the app's own form."""
 
+import shutil
 from pathlib import Path
 
 import safetensors.torch
@@ -7,11 +8,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from fedcore.api.errors import InputError
+from fedcore.api.errors import InputError, RunError, blame
+from fedcore.api.job import Job
+from fedcore.api.options import overrides
 from fedcore.engine.codec import to_safetensors
-from fedcore.storage.files import replace_file
+from fedcore.storage.files import PARTIAL, replace_file, writing
 
 FORMAT = 1
+EXPORT = "export"
 _VERSION_KEY = "fedcore_format"
 
 
@@ -37,3 +41,32 @@ def read_into(path: Path, model: nn.Module) -> None:
         raise InputError(f"{path}: this model is cut off or damaged.\nWrite it again with --resume.") from None
     except RuntimeError:
         raise InputError(f"{path}: this model does not fit the job beside it.\nRestore the run's job.toml.") from None
+
+
+def exports(job: Job) -> bool:
+    return job.task == "train" and overrides(job.app, "export")
+
+
+def export(run: Path, job: Job, model: nn.Module) -> None:
+    """The app's folder appears whole, or not at all."""
+    if not exports(job):
+        return
+    partial = run / (EXPORT + PARTIAL)
+    with writing(run / EXPORT):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            with torch.no_grad(), blame(job.app, "export"):
+                job.app.export(model, partial)
+            remove_export(run, job)
+            partial.rename(run / EXPORT)
+        except InputError as error:
+            raise RunError(f"The model is saved, but {run / EXPORT} is not. {error}") from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_export(run: Path, job: Job) -> None:
+    if exports(job) and (run / EXPORT).exists():
+        with writing(run / EXPORT):
+            shutil.rmtree(run / EXPORT)

@@ -82,6 +82,7 @@ class RunFolder:
         for stale in (EXHIBITS, REPORT):  # They describe a model that more rounds would replace.
             with writing(self.path / stale):
                 (self.path / stale).unlink(missing_ok=True)
+        models.remove_export(self.path, job)
         replace_file(self.path / JOB, jobfile.dumps(job).encode())
         replace_file(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in history).encode())
         return history
@@ -104,6 +105,11 @@ class RunFolder:
     def write_model(self, model: nn.Module) -> None:
         models.write(self.path / MODEL, model)
 
+    def write_export(self, job: Job, model: nn.Module) -> None:
+        """Not of a shared model that lacks the layers which the clients kept."""
+        if not (job.personal and job.personal.keeps_layers):
+            models.export(self.path, job, model)
+
     def write_personal(self, client: str, job: Job, model: nn.Module) -> None:
         """A simulated client's own model, in a folder that can stand for the run's, as a real client's does."""
         # Dots are escaped too, so that no client's name can lead out of the folder.
@@ -112,6 +118,7 @@ class RunFolder:
             folder.mkdir(parents=True, exist_ok=True)
         replace_file(folder / JOB, jobfile.dumps(job).encode())
         models.write(folder / PERSONAL_MODEL, model)
+        models.export(folder, job, model)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         replace_file(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")

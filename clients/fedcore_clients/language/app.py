@@ -1,0 +1,160 @@
+"""The app's options and hooks."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from fedcore.api import ClientApp, Data, Histogram, InputError, Total, Totals
+from fedcore_clients.language import lora, pretrained, small, sources, text, windows
+from fedcore_clients.language.scorer import Scorer
+from fedcore_clients.language.windows import PADDING, Tokenizer
+
+MAX_RECORD_WINDOWS = 256
+MAX_PARAMETERS = 2**30
+_MAX_TOKENS = 2**29
+_PREDICT_LINES = 32
+_OWN_SHAPE = ("layers", "width", "heads")
+
+
+class Language(ClientApp):
+    """Predicts the next token of a text file, with a small transformer over bytes or a pretrained model."""
+
+    pretrained: str | None = Field(
+        None, description="A Hugging Face causal model, by name or folder. Without one, a transformer starts afresh."
+    )
+    lora: int | None = Field(
+        None, ge=1, le=1024, description="For `pretrained`: trains only LoRA adapters, of this rank."
+    )
+    context: int = Field(64, ge=1, le=2**17, description="Tokens in a window, which is one example.")
+    record: Literal["line", "paragraph"] | None = Field(
+        None, description="What is held out whole, and what DP protects. By default the file is one running text."
+    )
+    layers: int = Field(2, ge=1, le=256, description="Without `pretrained`: the number of blocks.")
+    width: int = Field(64, ge=1, description="Without `pretrained`: the size of a token's vector.")
+    heads: int = Field(4, ge=1, description="Without `pretrained`: attention heads. They must divide `width`.")
+
+    _may_download: bool = True
+
+    @field_validator("pretrained")
+    @classmethod
+    def _settle_source(cls, given: str | None, info: ValidationInfo) -> str | None:
+        return None if given is None else sources.settle(given, _job_folder(info))
+
+    @model_validator(mode="after")
+    def _check(self, info: ValidationInfo) -> Self:
+        if _job_folder(info) is None:
+            self._may_download = False
+        if self.pretrained:
+            if changed := [key for key in _OWN_SHAPE if getattr(self, key) != Language.model_fields[key].default]:
+                raise ValueError(f"app.{changed[0]} has no effect, as a pretrained model has its own shape. Remove it.")
+        elif self.lora:
+            raise ValueError(
+                'app.lora adapts a trained model. Set app.pretrained to one, such as "EARLIER-RUN/export/model".'
+            )
+        elif self.width % self.heads:
+            raise ValueError(f"app.heads is {self.heads}, which does not divide app.width, {self.width}. Change one.")
+        elif (12 * self.layers * self.width + self.context) * self.width > MAX_PARAMETERS:
+            raise ValueError(f"the model would have over {MAX_PARAMETERS:,} parameters. Lower app.width or app.layers.")
+        return self
+
+    def model(self) -> nn.Module:
+        if self.pretrained:
+            return pretrained.model(self._folder(), self.context, self.lora)
+        return Scorer(small.Transformer(self.layers, self.width, self.heads, self.context), small.VOCABULARY)
+
+    def load(self, path: Path) -> Data:
+        whole = text.read(path)
+        if self.record is None:
+            return Data(_examples(windows.cut([whole], self._tokenizer(), self.context)[0]))
+        records = dict(text.records(whole, self.record))
+        if len(records) * self.context > _MAX_TOKENS:
+            raise InputError(
+                f"{path}: {len(records):,} {self.record}s of {self.context:,} tokens each are too many to hold.\n"
+                "Lower app.context, or use a part of the file."
+            )
+        rows, counts = windows.cut(list(records.values()), self._tokenizer(), self.context)
+        units: list[str] = []
+        for (line, record), count in zip(records.items(), counts, strict=True):
+            if count > MAX_RECORD_WINDOWS:
+                raise InputError(
+                    f"{path}, line {line}: this {self.record} is over {MAX_RECORD_WINDOWS * self.context:,} tokens.\n"
+                    "Break it up, raise app.context, or choose another app.record."
+                )
+            # Named by its words, so that adding a record renames no other, and copies stay on one side of the split.
+            units += [hashlib.blake2b(record.encode(), digest_size=16).hexdigest()] * count
+        return Data(_examples(rows), units=units)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # A short window counts for less, so that every token weighs the same.
+        return outputs.mean(dim=1)
+
+    def metrics(self, private: bool) -> Mapping[str, Total | Histogram]:
+        """Both sums are per place in a window, so that their bounds do not depend on its length."""
+        return {
+            "loss": Total(self.loss, bound=12.0 if self.pretrained else 6.0, share=2.0),
+            "tokens": Total(lambda _, targets: (targets != PADDING).double().mean(dim=1), bound=1.0),
+        }
+
+    def summarize(self, totals: Totals) -> dict[str, float]:
+        loss = max(float(totals.sums["loss"]), 0.0) / max(float(totals.sums["tokens"]), 1 / self.context)
+        return {"loss": loss, "perplexity": _perplexity(loss)}
+
+    def train_defaults(self, private: bool) -> dict[str, Any]:
+        if private and self.record is None:
+            raise InputError(
+                "app.record: record-level DP must know what a record is. In running text, one more word would shift "
+                'every later window.\nUnder [app], add record = "line" or record = "paragraph".'
+            )
+        lr = 0.001 if self.lora else 0.00005 if self.pretrained else 0.005
+        return {"optimizer": "adam", "lr": lr} | ({} if private else {"batch_size": 8})
+
+    def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
+        lines, tokenizer = text.read(path).split("\n")[:-1], self._tokenizer()
+        tokens, losses = [], []
+        for first in range(0, len(lines), _PREDICT_LINES):
+            some = [f"{line}\n" for line in lines[first : first + _PREDICT_LINES]]
+            rows, counts = windows.cut(some, tokenizer, self.context)
+            lengths = (rows[:, 1:] != PADDING).sum(dim=1)
+            with torch.no_grad():
+                sums = model(rows[:, : int(lengths.max()) + 1]).sum(dim=1)
+            for total, length in zip(sums.split(counts), lengths.split(counts), strict=True):
+                tokens.append(int(length.sum()))
+                losses.append(float(total.sum() / length.sum()))
+        return {"prediction": list(map(_perplexity, losses)), "loss": losses, "tokens": tokens, "text": lines}, ()
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        network = model.get_submodule("network")
+        if isinstance(network, small.Transformer):
+            small.save(network, folder / "model")
+        elif self.pretrained:
+            pretrained.save(network, self._folder(), folder / "model")
+            if self.lora:
+                lora.save(network, self.pretrained, folder / "adapter")
+                pretrained.save_tokenizer(self._folder(), folder / "adapter")
+
+    def _folder(self) -> Path:
+        assert self.pretrained is not None
+        return sources.find(self.pretrained, self._may_download)
+
+    def _tokenizer(self) -> Tokenizer:
+        return pretrained.tokenizer(self._folder()) if self.pretrained else windows.BYTES
+
+
+def _job_folder(info: ValidationInfo) -> Path | None:
+    folder: Path | None = (info.context or {}).get("folder", Path())
+    return folder
+
+
+def _examples(rows: Tensor) -> TensorDataset:
+    return TensorDataset(rows, rows[:, 1:])
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, 80.0))

@@ -1,0 +1,43 @@
+"""Cuts text into windows: a leading token, which is only read, and then the tokens to predict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+PADDING = -1
+
+Tokens = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    encode: Callable[[str], Tokens]
+    start: int | None = None
+    """The token with which the model expects every input to begin, if there is one."""
+
+
+def _bytes_of(text: str) -> Tokens:
+    return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+
+
+BYTES = Tokenizer(_bytes_of)
+
+
+def cut(texts: Sequence[str], tokenizer: Tokenizer, context: int) -> tuple[Tensor, list[int]]:
+    """The windows, and how many each text has. No window holds parts of two texts, and each token is predicted once."""
+    line_feed = tokenizer.encode("\n")[-1:]
+    encoded = [tokenizer.encode(text) for text in texts]
+    counts = [-(-len(tokens) // context) for tokens in encoded]
+    windows, row = np.full((sum(counts), context + 1), PADDING, np.int32), 0
+    for tokens, count in zip(encoded, counts, strict=True):
+        own, row = windows[row : row + count], row + count
+        own[:, 1:].flat[: len(tokens)] = tokens
+        own[:1, 0] = line_feed if len(line_feed) else 0
+        own[1:, 0] = own[:-1, -1]
+    if tokenizer.start is not None:
+        windows[:, 0] = tokenizer.start
+    return torch.from_numpy(windows), counts
