@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli import client, flower, server, sweep
+from fedcore.cli import client, flower, merge, server, sweep
 from fedcore.cli.arguments import (
     JobArgument,
     JsonOption,
@@ -25,6 +25,7 @@ app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
 app.add_typer(flower.app, name="flower")
 app.command()(sweep.sweep)
+app.command()(merge.merge)
 
 
 @app.command()
