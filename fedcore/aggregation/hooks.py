@@ -42,6 +42,15 @@ def report(strategy: Strategy, delta: Tensors, local: Local) -> tuple[Bundle, Bu
     return bundle(strategy, "report", upload), bundle(strategy, "report", memory)
 
 
+def discount(strategy: Strategy, staleness: int) -> float:
+    with blame(strategy, "discount"):
+        factor = float(strategy.discount(staleness))
+    # More than the whole would outgrow the clip that the noise is sized for.
+    if not 0 <= factor <= 1:
+        raise PluginError(strategy, "discount", f"gave {factor} for {staleness} rounds. Return a number from 0 to 1.")
+    return factor
+
+
 def update(strategy: Strategy, params: Tensors, state: Bundle, aggregate: Aggregate) -> tuple[Tensors, Bundle]:
     with blame(strategy, "update"):
         moved, state = _pair(strategy, "update", strategy.update(params, state, aggregate), "(params, state)")

@@ -1,12 +1,12 @@
 """What a sum holds, which the server and every client work out from the job alone."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from fedcore.api.tensors import Tensors
-from fedcore.secagg.grid import Grid, Slot, exponent_for, magnitude
+from fedcore.secagg.grid import Grid, Slot, exponent_for, magnitude, packed_exponent_for
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -23,15 +23,21 @@ class Layout:
     """Numbers at 4 bytes each, on a grid that an earlier sum of their magnitudes sets."""
     whole: Shapes = field(default_factory=dict)
     """Whole numbers at 8 bytes each, in a sum that has nothing else."""
+    packed: frozenset[str] = frozenset()
+    """Those of `scaled` that get only `bits` for each member."""
+    bits: int = 32
 
-    def grid(self, members: int, exponents: tuple[int, ...] = ()) -> Grid:
+    def grid(self, members: int, exponents: tuple[float, ...] = ()) -> Grid:
         """`exponents` has one for each scaled tensor, in order of name."""
-        slots = [
-            Slot(name, self.scaled[name], power) for name, power in zip(sorted(self.scaled), exponents, strict=True)
-        ]
+        powers = zip(sorted(self.scaled), exponents, strict=True)
+        slots = [Slot(name, self.scaled[name], power, name in self.packed) for name, power in powers]
+        slots.sort(key=lambda slot: not slot.packed)
         slots += [Slot(name, self.counts[name], 0) for name in sorted(self.counts)]
         slots += [Slot(name, shape, None) for name, shape in sorted((self.whole or self.wide).items())]
-        return Grid(tuple(slots), members, whole=bool(self.whole))
+        return Grid(tuple(slots), members, whole=bool(self.whole), width=self._width(members))
+
+    def without(self, names: Collection[str]) -> "Layout":
+        return replace(self, scaled={name: shape for name, shape in self.scaled.items() if name not in names})
 
     def scale(self) -> "Layout":
         """The layout of the sum that sets the grid."""
@@ -39,10 +45,17 @@ class Layout:
 
     def magnitudes(self, values: Mapping[str, torch.Tensor]) -> Tensors:
         """A client's part in that sum."""
-        peaks = [magnitude(values[name]) for name in sorted(self.scaled)]
+        peaks = [magnitude(values[name]) if name in values else 0.0 for name in sorted(self.scaled)]
         return {MAGNITUDES: torch.tensor(peaks, dtype=torch.float64)}
 
+    def exponents(self, bounds: Mapping[str, float], members: int) -> tuple[float, ...]:
+        """The grid, from the summed weighted magnitudes. No member's own can exceed their sum."""
+        return tuple(
+            packed_exponent_for(bounds[name], members, self._width(members))
+            if name in self.packed
+            else exponent_for(bounds[name], members)
+            for name in sorted(self.scaled)
+        )
 
-def exponents_for(bounds: tuple[float, ...], members: int) -> tuple[int, ...]:
-    """The grid, from the summed weighted magnitudes. No member's own can exceed their sum."""
-    return tuple(exponent_for(bound, members) for bound in bounds)
+    def _width(self, members: int) -> int:
+        return min(self.bits + (members - 1).bit_length(), 32)

@@ -1,14 +1,15 @@
 """The update pipeline: what a client uploads after training, and what the server makes of the sum."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from fedcore.aggregation import hooks
-from fedcore.aggregation.layout import Layout
+from fedcore.aggregation.layout import Layout, Shapes
 from fedcore.aggregation.optimizers import local_for
+from fedcore.aggregation.sketch import Sketch
 from fedcore.aggregation.weights import Weights, widen
 from fedcore.api.errors import FedcoreError, PluginError
 from fedcore.api.job import Job
@@ -23,6 +24,9 @@ HAS_LOSS = "has loss"
 
 SMALL_UPDATE = 512
 """Up to this many numbers go on the wide grid, whose extra bytes cost less than a sum to set a narrow one."""
+
+SMALL_TENSOR = 32
+"""Up to this many numbers are never compressed."""
 
 
 class NotFinite(FedcoreError):
@@ -48,7 +52,7 @@ class Updates:
     """Building one runs every hook of the strategy on a zero update: that finds the shapes, and most mistakes."""
 
     def __init__(self, job: Job, weights: Weights, personal: Collection[str] = ()) -> None:
-        self._strategy = job.strategy
+        self._strategy, self._is_stale = job.strategy, job.cohort.asynchronous
         self._trainable = [name for name in weights.trainable if name not in personal]
         # Under DP a buffer may not depend on the data, so there is nothing to average. The loss would be a release.
         self._buffers = [] if job.privacy else [name for name in weights.buffers if name not in personal]
@@ -82,17 +86,37 @@ class Updates:
         with hooks.unchanged(job.strategy, "measure", model, state):
             hooks.measure(job.strategy, params, state, aggregate)
 
-        shapes = {name: tuple(tensor.shape) for name, tensor in _flatten(upload).items()}
-        shapes |= {_buffer(name): tuple(weights.buffers[name].shape) for name in self._buffers}
-        self.shapes = shapes
-        loss: dict[str, tuple[int, ...]] = dict.fromkeys(self._losses, ())
+        for staleness in range(1, min(job.cohort.max_staleness, 1000) + 1) if self._is_stale else ():
+            hooks.discount(job.strategy, staleness)
+
+        self.large = {name for name, param in params.items() if param.numel() > SMALL_TENSOR}
+        shapes = {slot: tuple(tensor.shape) for slot, tensor in _flatten(upload).items()}
+        owners = {
+            _slot(group, name): name
+            for group, part in upload.items()
+            for name, tensor in part.items()
+            if name in params and tensor.shape == params[name].shape
+        }
+        large = {slot: shapes[slot] for slot, name in owners.items() if name in self.large}
+        self.sketch = Sketch(large, job.compression.rank if job.compression else None)
+        parts = {slot: self.sketch.parts(slot, shape) for slot, shape in shapes.items()}
+        self.owners = {part: name for slot, name in owners.items() for part in parts[slot]}
+        """For each slot that holds a number for each weight of a trainable tensor, or a sketch of that: its name."""
+        self.shapes = {part: shape for each in parts.values() for part, shape in each.items()}
+        self.shapes |= {_buffer(name): tuple(weights.buffers[name].shape) for name in self._buffers}
+        self.layout = self._lay_out(job)
+
+    def _lay_out(self, job: Job) -> Layout:
+        loss: Shapes = dict.fromkeys(self._losses, ())
         if job.aggregation.is_robust:
             # They travel as floats: a faulty client could make a shared grid too coarse for everyone else.
-            self.layout = Layout(counts=shapes | loss)
-        elif sum(map(math.prod, shapes.values())) <= SMALL_UPDATE:
-            self.layout = Layout(wide=shapes | loss)
-        else:
-            self.layout = Layout(wide=loss, scaled=shapes)
+            return Layout(counts=self.shapes | loss)
+        if sum(map(math.prod, self.shapes.values())) <= SMALL_UPDATE and not (job.blocks or job.compression):
+            return Layout(wide=self.shapes | loss)
+        if not (job.compression and job.compression.bits):
+            return Layout(wide=loss, scaled=self.shapes)
+        packed = frozenset(slot for slot, name in self.owners.items() if name in self.large)
+        return Layout(wide=loss, scaled=self.shapes, packed=packed, bits=job.compression.bits)
 
     def params(self, model: Tensors) -> Tensors:
         """The part of a model that the strategy sees."""
@@ -100,29 +124,55 @@ class Updates:
 
     def report(self, trained: Trained) -> tuple[Tensors, Bundle]:
         """On a client: the values for the sum, and the strategy's next memory."""
-        delta = {name: now - trained.local.start[name] for name, now in self.params(trained.weights.trainable).items()}
+        start = trained.local.start
+        delta = widen({name: trained.weights.trainable[name] for name in start})
+        delta = {name: now - start[name] for name, now in delta.items()}
         require_finite(delta)
         upload, memory = hooks.report(self._strategy, delta, trained.local)
-        values = widen(hooks.like(self._strategy, "report", _flatten(upload), _flatten(self._template)))
+        values = widen(_flatten(upload))
         if self.keeps_memory:
+            values = hooks.like(self._strategy, "report", values, _flatten(self._template))
             require_finite_from(self._strategy, "report", values | _flatten(memory))
         for name, now in widen({name: trained.weights.buffers[name] for name in self._buffers}).items():
             # An attention mask holds −∞, and −∞ − −∞ is NaN.
-            values[_buffer(name)] = torch.where(now == trained.start[name], 0.0, now - trained.start[name])
+            change = torch.where(now == trained.start[name], 0.0, now - trained.start[name])
+            # Changes to an old model, added to a new one, could make a variance negative.
+            values[_buffer(name)] = torch.where(trained.start[name].isinf(), change, now) if self._is_stale else change
         losses = {LOSS: trained.loss or 0.0, HAS_LOSS: trained.loss is not None}
         values |= {name: torch.tensor(losses[name], dtype=torch.float64) for name in self._losses}
         require_finite(values)
         return values, memory
 
-    def apply(
-        self, model: Tensors, state: Bundle, total: Sum, *, clients: int, population: int, round: int
-    ) -> tuple[Tensors, Bundle, dict[str, float]]:
-        """On the server: the next model, with every dtype kept, and the strategy's next state and measures."""
-        mean = {
-            group: {name: total.mean(_slot(group, name), t.dtype) for name, t in part.items()}
+    def compress(self, values: Tensors, residual: Tensors, bases: Tensors) -> tuple[Tensors, Tensors]:
+        """On a client: what to send of its values and of what it has left out before, and what it now leaves out."""
+        due = {slot: value + residual[slot] if slot in residual else value for slot, value in values.items()}
+        sent = self.sketch.project(due, bases)
+        shown = self.sketch.expand(sent, bases)
+        untouched = {slot: value for slot, value in residual.items() if slot not in due}
+        return sent, untouched | {slot: value - shown[slot] for slot, value in due.items() if slot not in sent}
+
+    def mean(self, total: Sum, bases: Tensors, shares: Mapping[str, float] | None = None) -> Bundle:
+        """On the server. `shares` has, for each tensor that anyone trained, the part of the cohort that did."""
+        means = {}
+        for slot, tensor in _flatten(self._template).items():
+            for part in self.sketch.parts(slot, tuple(tensor.shape)):
+                if shares is None:
+                    means[part] = total.mean(part, tensor.dtype)
+                elif share := shares.get(self.owners[part]):
+                    means[part] = total.mean(part, tensor.dtype) / share
+        means = self.sketch.expand(means, bases)
+        return {
+            group: {
+                name: means[slot] if (slot := _slot(group, name)) in means else torch.zeros_like(tensor, device="cpu")
+                for name, tensor in part.items()
+            }
             for group, part in self._template.items()
         }
-        aggregate = Aggregate(mean=mean, weight=total.weight, clients=clients, population=population, round=round)
+
+    def apply(
+        self, model: Tensors, state: Bundle, total: Sum, aggregate: Aggregate
+    ) -> tuple[Tensors, Bundle, dict[str, float]]:
+        """On the server: the next model, with every dtype kept, and the strategy's next state and measures."""
         moved, state = hooks.update(self._strategy, self.params(model), state, aggregate)
         moved = {name: tensor.detach().to(model[name].dtype) for name, tensor in moved.items()}
         try:
@@ -131,7 +181,8 @@ class Updates:
             cure = "Lower the learning rate, or look for a division by zero."
             raise PluginError(self._strategy, "update", f"{error}. {cure}") from None
         for name in self._buffers:
-            moved[name] = (model[name] + total.values[_buffer(name)] / total.weight).to(model[name].dtype)
+            base = torch.where(model[name].isinf(), model[name], 0.0) if self._is_stale else model[name]
+            moved[name] = (base + total.values[_buffer(name)] / total.weight).to(model[name].dtype)
         return model | moved, state, hooks.measure(self._strategy, self.params(moved), state, aggregate)
 
 
@@ -151,6 +202,10 @@ def _require_sound(job: Job, reports: bool, remembers: bool) -> None:
     if job.aggregation.is_robust and remembers:
         problem = f"a client's memory assumes that the server takes the mean, and not {job.aggregation.method}"
         cure = 'Use a strategy such as fedavg or fedadam, or set aggregation.method = "secure".'
+        raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
+    if job.cohort.asynchronous and remembers:
+        problem = "a client's memory assumes that its upload counted whole, and a stale one is discounted"
+        cure = "Use a strategy such as fedbuff or fedadam, or set cohort.asynchronous = false."
         raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
     if job.privacy is None:
         return

@@ -10,7 +10,19 @@ from fedcore.api import jobfile, pairings, plugins
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import blame
 from fedcore.api.options import Options, mistakes
-from fedcore.api.sections import Aggregation, Cohort, Evaluation, JobPath, Personal, Privacy, Simulation, Stats, Train
+from fedcore.api.sections import (
+    Aggregation,
+    Blocks,
+    Cohort,
+    Compression,
+    Evaluation,
+    JobPath,
+    Personal,
+    Privacy,
+    Simulation,
+    Stats,
+    Train,
+)
 from fedcore.api.strategy import Strategy
 
 ADAM_LR = 0.003
@@ -41,6 +53,8 @@ class Job(Options):
     strategy: Strategy = Field({}, validate_default=True)
     cohort: Cohort = Cohort()
     aggregation: Aggregation = Aggregation()
+    compression: Compression | None = None
+    blocks: Blocks | None = None
     personal: Personal | None = None
     evaluation: Evaluation = Evaluation()
     stats: Stats = Stats()
@@ -104,6 +118,11 @@ class Job(Options):
             raise mistakes(clashes)
         if self.cohort.size is not None and (problem := too_few(self, self.cohort.size)):
             raise mistakes({"cohort.size": problem})
+        fewest = self.cohort.size or smallest_sum(self)
+        if (self.cohort.concurrency or fewest) < fewest:
+            raise mistakes({"cohort.concurrency": f"could never fill a round of {fewest} clients. Raise it."})
+        if self.blocks and self.cohort.size and (self.blocks.min_clients or 0) > self.cohort.size:
+            raise mistakes({"blocks.min_clients": f"is more than the {self.cohort.size} of cohort.size. Lower it."})
         return self
 
     @field_serializer("app", "strategy")
@@ -121,10 +140,26 @@ def _method_needs(job: Job) -> int:
     return needs[job.aggregation.method]
 
 
+def cohort_size(job: Job, clients: int) -> int:
+    """How many of so many clients a round takes."""
+    size = job.cohort.size or clients
+    if job.cohort.asynchronous and job.cohort.size is None:
+        training = min(job.cohort.concurrency or clients, clients)
+        size = max(min(training // 2, 10), training // 10, smallest_sum(job))
+    return min(size, clients)
+
+
+def evaluation_gap(job: Job) -> int:
+    """The rounds from one evaluation to the next."""
+    if job.evaluation.every or job.privacy:
+        return job.evaluation.every or job.rounds
+    return -(-job.rounds // 10) if job.cohort.asynchronous else 1
+
+
 def fitted_to(job: Job, clients: int) -> Job:
     """The job with what follows from the number of clients filled in: in how many rounds each trains under DP."""
-    size = job.cohort.size
-    if job.task != "train" or job.privacy is None or job.privacy.max_rounds or size is None or size >= clients:
+    size = cohort_size(job, clients)
+    if job.task != "train" or job.privacy is None or job.privacy.max_rounds or size >= clients:
         return job
     turns = -(-job.rounds * size // clients)
     return job.model_copy(update={"privacy": job.privacy.model_copy(update={"max_rounds": turns})})

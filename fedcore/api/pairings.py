@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fedcore.api.options import overrides
-from fedcore.api.sections import Aggregation, Personal, Privacy, Train
+from fedcore.api.sections import Aggregation, Compression, Personal, Privacy, Train
 
 if TYPE_CHECKING:
     from fedcore.api.job import Job
@@ -24,6 +24,10 @@ def clashes(job: "Job") -> Clashes:
         return
     if job.personal:
         yield from _with_personal_models(job, job.personal)
+    if job.compression:
+        yield from _with_compression(job, job.compression)
+    if job.blocks:
+        yield from _with_blocks(job)
     if job.train.warmup >= job.rounds:
         yield "train.warmup", f"must be less than the {job.rounds} rounds. Lower it."
     if job.evaluation.watches:
@@ -73,6 +77,41 @@ def _with_personal_models(job: "Job", personal: Personal) -> Clashes:
         yield "personal", 'with distributed noise a client takes no steps of its own. Set privacy.noise = "local".'
     if personal.keeps_layers and job.evaluation.keep == "best":
         yield "evaluation.keep", "clients keep their own layers of the last round only. Use evaluation.patience alone."
+
+
+def _with_compression(job: "Job", compression: Compression) -> Clashes:
+    if job.aggregation.is_robust:
+        yield (
+            "compression",
+            f"a client makes up for what it left out in later rounds, which {job.aggregation.method} would discard. "
+            'Remove [compression], or set aggregation.method = "secure".',
+        )
+    elif job.privacy and job.privacy.is_pooled_gradient:
+        yield (
+            "compression",
+            "with distributed noise a client may carry no gradient over to a later round. Remove [compression], or "
+            'set privacy.noise = "local".',
+        )
+    elif job.privacy and job.privacy.unit == "client" and compression.bits:
+        yield (
+            "compression.bits",
+            f"{job.privacy.noise} noise needs a grid so fine that the noise alone outgrows {compression.bits} bits. "
+            'Use compression.rank alone, or privacy.unit = "record" with local noise.',
+        )
+
+
+def _with_blocks(job: "Job") -> Clashes:
+    obstacles = [
+        (job.cohort.asynchronous, "clients that got different models would not meet in a block", "cohort.asynchronous"),
+        (job.aggregation.is_robust, "a robust method needs every tensor from every client", "aggregation.method"),
+        (job.privacy and job.privacy.noise != "local", "shared noise is sized for whole updates", "privacy.noise"),
+        (job.personal, "a personal layer must train in every round", "[personal]"),
+        (overrides(job.app, "fit"), "the client app has its own training loop", "app.name"),
+        (overrides(job.strategy, "report"), "the strategy's `report` needs the whole change", "strategy.name"),
+    ]
+    for holds, reason, key in obstacles:
+        if holds:
+            yield "blocks", f"{reason}. Remove [blocks], or change {key}."
 
 
 def _with_privacy(privacy: Privacy, train: Train, aggregation: Aggregation) -> Clashes:

@@ -57,7 +57,12 @@ class Train(Options):
 class Cohort(Options):
     """Who takes part in a round."""
 
-    size: int | None = Field(None, ge=1, description="Clients invited to each round: every client by default.")
+    size: int | None = Field(
+        None,
+        ge=1,
+        description="Clients in each round: every client by default. In asynchronous rounds it is the buffer: by "
+        "default half of those who train at once, up to 10, or a tenth if that is more.",
+    )
     min_size: int = Field(3, ge=1, description="No sum is opened over fewer clients than this.")
     colluders: int = Field(1, ge=0, description="How many clients secure aggregation assumes may side with the server.")
     dropout: float = Field(
@@ -69,7 +74,58 @@ class Cohort(Options):
     )
     timeout: float = Field(600, gt=0, description="Seconds that the server waits at each stage of a round.")
     retries: int = Field(10, ge=0, description="How often a round that falls short is tried again.")
-    asynchronous: Literal[False] = Field(False, description="Rounds are synchronous.")
+    deadline: float | None = Field(
+        None, gt=0, description="Seconds that a client has to train. A late one's place is then given to another."
+    )
+    open: bool = Field(
+        False, description="Clients may join in mid-run, and each round calls only those who are connected."
+    )
+    asynchronous: bool = Field(
+        False, description="Clients train all the time, and the first `size` who are ready make the next round."
+    )
+    concurrency: int | None = Field(
+        None, ge=1, description="For asynchronous rounds: how many clients train at once; all by default."
+    )
+    max_staleness: int = Field(
+        50,
+        ge=0,
+        le=1000,
+        description="For asynchronous rounds: work on a model that is more rounds old is thrown away.",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in ("concurrency", "max_staleness"):
+            if _is_changed(self, key) and not self.asynchronous:
+                raise mistakes({key: "has no effect here. Remove it, or set cohort.asynchronous = true."})
+        return self
+
+
+class Compression(Options):
+    """Less traffic, in both directions. What is left out of one round is sent in a later one."""
+
+    bits: int | None = Field(
+        None, ge=2, le=16, description="Bits for each number. An upload takes log₂(cohort) more, to hold the sum."
+    )
+    rank: int | None = Field(None, ge=1, le=1024, description="Sends each matrix as two factors of this rank.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.bits or self.rank):
+            raise ValueError("has no effect. Set bits or rank, or remove the table.")
+        return self
+
+
+class Blocks(Options):
+    """For a model that is too large to train whole: a client trains some of its blocks, and others next round."""
+
+    memory: float | None = Field(
+        None, gt=0, description="Megabytes within which a client must train. Its own limit may be lower."
+    )
+    most: int | None = Field(None, ge=1, description="The most blocks that a client trains in a round.")
+    min_clients: int | None = Field(
+        None, ge=1, description="No block is summed over fewer clients than this, nor than `cohort.min_size`."
+    )
 
 
 class Aggregation(Options):
@@ -170,8 +226,8 @@ class Evaluation(Options):
     every: int | None = Field(
         None,
         ge=1,
-        description="Rounds between evaluations; the last round always has one. By default 1, and under DP the last "
-        "round only, since evaluations share a budget.",
+        description="Rounds between evaluations; the last round always has one. By default 1; a tenth of the "
+        "run if it is asynchronous; and under DP the last round only, since evaluations share a budget.",
     )
     patience: int | None = Field(None, ge=1, description="Stops after this many evaluations with no better score.")
     keep: Literal["last", "best"] = Field("last", description="Which round's model the run ends with.")

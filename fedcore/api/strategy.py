@@ -1,5 +1,6 @@
 """The strategy plugin: how clients step and how the server folds their mean into the model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -97,3 +98,7 @@ class Strategy(Options):
     def report(self, delta: Tensors, local: Local) -> tuple[Bundle, Bundle]:
         """On the client: what to upload, and the memory to keep. Shapes must be the same on every call."""
         return {"delta": delta}, local.memory
+
+    def discount(self, staleness: int) -> float:
+        """On the client, in asynchronous rounds: the part, 0 to 1, that counts of an update so many rounds old."""
+        return 1 / math.sqrt(1 + staleness)

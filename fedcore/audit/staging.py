@@ -20,6 +20,7 @@ _REAL_UNITS = 500
 _RECORDS_PER_CLIENT = 300
 _CENTRAL_CANARIES = 5
 _ROUNDS = {"record": 8, "client": 4}
+_EVERYONE = {"size": None, "asynchronous": False, "deadline": None, "open": False}
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ class Stage:
                 "rounds": rounds,
                 "privacy": privacy.model_copy(update={"max_rounds": None, "clip": clip}),
                 "train": job.train.model_copy(update={"schedule": "constant", "warmup": 0}),
-                "cohort": job.cohort.model_copy(update={"size": None}),
+                "cohort": job.cohort.model_copy(update=_EVERYONE),
+                "compression": None,
+                "blocks": None,
                 "aggregation": Aggregation(method="mean") if job.aggregation.is_robust else job.aggregation,
                 "evaluation": Evaluation(),
                 "personal": None,
@@ -117,6 +120,9 @@ def _changes(job: Job, small: Job, real: Sequence[Examples], clients: int, popul
     dropped = {
         "a constant learning rate": small.train != job.train,
         f"a mean in place of {job.aggregation.method}": job.aggregation.is_robust,
+        "no compression": job.compression,
+        "no blocks": job.blocks,
+        "synchronous rounds": job.cohort.asynchronous,
         "no personal models": job.personal,
         "a new model to start from": job.start,
         "no evaluation": job.app.test_fraction,

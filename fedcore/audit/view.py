@@ -22,7 +22,8 @@ from fedcore.engine.effects import ClientEffect
 from fedcore.engine.exchange import Script
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server, first_state
-from fedcore.secagg.grid import Grid, Sum
+from fedcore.engine.sums import Opened
+from fedcore.secagg.manifest import Manifest
 from fedcore.secagg.ring import Vector
 from fedcore.simulation.federation import Federation
 from fedcore.storage.runs import Traffic
@@ -76,11 +77,11 @@ class _Server(Server):
         invite = super()._invite(*arguments)
         return replace(invite, model=invite.model | {SIGN: torch.tensor(sign_of(invite.tag.round))})
 
-    def _take(self, task: m.Task, total: Sum, *arguments: Any) -> Script[None]:
+    def _take(self, task: m.Task, opened: Opened) -> Script[None]:
         observer, round, clip = self._observer, self.state.record.round, self.state.clip
-        yield from super()._take(task, total, *arguments)
+        yield from super()._take(task, opened)
         if task == "update" and self._plan.noise == "distributed":
-            observer.view.sums[round] = _block(total.values)
+            observer.view.sums[round] = _block(opened.total.values)
         elif task == "update" and self._plan.noise == "central":
             assert clip is not None
             observer.view.sums[round] = observer.means[-1] / clip
@@ -96,10 +97,10 @@ class _Client(Client):
             self._observer.gradients = self._observer.view.steps[self._name].setdefault(request.tag.round, [])
         return super().receive(request)
 
-    def _encode(self, tag: m.Tag, grid: Grid) -> Vector:
-        vector = super()._encode(tag, grid)
+    def _encode(self, tag: m.Tag, manifest: Manifest) -> Vector:
+        vector = super()._encode(tag, manifest)
         if tag.sum == "update" and self._name in self._observer.exposed:
-            self._observer.view.uploads[self._name][tag.round] = _block(grid.decode(vector.words()).values)
+            self._observer.view.uploads[self._name][tag.round] = _block(manifest.grid.decode(vector.words()).values)
         return vector
 
 

@@ -3,19 +3,18 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-import torch
-
-from fedcore.aggregation import robust
 from fedcore.aggregation.weights import outline
-from fedcore.api.randomness import Entropy, expand
+from fedcore.api.randomness import Entropy
+from fedcore.api.tensors import Tensors
 from fedcore.engine import messages as m
-from fedcore.engine.effects import Answer, Charge, ClientEffect, Notice, Release, SaveClient, Work
+from fedcore.engine import uploads
+from fedcore.engine.downloads import Version, catch_up
+from fedcore.engine.effects import Answer, Charge, ClientEffect, KeepModel, Notice, Release, SaveClient, Work
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState, Outcome
-from fedcore.privacy.noise import Noise
 from fedcore.secagg.grid import Grid
 from fedcore.secagg.keys import Identity, Roster
+from fedcore.secagg.manifest import Manifest
 from fedcore.secagg.member import Member, Violation
 from fedcore.secagg.ring import Vector
 
@@ -32,7 +31,7 @@ class _Sum:
     """The one sum that the client is in. Its secrets are never saved."""
 
     tag: m.Tag
-    grid: Grid
+    manifest: Manifest
     member: Member
     answered: dict[type, tuple[m.Request, m.Reply | None]] = field(default_factory=dict)
 
@@ -47,8 +46,10 @@ class Client:
         roster: Roster,
         entropy: Entropy,
         state: ClientState,
+        held: Version | None = None,
     ) -> None:
-        self.state = state
+        """`held` is the last model that the client kept, or else the job's first. An open `roster` may grow."""
+        self.state, self.held = state, held
         self._plan, self._run, self._entropy = plan, run, entropy
         self._name, self._identity, self._roster = name, identity, roster
         self._outcome = state.outcome
@@ -56,6 +57,9 @@ class Client:
         self._working: tuple[Work, m.Invite, bytes] | None = None
         self._sum: _Sum | None = None
         self._sent_plain: set[m.Seal] = set()
+        self._bases: Tensors = {}
+        self._scaled_in: tuple[int, int] | None = None
+        """The round and attempt whose scale sum holds this client's magnitudes."""
 
     def receive(self, request: m.Request) -> list[ClientEffect]:
         """Any request may come twice or late. While `Work` is under way, call nothing but `finish`."""
@@ -63,7 +67,7 @@ class Client:
             if request.tag.run != self._run:
                 raise Violation("it is about another job or run")
             if isinstance(request, m.Invite):
-                return self._consider(request)
+                return self._download(request) if self._plan.keeps_model else self._consider(request)
             return self._step(request)
         except _SitOut as sit_out:
             return [Answer(m.Decline(request.tag, sit_out.reason))]
@@ -88,7 +92,7 @@ class Client:
         if is_new and work.task == "update":
             self._change(turns=self.state.turns + 1)
         if work.round != self.state.round:
-            self._change(sealed=(0, 0), opened=())
+            self._change(opened=())
         if outcome.memory is not None:
             self._change(next_memory=outcome.memory, next_memory_round=work.round)
         self._outcome = replace(outcome, memory=None)
@@ -102,6 +106,14 @@ class Client:
         self._change(outcome=None)
         return self.state
 
+    def _download(self, invite: m.Invite) -> list[ClientEffect]:
+        version = catch_up(self._plan, self.held, invite)
+        if version is None:
+            return [Answer(m.Lacks(invite.tag, self.held.digest if self.held and not invite.patches else b""))]
+        effects = self._consider(replace(invite, model=version.model, patches=()))
+        is_new, self.held = version is not self.held, version
+        return [KeepModel(version), *effects] if is_new else effects
+
     def _consider(self, invite: m.Invite) -> list[ClientEffect]:
         tag, state = invite.tag, self.state
         tasks = self._plan.tasks(tag.round)
@@ -113,12 +125,14 @@ class Client:
             raise _SitOut("lost_place")
         if invite.frozen != self._plan.frozen or outline(invite.model) != outline(self._plan.weights.shared):
             raise _SitOut("other_model")
+        if tag.sum == "update" and not self._plan.updates.sketch.fits(invite.bases):
+            raise Violation("the bases do not fit the model")
 
         inputs = m.hash_inputs(invite)
         if asked == done:
             if inputs != state.inputs:
                 raise Violation("a retry came with a different model")
-            if self._plan.noise == "distributed" and tag.sum in state.opened:
+            if self._plan.uploads_once(tag.sum) and tag.sum in state.opened:
                 raise _SitOut("spent")
             if self._outcome is not None and (self._plan.budget or not self._outcome.failure):
                 return [self._report(invite, self._outcome)]
@@ -132,15 +146,17 @@ class Client:
 
         self._outcome = self._invited = self._sum = None
         self._sent_plain.clear()
-        work = Work(tag.sum, tag.round, invite.model, invite.shared, self.state.memory, state.count, invite.clip)
+        memory = self.state.memory
+        work = Work(tag.sum, tag.round, invite.model, invite.shared, memory, state.count, invite.clip, invite.bases)
         self._working = (work, invite, inputs)
         return [work]
 
     def _report(self, invite: m.Invite, outcome: Outcome) -> Answer:
         if outcome.failure:
             return Answer(m.Decline(invite.tag, outcome.failure))
-        self._invited = (invite.tag, m.hash_sent(invite, self.state.inputs))
-        return Answer(m.Ready(invite.tag))
+        sent = b"" if self._plan.is_asynchronous(invite.tag.sum) else m.hash_sent(invite, self.state.inputs)
+        self._invited, self._bases = (invite.tag, sent), invite.bases
+        return Answer(m.Ready(invite.tag, outcome.blocks))
 
     def _step(self, request: m.Request) -> list[ClientEffect]:
         current = self._sum if self._sum and self._sum.tag == request.tag else None
@@ -161,15 +177,15 @@ class Client:
             case m.Peers():
                 reply = m.Shares(tag, member.share(request.keys))
             case m.Inbox():
-                vector = self._encode(tag, current.grid)
+                before, grid = self.state, current.manifest.grid
+                vector = self._encode(tag, current.manifest)
                 member.mask(request.shares, vector, request.absent)
-                reply = _upload(tag, vector)
-                if self._plan.noise == "distributed":
-                    # The server could open this sum without this client's help, and then a second with other peers
-                    # and their fresh noise. So the upload itself is the one look.
+                reply = _upload(tag, grid, vector)
+                if self._plan.uploads_once(tag.sum):
+                    # The server could open this sum without this client's help, and then a second with other peers.
+                    # So the upload itself is the one look.
                     self._change(opened=(*self.state.opened, tag.sum))
-                    effects.append(SaveClient(self.state))
-                effects.append(_release(tag, current.grid))
+                effects += [*self._saved_since(before), self._release(tag, grid)]
             case m.Survivors():
                 reply = m.Confirmation(tag, member.confirm(request.names))
             case m.Unmask():
@@ -184,7 +200,7 @@ class Client:
 
     def _join(self, seal: m.Seal) -> list[ClientEffect]:
         tag, members = seal.tag, seal.members
-        if self._invited is None or (tag.round, tag.attempt) != (self._invited[0].round, self._invited[0].attempt):
+        if self._invited is None or not self._follows(tag, self._invited[0]):
             raise _SitOut("lost_place")
         invited, sent = self._invited
         if tag.sum != invited.sum and not (tag.sum == "scale" and self._plan.layout(invited.sum).scaled):
@@ -193,48 +209,71 @@ class Client:
             raise Violation("the cohort leaves out this client, or has a member twice or from outside the roster")
         if len(members) < self._plan.smallest:
             raise Violation(f"the cohort has {len(members)} members, and the job promises {self._plan.smallest}")
-        if len(seal.exponents) != len(self._plan.layout(tag.sum).scaled):
+        self._check_blocks(seal)
+        if len(seal.exponents) != len(self._plan.layout(tag.sum, seal.blocks).scaled):
             raise Violation("the grid does not fit the model")
         manifest = self._plan.manifest(seal, sent)
         if not self._plan.secure:
-            release = [] if seal in self._sent_plain else [_release(tag, manifest.grid)]
+            release = [] if seal in self._sent_plain else [self._release(tag, manifest.grid)]
             self._sent_plain.add(seal)
-            return [*release, Answer(_upload(tag, self._encode(tag, manifest.grid)))]
+            before, upload = self.state, _upload(tag, manifest.grid, self._encode(tag, manifest))
+            return [*self._saved_since(before), *release, Answer(upload)]
 
-        place = (tag.attempt, int(tag.sum != "scale"))
+        place = (tag.round, tag.attempt, int(tag.sum != "scale"))
         if place <= self.state.sealed:
             raise _SitOut("lost_place")
+        if tag.sum == "scale" and "scale" in self.state.opened and self._plan.uploads_once("scale"):
+            raise _SitOut("spent")
         if tag.sum in self.state.opened:
             raise Violation(f"this client has already helped to unmask the round's {tag.sum}")
         self._change(sealed=place)
         member = Member(self._name, self._identity, self._roster, manifest, self._entropy)
         reply = m.Keys(tag, member.advertise())
-        self._sum = _Sum(tag, manifest.grid, member, {m.Seal: (seal, reply)})
+        self._sum = _Sum(tag, manifest, member, {m.Seal: (seal, reply)})
         return [SaveClient(self.state), Answer(reply)]
 
-    def _encode(self, tag: m.Tag, grid: Grid) -> Vector:
+    def _follows(self, tag: m.Tag, invited: m.Tag) -> bool:
+        """Whether a sum may hold the work of this invitation."""
+        if self._plan.is_asynchronous(invited.sum):
+            return invited.round <= tag.round <= invited.round + self._plan.job.cohort.max_staleness
+        return (tag.round, tag.attempt) == (invited.round, invited.attempt)
+
+    def _check_blocks(self, seal: m.Seal) -> None:
+        """Each member vouches for its own blocks, and all sign the whole list."""
         assert self._outcome is not None
-        values, weight = self._outcome.values, self._outcome.weight
-        if self._plan.is_robust(tag.sum):
-            return robust.pack(values, grid)
-        if noisy := self._plan.noisy.get(tag.sum):
-            values = noisy.to_grid(values)
-            if self._plan.noise == "distributed":
-                noise = Noise(expand(self._outcome.noise_key))
-                values = noisy.add_noise(values, noise, self._plan.sharers(grid.members))
-        if tag.sum != "scale":
-            return grid.encode(values, weight)
-        # Were the weights summed here too, the two totals would differ by that of a client who left between the sums.
-        peaks = self._plan.updates.layout.magnitudes(values)
-        return grid.encode({name: weight * peak for name, peak in peaks.items()}, 1.0)
+        blocks = self._plan.blocks
+        if not (seal.blocks or self._outcome.blocks):
+            return
+        if not (blocks and len(seal.blocks) == len(seal.members) and all(map(blocks.is_valid, seal.blocks))):
+            raise Violation("the blocks do not fit the model or the cohort")
+        assigned = dict(zip(seal.members, seal.blocks, strict=True))
+        if not set(assigned[self._name]) <= set(self._outcome.blocks):
+            raise Violation("this client is listed for a block that it did not train")
+        if blocks.assign(assigned) != assigned:
+            raise Violation(f"a block has fewer than {blocks.fewest} clients")
+
+    def _encode(self, tag: m.Tag, manifest: Manifest) -> Vector:
+        assert self._outcome is not None
+        plan, grid, attempt = self._plan, manifest.grid, (tag.round, tag.attempt)
+        blocks = manifest.blocks[manifest.points[self._name] - 1] if manifest.blocks else ()
+        outcome = uploads.as_sealed(plan, self._outcome, tag.round - self.state.round, blocks)
+        vector = uploads.encode(plan, tag.sum, grid, outcome, reserved=self._scaled_in == attempt)
+        if tag.sum == "scale":
+            self._scaled_in = attempt
+        elif plan.layout(tag.sum).packed and self.state.next_memory:
+            rounding = uploads.rounding(plan, grid, outcome, vector, self._bases)
+            self._change(next_memory=replace(self.state.next_memory, rounding=rounding))
+        return vector
+
+    def _release(self, tag: m.Tag, grid: Grid) -> Release:
+        return Release(self.state.round, tag.sum, sum(slot.size for slot in grid.slots), grid.members)
+
+    def _saved_since(self, before: ClientState) -> list[ClientEffect]:
+        return [] if self.state is before else [SaveClient(self.state)]
 
     def _change(self, **fields: Any) -> None:
         self.state = replace(self.state, **fields)
 
 
-def _release(tag: m.Tag, grid: Grid) -> Release:
-    return Release(tag.round, tag.sum, sum(slot.size for slot in grid.slots), grid.members)
-
-
-def _upload(tag: m.Tag, vector: Vector) -> m.Upload:
-    return m.Upload(tag, torch.from_numpy(vector.words().view(np.int32)))
+def _upload(tag: m.Tag, grid: Grid, vector: Vector) -> m.Upload:
+    return m.Upload(tag, m.as_tensor(grid.pack(vector.words())))

@@ -1,9 +1,10 @@
 """What the engine asks of its driver. Effects must be carried out in order: a `Save` is durable before the next."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedcore.api.tensors import Bundle, Tensors
+from fedcore.engine.downloads import Version
 from fedcore.engine.messages import Reply, Request, SumName, Task
 from fedcore.engine.state import ClientState, Memory, Record, ServerState
 from fedcore.privacy.budget import Cost
@@ -59,6 +60,7 @@ class Work:
     memory: Memory | None
     count: float | None
     clip: float | None = None
+    bases: Tensors = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -88,9 +90,16 @@ class SaveClient:
 
 
 @dataclass(frozen=True)
+class KeepModel:
+    """Give this to the next `Client` of the run, as `held`. Losing it costs only a download."""
+
+    version: Version
+
+
+@dataclass(frozen=True)
 class Answer:
     reply: Reply
 
 
 ServerEffect = Send | Wait | SaveServer | RoundEnded | RunEnded | Notice
-ClientEffect = Work | Charge | Release | SaveClient | Answer | Notice
+ClientEffect = Work | Charge | Release | SaveClient | KeepModel | Answer | Notice

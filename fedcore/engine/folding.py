@@ -1,14 +1,16 @@
 """What the server makes of an opened sum: the next model, or more of a survey's totals."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
-from fedcore.aggregation import client_level, hooks, optimizers
+from fedcore.aggregation import client_level, hooks, optimizers, survey
 from fedcore.aggregation.survey import ROWS
 from fedcore.aggregation.updates import delta_slot, mean_loss
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.options import overrides
 from fedcore.api.randomness import Entropy
+from fedcore.api.strategy import Aggregate
 from fedcore.engine.messages import Task
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
@@ -28,7 +30,10 @@ def complete_noise(plan: Plan, task: Task, total: Sum, clients: int, entropy: En
     return Sum(noisy.from_grid(whole), weight=float(clients), saturated=total.saturated)
 
 
-def with_update(plan: Plan, state: ServerState, total: Sum, survivors: tuple[str, ...], population: int) -> ServerState:
+def with_update(
+    plan: Plan, state: ServerState, total: Sum, survivors: tuple[str, ...], population: int, blocks: Mapping[int, int]
+) -> ServerState:
+    """`blocks` has the number of clients who added to each, where they trained only some."""
     job, round, used_clip = plan.job, state.record.round, state.clip
     if job.privacy and state.clip is not None:
         values, clip = client_level.restore(total.values, state.clip, len(survivors), job.privacy)
@@ -44,18 +49,30 @@ def with_update(plan: Plan, state: ServerState, total: Sum, survivors: tuple[str
         )
         state = replace(state, optimizer=optimizer)
 
-    model, strategy, measures = plan.updates.apply(
-        state.model, state.strategy, total, clients=len(survivors), population=population, round=round
-    )
-    record = replace(state.record, status="updated", clients=len(survivors), clip=used_clip, measures=measures)
+    record, shares = state.record, None
+    if plan.blocks:
+        shares = {
+            name: count / len(survivors) for block, count in blocks.items() for name in plan.blocks.tensors([block])
+        }
+        record = replace(record, blocks={plan.blocks.names[block]: blocks[block] for block in sorted(blocks)})
+    trained_in = {name: state.trained_in.get(name, round) for name in survivors}
+    if job.cohort.asynchronous:
+        record = replace(record, staleness=round - sum(trained_in.values()) / len(survivors))
+
+    mean = plan.updates.mean(total, state.bases, shares)
+    aggregate = Aggregate(mean=mean, weight=total.weight, clients=len(survivors), population=population, round=round)
+    own = state.model | {name: state.model[name] + rest for name, rest in state.unsent.items()}
+    model, strategy, measures = plan.updates.apply(own, state.strategy, total, aggregate)
+    record = replace(record, status="updated", clients=len(survivors), clip=used_clip, measures=measures)
     counts = plan.keeps_memory or overrides(job.strategy, "select")
     return replace(
         state,
         model=model,
         strategy=strategy,
-        counted=state.counted | dict.fromkeys(survivors, round) if counts else {},
+        counted=state.counted | trained_in if counts else {},
+        bases=plan.updates.sketch.next_bases(state.bases, total.values),
         updates=state.updates + 1,
-        record=replace(record, train_loss=mean_loss(total)),
+        record=replace(record, train_loss=mean_loss(total), contributors=list(survivors)),
     )
 
 
@@ -66,6 +83,23 @@ def with_survey(state: ServerState, total: Sum, clients: int, noises: float) -> 
         surveyed_clients=state.surveyed_clients + clients,
         surveyed_noises=state.surveyed_noises + noises,
     )
+
+
+def scored(plan: Plan, state: ServerState) -> ServerState:
+    """Notes the round's scores, from its totals."""
+    app, metrics, values, noises = plan.job.app, plan.surveys[plan.closing], state.surveyed, state.surveyed_noises
+    # A dishonest upload can make the count anything, and the record must still fit in a checkpoint.
+    rows = min(max(round(float(values[ROWS])), 0), 2**63 - 1)
+    record = replace(state.record, test_clients=state.surveyed_clients, test_rows=rows)
+    if not plan.trains:
+        record = replace(record, status="surveyed", clients=state.surveyed_clients)
+    if plan.closing == "evaluation" and (rows or plan.budget):
+        scores, noise = (
+            survey.summarize(app, metrics.totals(values, noises)),
+            survey.spread(app, metrics, values, noises),
+        )
+        record = replace(record, metrics=scores, metrics_noise={name: noise[name] for name in scores if name in noise})
+    return replace(state, record=record)
 
 
 def prepared(plan: Plan, state: ServerState) -> ServerState:
@@ -88,4 +122,5 @@ def prepared(plan: Plan, state: ServerState) -> ServerState:
             rows = max(totals.rows, statistics.sigmas[ROWS] * math.sqrt(state.surveyed_noises))
             state = replace(state, rows_per_client=rows / state.surveyed_clients)
     clip = job.privacy.clip if job.privacy and job.privacy.unit == "client" else None
-    return replace(state, model=model, strategy=hooks.init(job.strategy, plan.updates.params(model)), clip=clip)
+    strategy, bases = hooks.init(job.strategy, plan.updates.params(model)), plan.updates.sketch.first_bases(job.seed)
+    return replace(state, model=model, strategy=strategy, clip=clip, bases=bases)

@@ -2,20 +2,25 @@
 
     Invite → Ready, Seal → Keys, Peers → Shares, Inbox → Upload, Survivors → Confirmation, Unmask → Reveal
 
-A plain mean answers Seal with Upload and ends there. Any request may be answered with Decline.
+A plain mean answers Seal with Upload and ends there. Any request may be answered with Decline, and an
+Invite that only names its model with Lacks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal, get_args
 
+import numpy as np
+import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedcore.aggregation.patches import Patch
 from fedcore.api.tensors import Bundle, Tensors
 from fedcore.engine import codec
 from fedcore.secagg import keys
 from fedcore.secagg.grid import MAX_EXPONENT, MIN_EXPONENT
 from fedcore.secagg.manifest import RoundKeys
+from fedcore.secagg.ring import Words
 
 Task = Literal["statistics", "update", "evaluation", "description"]
 """What a client computes. Each task ends in the sum of the same name."""
@@ -24,7 +29,7 @@ TASKS: tuple[Task, ...] = get_args(Task)
 
 SumName = Literal[Task, "scale"]
 
-Reason = Literal["no_rows", "not_finite", "error", "other_model", "refused", "lost_place", "spent"]
+Reason = Literal["no_rows", "not_finite", "error", "other_model", "refused", "lost_place", "spent", "no_room"]
 """Why a client sits out. Only these codes leave it, never an error's text."""
 
 REASONS: dict[str, str] = {
@@ -35,6 +40,9 @@ REASONS: dict[str, str] = {
     "refused": "refused the request as unsafe",
     "lost_place": "lost track of the round",
     "spent": "no more releases allowed",
+    "no_room": "too little memory for any block",
+    "few_in_block": "too few others trained its blocks",
+    "stale": "work on too old a model",
     "silent": "no answer in time",
     "left": "withdrawn or revoked",
     "malformed": "a malformed answer",
@@ -65,13 +73,20 @@ class Invite:
     """The last round in which each invited client's update was counted, where clients keep a memory."""
     clip: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """For client-level DP."""
+    bases: Tensors = field(default_factory=dict)
+    """For `compression.rank`."""
+    digest: bytes = b""
+    """The model's hash, where clients keep their last model. `model` may then be empty."""
+    patches: tuple[Patch, ...] = ()
 
 
 @dataclass(frozen=True)
 class Seal:
     tag: Tag
     members: tuple[str, ...]
-    exponents: tuple[Annotated[int, Field(ge=MIN_EXPONENT, le=MAX_EXPONENT)], ...]
+    exponents: tuple[Annotated[float, Field(ge=MIN_EXPONENT, le=MAX_EXPONENT, allow_inf_nan=False)], ...]
+    blocks: tuple[tuple[Count, ...], ...] = ()
+    """For `[blocks]`: those that each member adds to."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +118,15 @@ class Unmask:
 @dataclass(frozen=True)
 class Ready:
     tag: Tag
+    blocks: tuple[Count, ...] = ()
+    """For `[blocks]`: those that the client has trained."""
+
+
+@dataclass(frozen=True)
+class Lacks:
+    tag: Tag
+    held: bytes
+    """The hash of the client's model, or nothing to ask for the whole one."""
 
 
 @dataclass(frozen=True)
@@ -142,15 +166,20 @@ class Decline:
 
 
 Request = Invite | Seal | Peers | Inbox | Survivors | Unmask
-Reply = Ready | Keys | Shares | Upload | Confirmation | Reveal | Decline
+Reply = Ready | Lacks | Keys | Shares | Upload | Confirmation | Reveal | Decline
 
 _REQUESTS: dict[str, type[Request]] = {kind.__name__: kind for kind in get_args(Request)}
 _REPLIES: dict[str, type[Reply]] = {kind.__name__: kind for kind in get_args(Reply)}
 
 
+def as_tensor(words: Words) -> Tensor:
+    """Without a copy. Tensors are how bulk data travels and is stored."""
+    return torch.from_numpy(words.view(np.int32))
+
+
 def hash_inputs(invite: Invite) -> bytes:
     """Covers what the work depends on, which a retry must not change."""
-    model, shared = codec.fingerprint({"model": invite.model}), codec.fingerprint(invite.shared)
+    model, shared = codec.fingerprint({"model": invite.model, "bases": invite.bases}), codec.fingerprint(invite.shared)
     return keys.digest("inputs", model, shared, invite.clip)
 
 

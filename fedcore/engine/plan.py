@@ -1,16 +1,18 @@
 """What follows from a job. The server and each client work it out separately, so neither takes the other's word."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fedcore.aggregation import client_level, personal
+from fedcore.aggregation.blocks import Blocks
 from fedcore.aggregation.integers import NoisySum, Part
 from fedcore.aggregation.layout import Layout
 from fedcore.aggregation.survey import HOOKS, PERSONAL, ROWS_SHARE, Survey, declare
 from fedcore.aggregation.updates import Updates
 from fedcore.aggregation.weights import Weights, build_model, snapshot
 from fedcore.api.errors import PluginError
-from fedcore.api.job import Job, held_out, smallest_sum
+from fedcore.api.job import Job, evaluation_gap, held_out, smallest_sum
 from fedcore.api.options import overrides
 from fedcore.api.sections import Privacy
 from fedcore.engine import stopping
@@ -40,11 +42,14 @@ class Plan:
         self.updates = Updates(job, self.weights, self.personal)
         self.keeps_memory = bool(
             self.updates.keeps_memory or self.weights.local or self.personal or overrides(job.app, "fit")
-        )
+        ) or bool(job.compression)
+        self.keeps_model = self.trains and bool(job.compression or job.blocks)
+        """Whether a client keeps its last model, and downloads only what it lacks."""
+        self.blocks = Blocks(job, self.weights.trainable) if job.blocks and self.trains else None
 
         self.closing: Task = "description" if job.task == "stats" else "evaluation"
         """The task on the test rows, with which a round may close."""
-        self._every = job.evaluation.every or (job.rounds if job.privacy else 1)
+        self._every = evaluation_gap(job)
         self.surveys = self._declare_surveys()
         if self.trains and job.evaluation.watches:
             stopping.require_score(job, self.surveys.get("evaluation"))
@@ -76,9 +81,13 @@ class Plan:
         closing: tuple[Task, ...] = (self.closing,) if evaluates else ()
         return ("update", *closing) if self.trains else closing
 
-    def layout(self, name: SumName) -> Layout:
+    def layout(self, name: SumName, blocks: Iterable[Iterable[int]] = ()) -> Layout:
+        """`blocks` has those that each member adds to. No other block is in the sum."""
         if name in self.noisy:
             return self.noisy[name].layout
+        if name == "update" and self.blocks and (summed := {block for held in blocks for block in held}):
+            kept = set(self.blocks.tensors(summed))
+            return self.updates.layout.without({slot for slot, of in self.updates.owners.items() if of not in kept})
         if name == "scale":
             return self.updates.layout.scale()
         return self.updates.layout if name == "update" else self.surveys[name].layout
@@ -86,6 +95,17 @@ class Plan:
     def is_robust(self, name: SumName) -> bool:
         """Whether the server takes the uploads one by one, as floats, in place of their sum."""
         return name == "update" and self.job.aggregation.is_robust
+
+    def is_asynchronous(self, name: SumName) -> bool:
+        """Whether the members of this sum may have worked on different models."""
+        return self.job.cohort.asynchronous and name in ("scale", "update")
+
+    def uploads_once(self, name: SumName) -> bool:
+        """Whether a result may be in one masked upload only, since two sums that both held it would say too much.
+
+        They would have different noise; or in some block they could differ by a single client.
+        """
+        return self.noise == "distributed" or (self.blocks is not None and name in ("scale", "update"))
 
     def needed(self, members: int) -> int:
         """The fewest of a sealed cohort over whom a sum may open."""
@@ -100,9 +120,10 @@ class Plan:
 
     def manifest(self, seal: Seal, sent: bytes) -> Manifest:
         tag, count = seal.tag, len(seal.members)
-        grid = self.layout(tag.sum).grid(count, seal.exponents)
+        grid = self.layout(tag.sum, seal.blocks).grid(count, seal.exponents)
         place = tag.run, tag.round, tag.attempt, tag.sum
-        return Manifest(*place, seal.members, self.needed(count), grid, sent, self.sparse(count))
+        blocks = seal.blocks, self.blocks.fewest if self.blocks else 0
+        return Manifest(*place, seal.members, self.needed(count), grid, sent, self.sparse(count), *blocks)
 
     def epsilon(self, round: int) -> float | None:
         """The most that any client can have spent by the end of a round."""

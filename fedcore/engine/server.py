@@ -1,29 +1,42 @@
 """The server: rounds, retries and the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any, NoReturn
 
 from torch import nn
 
-from fedcore.aggregation import hooks, survey
-from fedcore.aggregation.layout import MAGNITUDES, exponents_for
+from fedcore.aggregation import hooks
+from fedcore.aggregation.blocks import Held
+from fedcore.aggregation.layout import MAGNITUDES
 from fedcore.aggregation.weights import Weights, snapshot
 from fedcore.api.errors import FedcoreError, InputError, RunError
+from fedcore.api.job import cohort_size
 from fedcore.api.randomness import Entropy
 from fedcore.engine import cohorts, folding, stopping
 from fedcore.engine import messages as m
-from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer
-from fedcore.engine.exchange import Exchange, Script
+from fedcore.engine.buffer import Buffer
+from fedcore.engine.downloads import Downloads
+from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer, ServerEffect
+from fedcore.engine.exchange import Exchange, Pause, Script
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import MaskedSum, Record, ServerState
-from fedcore.engine.sums import FellShort, Garbled, Sums
+from fedcore.engine.sums import FellShort, Garbled, Opened, Sums, require
 from fedcore.secagg.grid import Sum
 from fedcore.secagg.keys import Roster
 from fedcore.secagg.unmask import UnmaskingFailed
 
 Shortcut = Callable[[m.Invite, Sequence[str], dict[str, str]], tuple[Sum, tuple[str, ...], int]]
 """Does a whole attempt at once, as `Server._attempt` would, and notes in the dict why any client fell out."""
+
+Group = Sequence[str] | None
+"""The clients for a task: None for a sample, and none for whoever of an open cohort is there."""
+
+Members = dict[str, Held]
+"""A cohort, sorted, with any blocks that each has trained."""
+
+_LARGEST_OPEN_GROUP = 200
 
 
 def first_state(plan: Plan, trained: nn.Module | None = None, *, copy: bool = True) -> ServerState:
@@ -51,12 +64,23 @@ class Server(Exchange):
         shortcut: Shortcut | None = None,
     ) -> None:
         """`entropy` is for central noise. A simulation's `shortcut` takes the place of every message."""
-        super().__init__(self._run(), plan.job.cohort.timeout)
+        super().__init__(self._run(), plan.job.cohort.timeout, Downloads(plan))
         self.state = state
         self._plan, self._job, self._id = plan, plan.job, run
-        self._clients = sorted(roster)
-        self._sums, self._entropy, self._shortcut = Sums(roster), entropy, shortcut
+        self._roster, self._clients = dict(roster), sorted(roster)
+        self._sums, self._entropy, self._shortcut = Sums(self._roster), entropy, shortcut
+        self._buffer = Buffer(plan, self._board)
         self._missed: set[str] = set()
+
+    def attend(self, present: Roster) -> list[ServerEffect]:
+        """For an open cohort, also before `start`: who can be called from now on, newcomers included."""
+        self._roster |= present
+        self._clients = sorted(present)
+        return self._wake()
+
+    def is_engaged(self, client: str) -> bool:
+        """Whether an asynchronous round may yet take this client's work."""
+        return client in self._buffer.engaged
 
     @property
     def _round(self) -> int:
@@ -80,13 +104,14 @@ class Server(Exchange):
     def _play_round(self) -> Script[None]:
         for task, group in self._schedule()[self.state.done :]:
             yield from self._try_until_opened(task, group)
+            self._buffer.release_sealed()
             self._change(done=self.state.done + 1, masked=None)
         if self._round == 0:
             if self.state.done and not self.state.surveyed_clients:
                 self._start_over("The statistics that the model needs could not be summed.")
             self.state = folding.prepared(self._plan, self.state)
         elif self.state.surveyed_clients:
-            self._score()
+            self.state = folding.scored(self._plan, self.state)
         elif not self._plan.trains:
             self._start_over("The sums could not be opened.")
         record, state = replace(self.state.record, epsilon=self._plan.epsilon(self._round)), self.state
@@ -99,7 +124,8 @@ class Server(Exchange):
     def _is_spent(self) -> bool:
         if not self.state.turns:
             return False
-        return sum(self.state.turns.get(name, 0) < self._plan.turns for name in self._clients) < self._plan.smallest
+        able = (self.state.turns.get(name, 0) < self._plan.turns or self.is_engaged(name) for name in self._roster)
+        return sum(able) < self._plan.smallest
 
     def _has_no_reserves(self) -> bool:
         """Whether a round fell short because all who could have stood in for the missing are out of turns."""
@@ -107,26 +133,29 @@ class Server(Exchange):
         others = [turns.get(name, 0) for name in self._clients if name not in called]
         return bool(others) and min(others) >= self._plan.turns and not self._has_diverged()
 
-    def _schedule(self) -> list[tuple[m.Task, Sequence[str] | None]]:
-        """The round's tasks, each with its clients, or with None for a sample."""
+    def _schedule(self) -> list[tuple[m.Task, Group]]:
         if self._round == 0 and self._job.start and not (self._job.privacy and self._job.privacy.is_pooled_gradient):
             return []  # An earlier model has its scale already.
-        everyone = self._round in (0, self._job.rounds)
-        return [
-            (task, group)
-            for task in self._plan.tasks(self._round)
-            for group in (cohorts.groups(self._job, self._clients) if everyone and task != "update" else [None])
-        ]
+        groups: Sequence[Group] = [None]
+        if self._round in (0, self._job.rounds):
+            groups = [()] if self._job.cohort.open else cohorts.groups(self._job, self._clients)
+        tasks = self._plan.tasks(self._round)
+        return [(task, group) for task in tasks for group in ([None] if task == "update" else groups)]
 
-    def _try_until_opened(self, task: m.Task, group: Sequence[str] | None) -> Script[None]:
+    def _try_until_opened(self, task: m.Task, group: Group) -> Script[None]:
         self._missed.clear()
+        if group is not None:
+            self._buffer.release(list(self._buffer.engaged))
         for retries_left in reversed(range(self._job.cohort.retries + 1)):
             self._sums.missing.clear()
             try:
-                total, survivors, members = yield from self._attempt(task, group)
+                opened = yield from self._attempt(task, group)
             except FellShort as short:
                 problem = f"{self._place(task)} fell short{self._absences()}: {short}"
                 self._missed |= self._sums.missing.keys()
+                self._buffer.release(self._sums.missing)
+                if self._plan.uploads_once(task):
+                    self._buffer.release_sealed()
                 if "spent" in self._sums.missing.values():
                     yield Notice(f"{problem}. It is skipped, as those clients may not send it again.")
                     return
@@ -144,65 +173,109 @@ class Server(Exchange):
             except (UnmaskingFailed, Garbled) as failure:
                 yield Notice(f"{self._place(task)} is skipped: {failure}.")
             else:
-                yield from self._take(task, total, survivors, members)
+                yield from self._take(task, opened)
             return
 
-    def _attempt(self, task: m.Task, group: Sequence[str] | None) -> Script[tuple[Sum, tuple[str, ...], int]]:
-        """The sum, the clients in it, and the size of its sealed cohort."""
+    def _attempt(self, task: m.Task, group: Group) -> Script[Opened]:
         if masked := self.state.masked:
-            total, _ = yield from self._open(masked)
+            opened = yield from self._open(masked)
             if masked.manifest.sum != "scale":
-                return total, masked.survivors, len(masked.manifest.members)
-            self._keep_scale(total)
+                return opened
+            self._keep_scale(opened)
 
+        yield from self._await_clients()
         self._change(attempt=self.state.attempt + 1)
-        invited = group or self._call(task)
-        yield SaveServer(self.state)
-        invite = self._invite(task, invited)
         if self._shortcut:
-            return self._shortcut(invite, invited, self._sums.missing)
-        sent = m.hash_sent(invite, m.hash_inputs(invite)) if self._plan.secure else b""
-        ready = yield from self._sums.ask(dict.fromkeys(invited, invite), m.Ready, self._plan.smallest, lambda *_: True)
-        members, exponents = tuple(ready), tuple[int, ...]()
+            invited = self._call(task, group)
+            yield SaveServer(self.state)
+            total, survivors, size = self._shortcut(self._invite(task, invited), invited, self._sums.missing)
+            return Opened(total, survivors, survivors, size)
+        members, sent = yield from (self._buffered() if self._plan.is_asynchronous(task) else self._ready(task, group))
 
-        if self._plan.layout(task).scaled:
-            if self.state.bounds is None:
-                total, _, members = yield from self._sum(m.Seal(self._tag("scale"), members, ()), sent)
-                self._keep_scale(total)
-                yield SaveServer(self.state)
-            exponents = exponents_for(self.state.bounds or (), len(members))
-        total, survivors, _ = yield from self._sum(m.Seal(invite.tag, members, exponents), sent)
-        return total, survivors, len(members)
+        if self._plan.layout(task).scaled and self.state.bounds is None:
+            opened = yield from self._sum("scale", members, sent)
+            members = {name: members[name] for name in opened.present}
+            self._keep_scale(opened)
+            yield SaveServer(self.state)
+        return (yield from self._sum(task, members, sent))
 
-    def _call(self, task: m.Task) -> list[str]:
-        state, job = self.state, self._job
+    def _await_clients(self) -> Script[None]:
+        pause = Pause(self._job.cohort.timeout)
+        while self._job.cohort.open and len(self._clients) < self._plan.smallest and not pause.timed_out:
+            yield pause
+
+    def _call(self, task: m.Task, group: Group) -> Sequence[str]:
+        if group is not None:
+            return group or self._draw().sample(self._clients, _LARGEST_OPEN_GROUP)
+        size = cohort_size(self._job, len(self._clients))
         if task != "update":
-            return cohorts.sample(job, self._clients, state)
-        if self._plan.turns == job.rounds:
-            return cohorts.select(job, self._clients, state)
-        cohort = cohorts.in_turn(job, self._clients, state, self._missed)
-        new = sorted(set(cohort) - set(state.called))
-        self._change(
-            turns=state.turns | {name: state.turns.get(name, 0) + 1 for name in new}, called=(*state.called, *new)
-        )
+            return self._draw().sample(self._clients_but(self._buffer.engaged), size)
+        cohort = self._draw().trainers(self._clients, size, self._missed)
+        self.state = cohorts.with_turns(self._plan, self.state, cohort)
         return cohort
 
-    def _sum(self, seal: m.Seal, sent: bytes) -> Script[tuple[Sum, tuple[str, ...], tuple[str, ...]]]:
-        """The sum, the clients in it, and the clients still present."""
-        manifest = self._plan.manifest(seal, sent)
-        if self._plan.is_robust(seal.tag.sum):
-            total, survivors = yield from self._sums.robust(seal, manifest, self._job.aggregation)
-            return total, survivors, survivors
-        if not self._plan.secure:
-            total, survivors = yield from self._sums.plain(seal, manifest)
-            return total, survivors, survivors
+    def _ready(self, task: m.Task, group: Group) -> Script[tuple[Members, bytes]]:
+        """Those who have done the work in time, and the hash of what they were all sent."""
+        called, deadline = self._call(task, group), self._job.cohort.deadline if group is None else None
+        spare: list[str] = []
+        if deadline and task == "update":
+            spare = self._draw(wave=1).trainers(self._clients_but(set(called)), len(called))
+        invite = self._invite(task, [*called, *spare])
+        blocks = self._plan.blocks if task == "update" else None
+
+        def ask(names: Sequence[str]) -> Script[Members]:
+            yield SaveServer(self.state)
+            replies = yield from self._sums.ask(
+                dict.fromkeys(names, invite),
+                m.Ready,
+                0,
+                lambda _, ready: blocks.is_valid(ready.blocks) if blocks else not ready.blocks,
+                deadline,
+            )
+            return {name: reply.blocks for name, reply in replies.items()}
+
+        ready = yield from ask(called)
+        if spare := self._draw(wave=2).sample(spare, len(called) - len(ready)):
+            self.state = cohorts.with_turns(self._plan, self.state, spare)
+            ready |= yield from ask(spare)
+        require(self._plan.smallest, ready)
+        return dict(sorted(ready.items())), m.hash_sent(invite, m.hash_inputs(invite)) if self._plan.secure else b""
+
+    def _buffered(self) -> Script[tuple[Members, bytes]]:
+        waves = count(1)
+
+        def recruit(busy: Collection[str], places: int) -> Script[tuple[Sequence[str], m.Invite]]:
+            names = self._draw(next(waves)).trainers(self._clients_but(busy), places)
+            if (state := cohorts.with_turns(self._plan, self.state, names)) is not self.state:
+                self.state = state
+                yield SaveServer(state)
+            return names, self._invite("update", names)
+
+        yield SaveServer(self.state)
+        cohort = yield from self._buffer.fill(self._round, len(self._clients), recruit, self._sums.missing)
+        self._change(trained_in=cohort)
+        return dict.fromkeys(cohort, ()), b""
+
+    def _sum(self, name: m.SumName, members: Members, sent: bytes) -> Script[Opened]:
+        plan, blocks = self._plan, tuple[Held, ...]()
+        if plan.blocks and name in ("scale", "update"):
+            assigned = plan.blocks.assign(members)
+            self._sums.missing |= dict.fromkeys(members.keys() - assigned.keys(), "few_in_block")
+            require(plan.blocks.fewest, assigned)
+            members, blocks = assigned, tuple(assigned.values())
+        exponents = plan.layout(name, blocks).exponents(self.state.bounds or {}, len(members))
+        seal = m.Seal(self._tag(name), tuple(members), exponents, blocks)
+        manifest = plan.manifest(seal, sent)
+        if plan.is_robust(name):
+            return (yield from self._sums.robust(seal, manifest, self._job.aggregation))
+        if not plan.secure:
+            return (yield from self._sums.plain(seal, manifest))
         masked = yield from self._sums.mask(seal, manifest)
         self._change(masked=masked)
         yield SaveServer(self.state)
-        total, present = yield from self._open(masked)
-        return total, masked.survivors, present
+        return (yield from self._open(masked))
 
-    def _open(self, masked: MaskedSum) -> Script[tuple[Sum, tuple[str, ...]]]:
+    def _open(self, masked: MaskedSum) -> Script[Opened]:
         opened = yield from self._sums.open(masked)
         self._change(masked=None)
         return opened
@@ -211,14 +284,17 @@ class Server(Exchange):
         shared = hooks.share(self._job.strategy, self.state.strategy) if task == "update" else {}
         last = self.state.counted if self._plan.keeps_memory else {}
         counted = {name: last[name] for name in invited if name in last}
-        clip = self.state.clip if task == "update" else None
-        return m.Invite(self._tag(task), self.state.model, shared, self._plan.frozen, counted, clip)
+        clip, bases = (self.state.clip, self.state.bases) if task == "update" else (None, {})
+        model, digest = self.state.model, self._downloads.digest(self.state.model)
+        return m.Invite(self._tag(task), model, shared, self._plan.frozen, counted, clip, bases, digest)
 
-    def _keep_scale(self, total: Sum) -> None:
-        self._change(bounds=tuple(total.values[MAGNITUDES].tolist()))
+    def _keep_scale(self, opened: Opened) -> None:
+        names, bounds = sorted(self._plan.updates.layout.scaled), opened.total.values[MAGNITUDES].tolist()
+        self._change(bounds=dict(zip(names, bounds, strict=True)))
 
-    def _take(self, task: m.Task, total: Sum, survivors: tuple[str, ...], members: int) -> Script[None]:
-        total = folding.complete_noise(self._plan, task, total, len(survivors), self._entropy)
+    def _take(self, task: m.Task, opened: Opened) -> Script[None]:
+        survivors = opened.survivors
+        total = folding.complete_noise(self._plan, task, opened.total, len(survivors), self._entropy)
         left_out = {name: reason for name, reason in sorted(self._sums.missing.items()) if name not in survivors}
         if left_out:
             yield Notice(f"{self._place(task)} went on{self._absences(left_out)}.")
@@ -228,31 +304,22 @@ class Server(Exchange):
         if not total.weight > 0:
             yield Notice(f"{self._place(task)} is skipped: the weights add up to nothing.")
         elif task == "update":
-            self.state = folding.with_update(self._plan, self.state, total, survivors, len(self._clients))
+            state = folding.with_update(self._plan, self.state, total, survivors, len(self._roster), opened.blocks)
+            self.state = self._downloads.publish(self.state.model, state)
             self._note(left_out=left_out)
         else:
-            noises = self._plan.noises(members, len(survivors))
+            noises = self._plan.noises(opened.members, len(survivors))
             self.state = folding.with_survey(self.state, total, len(survivors), noises)
 
     def _start_over(self, problem: str) -> NoReturn:
         # Clients help to unmask a sum once, so a resumed run might ask in vain.
         raise RunError(f"{problem}\nBring more clients back, or lower cohort.min_size, and start a new run.")
 
-    def _score(self) -> None:
-        metrics, values, clients = (
-            self._plan.surveys[self._plan.closing],
-            self.state.surveyed,
-            self.state.surveyed_clients,
-        )
-        # A dishonest upload can make the count anything, and the record must still fit in a checkpoint.
-        rows = min(max(round(float(values[survey.ROWS])), 0), 2**63 - 1)
-        self._note(test_clients=clients, test_rows=rows)
-        if not self._plan.trains:
-            self._note(status="surveyed", clients=clients)
-        if self._plan.closing == "evaluation" and (rows or self._plan.budget):
-            scores = survey.summarize(self._job.app, metrics.totals(values, self.state.surveyed_noises))
-            noise = survey.spread(self._job.app, metrics, values, self.state.surveyed_noises)
-            self._note(metrics=scores, metrics_noise={name: noise[name] for name in scores if name in noise})
+    def _draw(self, wave: int = 0) -> cohorts.Draw:
+        return cohorts.Draw(self._plan, self.state, wave)
+
+    def _clients_but(self, names: Collection[str]) -> Sequence[str]:
+        return [name for name in self._clients if name not in names] if names else self._clients
 
     def _tag(self, name: m.SumName) -> m.Tag:
         return m.Tag(self._id, self._round, self.state.attempt, name)
@@ -273,10 +340,12 @@ class Server(Exchange):
     def _has_diverged(self) -> bool:
         return set(self._sums.missing.values()) - {"no_rows"} == {"not_finite"}
 
-    def _calls_everyone(self, group: Sequence[str] | None) -> bool:
-        return group is not None or (self._job.cohort.size or len(self._clients)) >= len(self._clients)
+    def _calls_everyone(self, group: Group) -> bool:
+        return group is not None or cohort_size(self._job, len(self._clients)) == len(self._clients)
 
     def _advice(self) -> str:
         if "not_finite" in self._sums.missing.values():
             return "Training has diverged: lower train.lr. If a client's log names a hook, correct that instead."
+        if {"no_room", "few_in_block"} & set(self._sums.missing.values()):
+            return "Raise blocks.memory or the clients' own limits, or lower train.batch_size."
         return "Bring more clients back, or lower cohort.min_size, and resume."

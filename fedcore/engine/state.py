@@ -28,6 +28,14 @@ class Record:
     test_clients: int = 0
     test_rows: int = 0
     epsilon: float | None = None
+    contributors: list[str] = field(default_factory=list)
+    """Whose updates are in the mean."""
+    staleness: float | None = None
+    """In asynchronous rounds: how many rounds old they are, on average."""
+    blocks: dict[str, int] = field(default_factory=dict)
+    """How many clients added to each block."""
+    clock: float | None = None
+    """In a simulation with devices: the virtual seconds since the run began."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,9 @@ class ServerState:
     done: int = 0
     """How many of the round's sums have ended, not counting the scale."""
     attempt: int = 0
-    bounds: tuple[float, ...] | None = None
+    trained_in: dict[str, int] = field(default_factory=dict)
+    """For an asynchronous cohort: the round whose model each member got."""
+    bounds: dict[str, float] | None = None
     """What the round's scale sum gave. It is opened once, so a retry keeps it."""
     masked: MaskedSum | None = None
     surveyed: Tensors = field(default_factory=dict)
@@ -86,6 +96,10 @@ class ServerState:
     """For record-level distributed noise: the noisy mean count, from which gradients get their denominator."""
     optimizer: Bundle = field(default_factory=dict)
     """For record-level distributed noise, where the server takes the step."""
+    bases: Tensors = field(default_factory=dict)
+    """For `compression.rank`."""
+    unsent: Tensors = field(default_factory=dict)
+    """What the strategy's model has, and the compressed `model` does not have yet."""
     best: Best | None = None
     since_best: int = 0
     """How many evaluations have had no better score."""
@@ -99,7 +113,18 @@ class ServerState:
     def next_round(self) -> "ServerState":
         """Without what served this round alone."""
         fresh = ServerState(self.model, self.strategy, Record(self.record.round + 1))
-        kept = ("counted", "updates", "turns", "clip", "rows_per_client", "optimizer", "best", "since_best")
+        kept = (
+            "counted",
+            "updates",
+            "turns",
+            "clip",
+            "rows_per_client",
+            "optimizer",
+            "bases",
+            "unsent",
+            "best",
+            "since_best",
+        )
         return replace(fresh, **{name: getattr(self, name) for name in kept})
 
 
@@ -111,6 +136,10 @@ class Memory:
     buffers: Tensors
     """Integer buffers, and the tensors of personal layers."""
     app: Bundle = field(default_factory=dict)
+    residual: Tensors = field(default_factory=dict)
+    """What `compression.rank` has left out of its updates."""
+    rounding: Tensors = field(default_factory=dict)
+    """What `compression.bits` has left out of its last."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +154,8 @@ class Outcome:
     failure: Reason | None = None
     noise_key: bytes = b""
     """For distributed noise, whose share can be drawn only once the cohort's size is known."""
+    blocks: tuple[int, ...] = ()
+    """For `[blocks]`: those that were trained."""
 
 
 @dataclass(frozen=True)
@@ -136,10 +167,10 @@ class ClientState:
     """The hash of the model and shared state that the task was done on."""
     outcome: Outcome | None = None
     """Kept under local noise, where a retry must resend it: fresh noise would be a second release."""
-    sealed: tuple[int, int] = (0, 0)
-    """The latest attempt and sum that the client has joined in this round."""
+    sealed: tuple[int, int, int] = (0, 0, 0)
+    """The latest round, attempt and sum that the client has joined."""
     opened: tuple[SumName, ...] = ()
-    """The sums of this round that it has helped to unmask or, under distributed noise, uploaded to."""
+    """The sums of this round's work that it has helped to unmask or, where it may upload only once, uploaded to."""
     turns: int = 0
     """In how many rounds it has trained."""
     count: float | None = None

@@ -1,6 +1,7 @@
 """The server's side of one sum, secure or plain."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,6 +32,19 @@ class Garbled(Exception):
     """The sum is open, but is not one of honest uploads."""
 
 
+@dataclass(frozen=True)
+class Opened:
+    total: Sum
+    survivors: tuple[str, ...]
+    """The clients in it."""
+    present: tuple[str, ...]
+    """Those of them who stayed to the end."""
+    members: int
+    """The size of the sealed cohort."""
+    blocks: Mapping[int, int] = field(default_factory=dict)
+    """How many added to each block."""
+
+
 class Sums:
     """Scripts for the stages of a sum. `missing` gathers why each client fell out, for the caller to report."""
 
@@ -39,7 +53,12 @@ class Sums:
         self.missing: dict[str, str] = {}
 
     def ask(
-        self, requests: Mapping[str, m.Request], reply: type[R], needed: int, valid: Callable[[str, R], bool]
+        self,
+        requests: Mapping[str, m.Request],
+        reply: type[R],
+        needed: int,
+        valid: Callable[[str, R], bool],
+        seconds: float | None = None,
     ) -> Script[dict[str, R]]:
         """The valid replies, by name, so that the order of arrival shows nowhere."""
         replies = {}
@@ -49,20 +68,21 @@ class Sums:
                 replies[name] = given
             return good
 
-        return {name: replies[name] for name in (yield from self._ask(Ask(requests, reply, accept), needed))}
+        return {name: replies[name] for name in (yield from self._ask(Ask(requests, reply, accept, seconds), needed))}
 
-    def plain(self, seal: m.Seal, manifest: Manifest) -> Script[tuple[Sum, tuple[str, ...]]]:
+    def plain(self, seal: m.Seal, manifest: Manifest) -> Script[Opened]:
         total, survivors = yield from self._uploads(dict.fromkeys(seal.members, seal), manifest)
-        return _decode(total, manifest, survivors), survivors
+        return _decode(total, manifest, survivors, survivors)
 
-    def robust(self, seal: m.Seal, manifest: Manifest, options: Aggregation) -> Script[tuple[Sum, tuple[str, ...]]]:
+    def robust(self, seal: m.Seal, manifest: Manifest, options: Aggregation) -> Script[Opened]:
         uploads = yield from self.ask(
             dict.fromkeys(seal.members, seal),
             m.Upload,
             manifest.threshold,
             lambda _, upload: robust.is_usable(upload.words, manifest.grid),
         )
-        return robust.combine([upload.words for upload in uploads.values()], manifest.grid, options), tuple(uploads)
+        total = robust.combine([upload.words for upload in uploads.values()], manifest.grid, options)
+        return Opened(total, tuple(uploads), tuple(uploads), len(seal.members))
 
     def mask(self, seal: m.Seal, manifest: Manifest) -> Script[MaskedSum]:
         """Everything up to the survivors' confirmation."""
@@ -76,7 +96,7 @@ class Sums:
             return usable and len(offered.commitment) == 32 and offered.is_signed(manifest, name, self._roster)
 
         advertised = yield from self.ask(dict.fromkeys(seal.members, seal), m.Keys, needed, keys_are_good)
-        _require_quorums(graph, advertised)
+        require_quorums(graph, advertised)
         peers = {name: reply.keys for name, reply in advertised.items()}
 
         # One object for all where it can be, which a driver then encodes once.
@@ -89,7 +109,7 @@ class Sums:
             needed,
             lambda name, reply: _has_shares(reply.shares, lists[name].keys.keys() - {name}, SEALED_BYTES),
         )
-        _require_quorums(graph, maskers)
+        require_quorums(graph, maskers)
 
         absent = tuple(name for name in seal.members if name not in maskers) if manifest.sparse else ()
 
@@ -98,7 +118,7 @@ class Sums:
             return m.Inbox(tag, {sender: maskers[sender].shares[name] for sender in senders}, absent)
 
         total, survivors = yield from self._uploads({name: inbox(name) for name in maskers}, manifest)
-        _require_quorums(graph, survivors)
+        require_quorums(graph, survivors)
 
         statement = survivors_statement(transcript(manifest, peers), maskers, survivors)
         confirmed = yield from self.ask(
@@ -107,13 +127,12 @@ class Sums:
             needed,
             lambda name, reply: keys.verify(self._roster[name], reply.signature, statement),
         )
-        _require_quorums(graph, confirmed)
+        require_quorums(graph, confirmed)
         signatures = {name: reply.signature for name, reply in confirmed.items()}
-        words = torch.from_numpy(total.words().view(np.int32))
-        return MaskedSum(manifest, words, peers, tuple(maskers), survivors, signatures)
+        return MaskedSum(manifest, m.as_tensor(total.words()), peers, tuple(maskers), survivors, signatures)
 
-    def open(self, masked: MaskedSum) -> Script[tuple[Sum, tuple[str, ...]]]:
-        """The sum, and the clients still present. Raises `UnmaskingFailed`, after which there is no second try."""
+    def open(self, masked: MaskedSum) -> Script[Opened]:
+        """Raises `UnmaskingFailed`, after which there is no second try."""
         manifest, graph, maskers = masked.manifest, masked.manifest.graph, set(masked.maskers)
         name: Any = manifest.sum
         witnessed = {witness: masked.confirmations[witness] for witness in graph.witnesses(masked.confirmations)}
@@ -127,39 +146,47 @@ class Sums:
         total = Vector(masked.words.numpy().view(np.uint32).copy(), manifest.grid.narrow, manifest.grid.limbs)
         shares = {holder: reply.shares for holder, reply in revealed.items()}
         unmask(total, manifest, masked.peers, masked.maskers, masked.survivors, shares)
-        return _decode(total, manifest, masked.survivors), tuple(revealed)
+        return _decode(total, manifest, masked.survivors, tuple(revealed))
 
     def _uploads(self, requests: Mapping[str, m.Request], manifest: Manifest) -> Script[tuple[Vector, tuple[str, ...]]]:
         """Adds each upload as it comes and keeps none, so memory does not grow with the cohort."""
-        total = manifest.grid.zeros()
+        grid, total = manifest.grid, manifest.grid.zeros()
+        shape = (grid.packed_length,)
 
         def add(_: str, upload: m.Upload) -> bool:
-            if whole := upload.words.dtype == torch.int32 and upload.words.shape == (manifest.grid.length,):
-                total.add(upload.words.numpy().view(np.uint32))
+            if whole := upload.words.dtype == torch.int32 and upload.words.shape == shape:
+                total.add(grid.unpack(upload.words.numpy().view(np.uint32)))
             return whole
 
-        return total, (yield from self._ask(Ask(requests, m.Upload, add), manifest.threshold))
+        survivors = yield from self._ask(Ask(requests, m.Upload, add), manifest.threshold)
+        if manifest.has_thin_block(survivors):
+            raise FellShort(f"each block needs {manifest.fewest_in_block} clients, and one kept fewer")
+        return total, survivors
 
     def _ask(self, ask: Ask, needed: int) -> Script[tuple[str, ...]]:
         yield ask
         self.missing |= ask.missing
         answered = tuple(sorted(ask.requests.keys() - ask.missing.keys()))
-        if len(answered) < needed:
-            raise FellShort(f"{needed} clients are needed, and {len(answered)} remained")
+        require(needed, answered)
         return answered
 
 
-def _require_quorums(graph: Graph, present: Collection[str]) -> None:
+def require(needed: int, present: Collection[str]) -> None:
+    if len(present) < needed:
+        raise FellShort(f"{needed} clients are needed, and {len(present)} remained")
+
+
+def require_quorums(graph: Graph, present: Collection[str]) -> None:
     if (fewest := graph.thinnest(present)) < graph.quorum:
         raise FellShort(f"each neighbourhood needs {graph.quorum} clients, and one kept {fewest} (see cohort.dropout)")
 
 
-def _decode(total: Vector, manifest: Manifest, survivors: tuple[str, ...]) -> Sum:
+def _decode(total: Vector, manifest: Manifest, survivors: tuple[str, ...], present: tuple[str, ...]) -> Opened:
     opened = manifest.grid.decode(total.words())
     # A mask that did not cancel leaves 64 or more random bits in this count.
     if not 0 <= opened.saturated <= len(survivors):
         raise Garbled("a client's upload was garbled")
-    return opened
+    return Opened(opened, survivors, present, len(manifest.members), manifest.contributors(survivors))
 
 
 def _has_shares(shares: Mapping[str, bytes], names: set[str], size: int) -> bool:

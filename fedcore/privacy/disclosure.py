@@ -3,7 +3,7 @@
 import re
 
 from fedcore.api.errors import blame
-from fedcore.api.job import Job, smallest_sum
+from fedcore.api.job import Job, evaluation_gap, smallest_sum
 from fedcore.api.options import overrides
 from fedcore.api.plugins import name_of
 
@@ -71,7 +71,7 @@ def what_leaves(job: Job) -> list[str]:
         scored = "the model"
         if job.personal:
             scored = "its personal model" if job.personal.keeps_layers else "the model, and its fine-tuned copy"
-        every = job.evaluation.every or (job.rounds if private else 1)
+        every = evaluation_gap(job)
         when = "at the end" if every >= job.rounds else "after each round" if every == 1 else f"every {every} rounds"
         releases.append(f"{when}, sums over the test rows that score {scored} ({quoted(*metrics)})")
     return releases

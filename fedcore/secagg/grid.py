@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedcore.secagg import packing
 from fedcore.secagg.ring import LIMBS, Vector, Words, carry
 
 WIDE_EXPONENT = -80
@@ -21,8 +22,10 @@ class Slot:
 
     name: str
     shape: tuple[int, ...]
-    exponent: int | None
+    exponent: float | None
     """Entries are 32-bit multiples of 2**exponent. With None they are wide."""
+    packed: bool = False
+    """They have only the grid's `width` in bits. Such slots come first."""
 
     @property
     def size(self) -> int:
@@ -57,6 +60,7 @@ class Grid:
     members: int
     whole: bool = False
     """Wide entries are 64-bit whole numbers, and not 192-bit multiples of 2⁻⁸⁰."""
+    width: int = 32
 
     @property
     def limbs(self) -> int:
@@ -75,14 +79,35 @@ class Grid:
         """The words in a vector."""
         return self.narrow + self.limbs * (2 + sum(slot.size for slot in self.slots if slot.exponent is None))
 
+    @property
+    def packed_length(self) -> int:
+        """The words in an upload."""
+        return self.length - self._packed + packing.packed_length(self._packed, self.width)
+
+    @property
+    def _packed(self) -> int:
+        return sum(slot.size for slot in self.slots if slot.packed)
+
+    def pack(self, words: Words) -> Words:
+        """Sums and masks modulo 2³² are also sums and masks modulo 2**width, so the higher bits need not travel."""
+        count = self._packed
+        return np.concatenate([packing.pack(words[:count], self.width), words[count:]]) if count else words
+
+    def unpack(self, words: Words) -> Words:
+        if not (count := self._packed):
+            return words
+        packed, rest = np.split(words, [packing.packed_length(count, self.width)])
+        return np.concatenate([packing.unpack(packed, count, self.width).view(np.uint32), rest])
+
     def zeros(self) -> Vector:
         return Vector(np.zeros(self.length, dtype=np.uint32), self.narrow, self.limbs)
 
-    def encode(self, values: Mapping[str, torch.Tensor], weight: float) -> Vector:
+    def encode(self, values: Mapping[str, torch.Tensor], weight: float, reserved: bool = False) -> Vector:
         """Rounds weight × values to the grid.
 
         A member may fill only its own part of the range. A tensor that would not fit is scaled down, and flagged.
         The weight and other tensors stay whole, or a server could choose a grid that silences all but one member.
+        Packed slots have no bits to spare: if room was `reserved` for every member's magnitude, each takes that much.
         """
         saturated = False
         words = np.empty(self.length, dtype=np.uint32)
@@ -90,7 +115,7 @@ class Grid:
         for slot, start in self._places():
             flat = values[slot.name].detach().reshape(-1)
             peak = magnitude(flat)
-            fitting = min(weight, self._limit(slot) / peak) if peak else weight
+            fitting = min(weight, self._limit(slot, reserved) / peak) if peak else weight
             saturated |= fitting < weight
             if slot.exponent is None:
                 wide.append(flat.double().numpy() * fitting)
@@ -98,7 +123,7 @@ class Grid:
             place = words.view(np.int32)[start : start + slot.size]
             for offset in range(0, slot.size, _CHUNK):
                 part = flat[offset : offset + _CHUNK].to(torch.float64, copy=True).numpy()
-                part *= math.ldexp(fitting, -slot.exponent)
+                part *= fitting * math.exp2(-slot.exponent)
                 place[offset : offset + _CHUNK] = np.rint(part, out=part)
         steps = np.rint(np.ldexp(np.concatenate([*wide, [weight, saturated]]), -self._wide_exponent))
         words[self.narrow :] = _to_limbs(steps, self.limbs).ravel()
@@ -107,13 +132,18 @@ class Grid:
     def decode(self, words: Words) -> Sum:
         wide = np.ldexp(_from_limbs(words[self.narrow :].reshape(-1, self.limbs)), self._wide_exponent)
         places = {slot.name: (slot, start) for slot, start in self._places()}
-        values = _Values(places, words.view(np.int32)[: self.narrow], wide)
+        narrow = words.view(np.int32)[: self.narrow]
+        if count := self._packed:
+            narrow = np.concatenate([packing.signed(words[:count], self.width), narrow[count:]])
+        values = _Values(places, narrow, wide)
         return Sum(values, weight=float(wide[-2]), saturated=round(wide[-1]))
 
-    def _limit(self, slot: Slot) -> float:
+    def _limit(self, slot: Slot, reserved: bool) -> float:
         if slot.exponent is None:
             return math.ldexp(1 / self.members, 32 * self.limbs - 2 + self._wide_exponent)
-        return math.ldexp(_steps(self.members), slot.exponent)
+        if slot.packed:
+            return _room(self.members, self.width) / (1 if reserved else self.members) * math.exp2(slot.exponent)
+        return _steps(self.members) * math.exp2(slot.exponent)
 
     def _places(self) -> Iterator[tuple[Slot, int]]:
         """Each slot, with its first index among the narrow or the wide entries."""
@@ -138,8 +168,11 @@ class _Values(Mapping[str, torch.Tensor]):
         slot, start = self.places[name]
         source = self.wide if slot.exponent is None else self.narrow
         flat = source[start : start + slot.size][entries].astype(np.float64)
-        flat *= math.ldexp(1.0, slot.exponent or 0)
+        flat *= math.exp2(slot.exponent or 0)
         return torch.from_numpy(flat)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.places
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.places)
@@ -161,6 +194,16 @@ def exponent_for(bound: float, members: int) -> int:
     # The bound was itself rounded to the wide grid.
     needed = 2 * (max(bound, 0.0) + math.ldexp(members, WIDE_EXPONENT)) / _steps(members)
     return min(max(math.ceil(math.log2(needed)), MIN_EXPONENT), MAX_EXPONENT)
+
+
+def packed_exponent_for(bound: float, members: int, width: int) -> float:
+    """The finest grid of `width` bits that holds a sum of at most `bound`, however each member's part is rounded."""
+    needed = (max(bound, 0.0) * (1 + 1e-9) + math.ldexp(members, WIDE_EXPONENT)) / _room(members, width)
+    return min(max(math.log2(needed), MIN_EXPONENT), MAX_EXPONENT)
+
+
+def _room(members: int, width: int) -> float:
+    return math.exp2(width - 1) - 1 - members / 2
 
 
 def _steps(members: int) -> int:

@@ -1,5 +1,6 @@
 """What the members of a secure sum agree on, and the statements that they sign."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,13 +38,27 @@ class Manifest:
     """A hash of all that the server sent to start the work: the model and the strategy's shared state."""
     sparse: Sparse | None = None
     """With None, every member masks with every other."""
+    blocks: tuple[tuple[int, ...], ...] = ()
+    """Where a member adds to only some blocks of the vector: which, for each member."""
+    fewest_in_block: int = 0
 
     @cached_property
     def digest(self) -> bytes:
-        slots = [self.grid.whole, *((slot.name, slot.shape, slot.exponent) for slot in self.grid.slots)]
+        slots = [
+            (slot.name, slot.shape, None if slot.exponent is None else float(slot.exponent), slot.packed)
+            for slot in self.grid.slots
+        ]
+        grid = self.grid.whole, self.grid.width, slots, self.blocks, self.fewest_in_block
         place = self.run, self.round, self.attempt, self.sum
         ring = (self.sparse.neighbours, self.sparse.quorum) if self.sparse else ()
-        return keys.digest("manifest", *place, self.members, self.threshold, slots, self.sent, *ring)
+        return keys.digest("manifest", *place, self.members, self.threshold, grid, self.sent, *ring)
+
+    def contributors(self, names: Iterable[str]) -> Counter[int]:
+        """How many of these members add to each block."""
+        return Counter(block for name in names if self.blocks for block in self.blocks[self.points[name] - 1])
+
+    def has_thin_block(self, names: Iterable[str]) -> bool:
+        return any(count < self.fewest_in_block for count in self.contributors(names).values())
 
     @cached_property
     def graph(self) -> Graph:

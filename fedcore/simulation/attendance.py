@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from fedcore.engine import messages as m
 from fedcore.engine.plan import Plan
-from fedcore.engine.sums import FellShort
+from fedcore.engine.sums import require, require_quorums
 from fedcore.secagg.unmask import UnmaskingFailed
 from fedcore.simulation import faults
 
@@ -33,7 +33,7 @@ class Attendance:
         missing |= dict.fromkeys(self._spent.get(tag.sum, set()).intersection(invited), "spent")
         missing |= {name: "silent" for name, stage in in_own.items() if stage is m.Ready and name not in missing}
         members = tuple(name for name in invited if name not in missing)
-        _require(self._plan.smallest, members)
+        require(self._plan.smallest, members)
         if self._needs_scale(tag):
             self._sum(tag, members, in_scale, missing)
             self._has_scale = True
@@ -59,7 +59,7 @@ class Attendance:
     ) -> tuple[str, ...]:
         plan = self._plan
         if not leaving:
-            _require(plan.smallest, members)
+            require(plan.smallest, members)
             return members
         manifest = plan.manifest(m.Seal(tag, members, (0,) * len(plan.layout(tag.sum).scaled)), b"")
         graph = manifest.graph
@@ -69,10 +69,8 @@ class Attendance:
             return tuple(name for name in members if name not in missing)
 
         def after(*stages: type) -> tuple[str, ...]:
-            _require(manifest.threshold, left := without(*stages))
-            if (fewest := graph.thinnest(left)) < graph.quorum:
-                kept = f"one kept {fewest} (see cohort.dropout)"
-                raise FellShort(f"each neighbourhood needs {graph.quorum} clients, and {kept}")
+            require(manifest.threshold, left := without(*stages))
+            require_quorums(graph, left)
             return left
 
         if not plan.secure:
@@ -89,8 +87,3 @@ class Attendance:
         if manifest.sparse and any(len(graph.around(name, helpers)) < graph.quorum for name in maskers):
             raise UnmaskingFailed("too few of one neighbourhood helped to unmask (see cohort.dropout)")
         return survivors
-
-
-def _require(needed: int, present: Sequence[str]) -> None:
-    if len(present) < needed:
-        raise FellShort(f"{needed} clients are needed, and {len(present)} remained")

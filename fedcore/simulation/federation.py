@@ -9,7 +9,17 @@ from fedcore.api.errors import RunError
 from fedcore.api.randomness import Entropy, expand
 from fedcore.engine import messages as m
 from fedcore.engine.client import Client
-from fedcore.engine.effects import Answer, ClientEffect, Notice, RoundEnded, RunEnded, Send, ServerEffect, Work
+from fedcore.engine.effects import (
+    Answer,
+    ClientEffect,
+    KeepModel,
+    Notice,
+    RoundEnded,
+    RunEnded,
+    Send,
+    ServerEffect,
+    Work,
+)
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server
 from fedcore.engine.state import ClientState, ServerState
@@ -18,6 +28,7 @@ from fedcore.simulation import faults
 from fedcore.simulation.population import Population
 from fedcore.simulation.shard import entropy_for
 from fedcore.simulation.shortcut import Perform, Shortcut
+from fedcore.simulation.versions import Versions
 from fedcore.storage.runs import Traffic
 from fedcore.training.worker import Worker
 
@@ -48,6 +59,7 @@ class Federation:
         self._complaints: dict[str, Exception] = {}
         self._run, self._make_client = plan.run_id(os.urandom(16)), make_client
         self._clients: dict[str, Client] = {}
+        self._versions = Versions(plan)
         self._identities = {} if perform else {name: Identity.generate() for name in population}
         keys = {name: identity.public_key().public_bytes_raw() for name, identity in self._identities.items()}
         self._roster = dict.fromkeys(population, b"") | keys
@@ -65,9 +77,9 @@ class Federation:
                         log.info("%s", effect.text)
                     said = effect
                 case RoundEnded():
-                    while self._clients:
-                        name, client = self._clients.popitem()
-                        self._states[name] = client.end_round()
+                    for name, client in list(self._clients.items()):
+                        is_idle = not self._server.is_engaged(name)
+                        self._states[name] = self._clients.pop(name).end_round() if is_idle else client.state
                     yield effect
                 case RunEnded(failure=None):
                     return
@@ -90,7 +102,7 @@ class Federation:
         if name not in self._clients:
             state, identity = self._states.get(name, ClientState()), self._identities[name]
             self._clients[name] = self._make_client(
-                self._plan, self._run, name, identity, self._roster, os.urandom, state
+                self._plan, self._run, name, identity, self._roster, os.urandom, state, self._versions.of(name)
             )
         return self._clients[name]
 
@@ -115,6 +127,8 @@ class Federation:
                     if effect.task == "update" and name in self._faulty:
                         outcome = faults.spoil(self._job, outcome, name, effect.round)
                     yield from self._carry_out(name, self._clients[name].finish(outcome))
+                case KeepModel():
+                    self._clients[name].held = self._versions.keep(name, effect.version)
                 case Answer():
                     yield effect.reply
                 case Notice():
@@ -136,6 +150,6 @@ class Federation:
 
     def _has_vanished(self, name: str, reply: m.Reply) -> bool:
         stage, in_scale = faults.fate(self._job, reply.tag, name)
-        if stage is None or isinstance(reply, m.Decline) or (reply.tag.sum == "scale" and not in_scale):
+        if stage is None or isinstance(reply, m.Decline | m.Lacks) or (reply.tag.sum == "scale" and not in_scale):
             return False
         return isinstance(reply, faults.STAGES[faults.STAGES.index(stage) :])

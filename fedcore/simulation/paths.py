@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from fedcore.api.errors import InputError
+from fedcore.api.job import Job
 from fedcore.api.sections import Simulation
 from fedcore.engine.plan import Plan
 from fedcore.simulation import cluster
@@ -33,6 +35,16 @@ def chosen(plan: Plan, population: Population) -> Iterator[Path]:
     job, options = plan.job, plan.job.simulation or Simulation()
     is_spread = bool(options.workers or options.scheduler)
     batches = options.batching and plan.trains and (job.cohort.size or len(population)) >= FEWEST_BATCHED
+    if feature := _needs_messages(job):
+        if is_spread:
+            cure = "Remove simulation.workers and simulation.scheduler."
+            raise InputError(f"simulation: a job with {feature} sends every message, in one process.\n{cure}")
+        if plan.secure and not options.masks:
+            log.info(
+                'A job with %s sends every message, masks included. aggregation.method = "mean" has none.', feature
+            )
+        yield Path(None, {"batching": None})
+        return
     if not (is_spread or not options.masks or (batches and not plan.secure)):
         if batches:
             log.info("Clients train one at a time, for the masks' sake. simulation.masks = false is much faster.")
@@ -51,3 +63,13 @@ def chosen(plan: Plan, population: Population) -> Iterator[Path]:
             yield Path(workers.perform, summary)
     else:
         yield Path(Shard(plan, population, faulty, batching).perform, summary)
+
+
+def _needs_messages(job: Job) -> str | None:
+    features = {
+        "[compression]": job.compression,
+        "[blocks]": job.blocks,
+        "asynchronous rounds": job.cohort.asynchronous,
+        "a deadline": job.cohort.deadline,
+    }
+    return next((name for name, is_used in features.items() if is_used and job.task == "train"), None)

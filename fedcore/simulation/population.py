@@ -12,7 +12,7 @@ from fedcore.aggregation import hooks
 from fedcore.aggregation.updates import NotFinite
 from fedcore.api.app import Data
 from fedcore.api.errors import InputError, PluginError, blame
-from fedcore.api.job import Job, held_out, loose_delta, too_few
+from fedcore.api.job import Job, cohort_size, held_out, loose_delta, too_few
 from fedcore.api.options import overrides
 from fedcore.api.randomness import expand
 from fedcore.api.sections import Simulation
@@ -91,14 +91,18 @@ def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
     strategy = hooks.init(plan.job.strategy, plan.updates.params(state.model))
     shared = hooks.share(plan.job.strategy, strategy)
     if plan.trains:
-        cohorts.select(plan.job, list(population), replace(state, strategy=strategy, record=Record(1)))
+        draw = cohorts.Draw(plan, replace(state, strategy=strategy, record=Record(1)))
+        draw.trainers(list(population), cohort_size(plan.job, len(population)))
+    bases = plan.updates.sketch.first_bases(plan.job.seed)
 
     def complain(error: Exception) -> None:
         if type(error) not in (NotFinite, TooFewRows):
             raise error
 
     for task in (*plan.tasks(0), *plan.tasks(plan.job.rounds)):
-        work = Work(task, 1, state.model, shared, memory=None, count=1.0 if plan.noise == "local" else None)
+        work = Work(
+            task, 1, state.model, shared, memory=None, count=1.0 if plan.noise == "local" else None, bases=bases
+        )
         Worker(plan, name, Split(few, few)).perform(work, expand(bytes(32)), complain)
     # DP-SGD counts a gradient of NaN as zero, so a loss that is always NaN would train on noise alone.
     if plan.trains and plan.job.privacy and plan.job.privacy.unit == "record":

@@ -1,7 +1,7 @@
 """Carries out the engine's `Work` on one client's data."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,6 +26,7 @@ from fedcore.engine.state import ClientState, Memory, Outcome
 from fedcore.privacy.noise import Noise
 from fedcore.privacy.schedule import weight_of
 from fedcore.training import own_loop, tally
+from fedcore.training.blocks import choose_blocks, only
 from fedcore.training.devices import moved, placed
 from fedcore.training.dpsgd import PrivateGradients, clipped_sum, per_example_gradients
 from fedcore.training.examples import Split
@@ -128,6 +129,9 @@ class Worker:
         plan, job = self.plan, self.plan.job
         start = plan.updates.params(work.model)
         memory = work.memory or Memory(hooks.first_memory(job.strategy, start), {})
+        blocks = choose_blocks(plan, work.round)
+        if plan.blocks:
+            start = {name: start[name] for name in plan.blocks.tensors(blocks)}
         local = local_for(job, work.round, start, work.shared, memory.strategy)
         if overrides(job.app, "fit"):
             result = self._fit(self._turn(work))
@@ -137,21 +141,31 @@ class Worker:
             plan.weights.load(self.stepped.params)
             result = self.stepped.result
         else:
-            result = self._descend(local, noise, count, isolation)
+            with only(plan.weights.trainable, start) if blocks else nullcontext():
+                result = self._descend(local, noise, count, isolation)
 
         weights = plan.weights
         values, next_memory = plan.updates.report(
             Trained(weights, work.model, replace(local, steps=result.steps or 0), result.loss)
         )
+        # With weights, the totals of two blocks could differ by one client's rows.
+        weight = 1.0 if blocks else float(result.rows)
         if not plan.keeps_memory:
-            return Outcome(values, float(result.rows))
+            return Outcome(values, weight, blocks=blocks)
+        residual: Tensors = {}
+        if job.compression:
+            left_out = memory.rounding | {
+                slot: part + memory.rounding.get(slot, 0) for slot, part in memory.residual.items()
+            }
+            values, residual = plan.updates.compress(values, left_out, work.bases)
         app_memory = memory.app if result.memory is None else moved(result.memory, "cpu")
         kept = Memory(
             {group: snapshot(part) for group, part in next_memory.items()},
             snapshot(weights.local | {name: weights.shared[name] for name in plan.personal}),
             {group: snapshot(part) for group, part in app_memory.items()},
+            residual,
         )
-        return Outcome(values, float(result.rows), kept)
+        return Outcome(values, weight, kept, blocks=blocks)
 
     def _descend(self, local: Local, noise: Noise, count: float | None, isolation: Isolation) -> Result:
         plan, job, rows = self.plan, self.plan.job, self.data.train

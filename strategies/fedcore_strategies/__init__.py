@@ -5,9 +5,21 @@ from fedcore_strategies.fedadagrad import FedAdagrad
 from fedcore_strategies.fedadam import FedAdam
 from fedcore_strategies.fedavg import FedAvg
 from fedcore_strategies.fedavgm import FedAvgM
+from fedcore_strategies.fedbuff import FedBuff
 from fedcore_strategies.fednova import FedNova
 from fedcore_strategies.fedprox import FedProx
 from fedcore_strategies.fedyogi import FedYogi
 from fedcore_strategies.scaffold import Scaffold
 
-__all__ = ["DiLoCo", "FedAdagrad", "FedAdam", "FedAvg", "FedAvgM", "FedNova", "FedProx", "FedYogi", "Scaffold"]
+__all__ = [
+    "DiLoCo",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedBuff",
+    "FedNova",
+    "FedProx",
+    "FedYogi",
+    "Scaffold",
+]

@@ -29,7 +29,7 @@ GRACE_SECONDS = 30.0
 def limits_for(plan: Plan, clients: int) -> Limits:
     """Room for the job's largest honest message, and little more."""
     layouts = [plan.layout(name) for name in ("update", "scale", *plan.surveys)]  # type: ignore[arg-type]
-    words = max(layout.grid(1, (0,) * len(layout.scaled)).length for layout in layouts)
+    words = max(layout.grid(1, (0,) * len(layout.scaled)).length + 32 for layout in layouts)
     return Limits(head=4096 + 512 * clients, tensors=4096 + 4 * words)
 
 
