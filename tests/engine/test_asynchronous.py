@@ -16,7 +16,9 @@ from tests.support.toy import Toy, toy_job
 
 def rig_for(rounds, clients=6, hidden=SMALL, privacy=None, **cohort):
     cohort = {"asynchronous": True, "size": 3} | cohort
-    return Rig(Plan(Job(rounds=rounds, app=Exact(hidden=hidden, test_fraction=0), cohort=cohort, privacy=privacy)), clients)
+    return Rig(
+        Plan(Job(rounds=rounds, app=Exact(hidden=hidden, test_fraction=0), cohort=cohort, privacy=privacy)), clients
+    )
 
 
 def records(rig):

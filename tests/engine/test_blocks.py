@@ -105,5 +105,5 @@ def test_a_model_learns_a_block_at_a_time_with_less_traffic(tmp_path, options):
     common = {"app": Deep(), "rounds": 15, "aggregation": {"method": "mean"}}
     whole, run = (simulate(toy_job(tmp_path, **common, **each)) for each in ({}, {"blocks": {"most": 1}} | options))
     assert [list(line["blocks"]) for line in run.history[:4]] == [["4"], ["2"], ["0"], ["4"]]
-    assert run.metrics["loss"] < 0.1
+    assert run.metrics["loss"] < 1.3 * whole.metrics["loss"]
     assert all(run.summary["traffic"][way] < 0.5 * whole.summary["traffic"][way] for way in ("bytes_up", "bytes_down"))

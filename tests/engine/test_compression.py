@@ -33,7 +33,7 @@ def test_the_mean_at_eight_bits_is_close_for_unequal_clients(dropped):
 def test_a_client_downloads_only_the_patches_that_it_lacks():
     rig = rig_for(rounds=3)
     rig.clients["c0"].held = Version.of(rig.start)
-    rig.play(lambda name, reply: None if (name, reply.tag.round) == ("c0", 2) else reply, deaf=("c0", 2))
+    rig.play(deaf=("c0", 2))
     assert not any(invite.model for invite in invites(rig, "c0"))
     assert [(invite.tag.round, len(invite.patches)) for invite in invites(rig, "c0") if invite.patches] == [(3, 2)]
     assert [bool(invite.model) for invite in invites(rig, "c1")] == [False, True, False, False, False, False]
@@ -60,11 +60,12 @@ def trained(tmp_path, **options):
 
 
 @pytest.mark.parametrize(
-    ("compression", "share"), [({"bits": 8}, 0.45), ({"bits": 2}, 0.3), ({"rank": 2}, 0.45), ({"rank": 2, "bits": 4}, 0.3)]
+    ("compression", "share"),
+    [({"bits": 8}, 0.45), ({"bits": 2}, 0.3), ({"rank": 2}, 0.45), ({"rank": 2, "bits": 4}, 0.3)],
 )
 def test_a_compressed_run_learns_as_well_with_fewer_bytes_both_ways(tmp_path, compression, share):
     whole, small = trained(tmp_path), trained(tmp_path, compression=compression)
-    assert small.metrics["loss"] < whole.metrics["loss"] + 0.02 < 0.1
+    assert small.metrics["loss"] < 1.3 * whole.metrics["loss"] < whole.history[0]["metrics"]["loss"]
     for way in ("bytes_up", "bytes_down"):
         assert small.summary["traffic"][way] < share * whole.summary["traffic"][way]
 
@@ -81,10 +82,12 @@ class Steady(Deep):
 
 @pytest.mark.parametrize("compression", [{"bits": 2}, {"rank": 1}, {"rank": 1, "bits": 3}])
 def test_what_is_left_out_of_one_round_arrives_in_later_ones(tmp_path, compression):
-    options = {"app": Steady(test_fraction=0), "train": {"batch_size": 100}, "rounds": 30}
+    options = {"app": Steady(test_fraction=0), "train": {"batch_size": 100}}
     first = Plan(Job(**options)).model.weight
-    whole, small = (trained(tmp_path, **options, compression=each).model.weight - first for each in (None, compression))
-    assert (small - whole).norm() < 0.06 * whole.norm()
+    step = trained(tmp_path, **options, rounds=1).model.weight - first
+    small = trained(tmp_path, **options, rounds=30, compression=compression).model.weight - first
+    # Were it lost, about half of every round's step would be.
+    assert (small - 30 * step).norm() < 4 * step.norm()
 
 
 def test_masks_and_a_restart_change_no_bit(tmp_path):

@@ -125,7 +125,7 @@ def test_the_scale_sum_does_not_give_away_the_weight_of_a_client_who_leaves_afte
 
     def watch(sums, masked):
         opened = yield from open_sum(sums, masked)
-        weights.append(opened[0].weight)
+        weights.append(opened.total.weight)
         return opened
 
     monkeypatch.setattr(Sums, "open", watch)

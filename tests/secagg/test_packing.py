@@ -38,7 +38,13 @@ def test_a_packed_sum_is_right_to_half_a_step_each_even_when_all_peak_together(b
     draw = torch.Generator().manual_seed(bits)
     layout = Layout(scaled={"a": (5,), "b": (70,)}, packed=frozenset("b"), bits=bits)
     cohort = [
-        (weight, {name: torch.ones(shape) if alike else torch.randn(shape, generator=draw) for name, shape in layout.scaled.items()})
+        (
+            weight,
+            {
+                name: torch.ones(shape) if alike else torch.randn(shape, generator=draw)
+                for name, shape in layout.scaled.items()
+            },
+        )
         for weight in weights
     ]
     bounds = {name: sum(weight * float(values[name].abs().max()) for weight, values in cohort) for name in "ab"}

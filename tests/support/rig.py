@@ -89,7 +89,7 @@ def silent_from(stage, names, sum="update", attempts=(1,)):
     start = (stage is not m.Ready and sum != "scale", STAGES.index(stage))
 
     def change(name, reply):
-        if name not in names or reply.tag.attempt not in attempts or isinstance(reply, m.Decline):
+        if name not in names or reply.tag.attempt not in attempts or isinstance(reply, m.Decline | m.Lacks):
             return reply
         place = (not isinstance(reply, m.Ready) and reply.tag.sum != "scale", STAGES.index(type(reply)))
         return None if place >= start else reply
@@ -98,11 +98,11 @@ def silent_from(stage, names, sum="update", attempts=(1,)):
 
 
 class Rig:
-    def __init__(self, plan, clients=5, seed=0, weights=WEIGHTS, fill=None):
+    def __init__(self, plan, clients=5, seed=0, weights=WEIGHTS, fill=None, absent=()):
         """`fill` gives each client's one value for every entry, in place of random ones."""
         self.plan, self.run, self.seed = plan, plan.run_id(b"test"), seed
         self.identities, self.roster = enrol(clients)
-        self.names = list(self.roster)
+        self.names, self.absent = list(self.roster), absent
         self.weights = dict(zip(self.names, weights, strict=False))
         self.fill = fill and dict(zip(self.names, fill, strict=True))
         self.entropy = entropy_from(seed)
@@ -121,7 +121,8 @@ class Rig:
         self.clients[name] = Client(self.plan, self.run, name, self.identities[name], self.roster, self.entropy, state)
 
     def restart_server(self):
-        self.server = Server(self.plan, self.run, self.roster, through_codec(self.saved_server, ServerState))
+        present = {name: key for name, key in self.roster.items() if name not in self.absent}
+        self.server = Server(self.plan, self.run, present, through_codec(self.saved_server, ServerState))
         self.pending = deque(self.server.start())
 
     def values(self, name, round, task="update"):
@@ -181,8 +182,11 @@ class Rig:
                 self.notices.append(effect.text)
         return []
 
-    def play(self, change=lambda name, reply: reply, order=None, until=lambda: False):
-        """Runs to the end. `change` may swap a reply, or lose it by returning None; `order` seeds a shuffle."""
+    def play(self, change=lambda name, reply: reply, order=None, until=lambda: False, deaf=None):
+        """Runs to the end. `change` may swap a reply, or lose it by returning None; `order` seeds a shuffle.
+
+        `deaf` is a client and a round in which no request reaches it.
+        """
         shuffler = random.Random(order)
         while self.end is None and not until():
             if not self.pending:
@@ -191,6 +195,8 @@ class Rig:
             if order is not None:
                 shuffler.shuffle(requests)
             for name, request in requests:
+                if (name, request.tag.round) == deaf:
+                    continue
                 if (reply := self.ask(name, request)) and (reply := change(name, reply)):
                     self.pending += self.server.receive(name, reply)
         return self

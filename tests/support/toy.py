@@ -34,6 +34,13 @@ class Toy(ClientApp):
         return {"loss": Total(self.loss, bound=2.0)}
 
 
+class Deep(Toy):
+    """With a matrix that is worth compressing, and three blocks."""
+
+    def model(self):
+        return nn.Sequential(nn.Linear(WIDTH, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+
+
 def toy_rows(count, seed):
     """Inputs whose mean differs by seed, and targets that are linear in them, with a little noise."""
     generator = torch.Generator().manual_seed(seed)
