@@ -127,11 +127,11 @@ def split(examples: Examples, test_fraction: float, seed: int, client: str) -> S
     """
     if examples.opaque:
         return Split(train=examples, test=examples)
-    is_test = torch.zeros(len(examples), dtype=torch.bool)
-    if test_fraction and len(examples):
-        salt = derive_seed(seed, "split", client).to_bytes(8)
-        draws = (int.from_bytes(hashlib.blake2b(key, digest_size=8, salt=salt).digest()) for key in _keys(examples))
-        is_test = torch.tensor([draw < test_fraction * 2**64 for draw in draws])
+    if not (test_fraction and len(examples)):
+        return Split(train=examples, test=Examples(examples.source, examples.rows[:0], examples.units))
+    salt = derive_seed(seed, "split", client).to_bytes(8)
+    draws = (int.from_bytes(hashlib.blake2b(key, digest_size=8, salt=salt).digest()) for key in _keys(examples))
+    is_test = torch.tensor([draw < test_fraction * 2**64 for draw in draws])
     return Split(train=examples.select(~is_test), test=examples.select(is_test))
 
 

@@ -1,5 +1,6 @@
 """Jobs on which a fast path could go wrong without a word."""
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -40,6 +41,17 @@ def test_a_slight_use_of_a_weight_outside_its_layer_is_not_lost():
             return WithPenalty().double()
 
     assert both(clients(), app=Slight()).summary["batching"] == "vmap"
+
+
+@pytest.mark.parametrize("layer", ["", "0", "1"])
+def test_a_slight_hook_on_a_chain_of_layers_is_not_skipped(layer):
+    class Hooked(App):
+        def model(self):
+            model = nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 3)).double()
+            model.get_submodule(layer).register_forward_hook(lambda _, inputs, outputs: outputs * 1.0001)
+            return model
+
+    assert both(clients(), app=Hooked()).summary["batching"] == "batched matmuls"
 
 
 def test_a_hook_that_draws_random_numbers_gets_each_clients_own():

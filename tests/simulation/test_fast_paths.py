@@ -13,6 +13,7 @@ from fedcore.api import Histogram, Total
 from fedcore.storage import states
 from fedcore.training import worker
 from fedcore.training.batching import trainer
+from fedcore.training.batching.matmuls import Matmuls
 
 
 class Custom(nn.Module):
@@ -33,6 +34,13 @@ def wide(*middle):
     return nn.Sequential(nn.Linear(6, 64), nn.Tanh(), *middle, nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3))
 
 
+def chained():
+    """Layers with nothing to train at both ends, a chain within a chain, and a layer that comes twice."""
+    twice = nn.Linear(64, 64, bias=False)
+    inner = nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(inplace=True))
+    return nn.Sequential(nn.Tanh(), inner, twice, twice, nn.ReLU(), nn.Linear(64, 3), nn.ReLU(), nn.Softplus())
+
+
 class Viewing(nn.Module):
     def forward(self, maps):
         return maps.view(len(maps), -1)
@@ -49,6 +57,8 @@ MODELS = {
     "linear": lambda: nn.Linear(6, 3),
     "wide": wide,
     "custom": Custom,
+    "mlp": lambda: nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)),
+    "chained": chained,
     "sequence": lambda: nn.Sequential(nn.Unflatten(1, (2, 3)), nn.Linear(3, 64), *wide()[1:], nn.Flatten()),
     "normed": lambda: wide(nn.LayerNorm(64)),
     "dropout": lambda: wide(nn.Dropout()),
@@ -115,6 +125,16 @@ def test_batched_clients_match_the_plain_loop(seed, monkeypatch):
     monkeypatch.setattr(worker, "descend", lambda job, *rest: (alone.append(job), descend(job, *rest)))
     run = both(clients(seed, 10), app=App(kind=kind), train=train, strategy=strategy, cohort={"size": 8}, seed=seed)
     assert run.summary["batching"] == ("vmap" if kind == "normed" else "batched matmuls")
+    assert sum(job.simulation.batching for job in alone) == 1  # The rehearsal.
+
+
+@pytest.mark.parametrize("kind", ["mlp", "chained"])
+@pytest.mark.parametrize("train", [{"batch_size": 5}, {"batch_size": 7, "epochs": 2, "momentum": 0.5}])
+def test_a_chain_of_relus_matches_the_plain_loop_without_autograd(kind, train, monkeypatch):
+    monkeypatch.delattr(Matmuls, "factors")
+    alone, descend = [], worker.descend
+    monkeypatch.setattr(worker, "descend", lambda job, *rest: (alone.append(job), descend(job, *rest)))
+    assert both(clients(), app=App(kind=kind), train=train).summary["batching"] == "batched matmuls"
     assert sum(job.simulation.batching for job in alone) == 1  # The rehearsal.
 
 

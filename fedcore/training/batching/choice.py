@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from contextlib import suppress
 from typing import cast
 
 import torch
@@ -13,6 +14,7 @@ from fedcore.api.options import overrides
 from fedcore.engine.codec import fingerprint
 from fedcore.engine.plan import Plan
 from fedcore.training.batching.batches import Batch
+from fedcore.training.batching.chains import Chain
 from fedcore.training.batching.matmuls import Matmuls
 from fedcore.training.batching.stacks import Mapped
 from fedcore.training.devices import device_for
@@ -46,14 +48,14 @@ def choose(plan: Plan, clients: Collection[Examples]) -> type[Mapped]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         trial = _Trial(plan, max(clients, key=len))
-        try:
-            trial.require_same(Matmuls)
-        except Unsuitable:
-            if any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in plan.model.modules()):
-                raise Unsuitable("convolutions gain nothing from it on a CPU") from None
-            trial.require_same(Mapped)
-            return Mapped
-        return Matmuls
+        for kind in (Chain, Matmuls):
+            with suppress(Unsuitable):
+                trial.require_same(kind)
+                return kind
+        if any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in plan.model.modules()):
+            raise Unsuitable("convolutions gain nothing from it on a CPU")
+        trial.require_same(Mapped)
+        return Mapped
 
 
 class _Trial:

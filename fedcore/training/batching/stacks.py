@@ -2,9 +2,8 @@
 
 import copy
 
-import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad_and_value, vmap
+from torch.func import functional_call, grad, vmap
 
 from fedcore.aggregation.weights import Weights
 from fedcore.api.app import ClientApp
@@ -23,23 +22,25 @@ class Mapped:
         """Its buffers serve every client."""
 
     def gradients(self, params: Tensors, batch: Batch) -> tuple[Tensor, Tensors]:
-        """Each client's mean loss, and its gradient."""
+        """Each example's loss, and the gradient of each client's mean."""
 
-        def loss(own: Tensors, inputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        def loss(own: Tensors, inputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
             losses = self._app.loss(functional_call(self._model, own, (inputs,)), targets)
-            return (losses * shares.to(losses.dtype)).sum()
+            return (losses * shares.to(losses.dtype)).sum(), losses
 
         inputs, targets = (part.unflatten(0, batch.shares.shape) for part in (batch.inputs, batch.targets))
-        grads, losses = vmap(grad_and_value(loss))(params, inputs, targets, batch.shares)
-        return losses, grads
+        grads, losses = vmap(grad(loss, has_aux=True))(params, inputs, targets, batch.shares)
+        return losses.flatten(), grads
 
 
 class Stack:
     def __init__(self, start: Tensors, clients: int) -> None:
-        self.start = start
+        self.start, self._clients = start, clients
         self.params = {name: param.expand(clients, *param.shape).clone() for name, param in start.items()}
 
     def first(self, clients: int) -> Tensors:
+        if clients == self._clients:
+            return self.params
         return {name: param[:clients] for name, param in self.params.items()}
 
     def trained(self) -> Tensors:
@@ -47,7 +48,5 @@ class Stack:
 
     def weighted_change(self, weights: Tensor) -> Tensors:
         """Σ weight × (trained − start). It uses the stack up."""
-        return {
-            name: torch.tensordot(weights.to(param.dtype), param.sub_(self.start[name]), dims=1)
-            for name, param in self.params.items()
-        }
+        changes = {name: param.sub_(self.start[name]).reshape(self._clients, -1) for name, param in self.params.items()}
+        return {name: (weights.to(each.dtype) @ each).view_as(self.start[name]) for name, each in changes.items()}

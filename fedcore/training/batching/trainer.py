@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
-import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from fedcore.aggregation import hooks
 from fedcore.aggregation.optimizers import local_for
 from fedcore.api.options import overrides
 from fedcore.api.randomness import derive_seed
-from fedcore.api.tensors import Bundle
+from fedcore.api.tensors import Bundle, Tensors
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
 from fedcore.training.batching.batches import Batches, steps_of
-from fedcore.training.batching.matmuls import FusedStack, Matmuls, is_thin
+from fedcore.training.batching.fused import FusedStack, is_thin
+from fedcore.training.batching.matmuls import Matmuls
 from fedcore.training.batching.stacks import Mapped, Stack
 from fedcore.training.batching.stepping import Corrections, Optimizer
 from fedcore.training.examples import Examples
@@ -40,8 +42,9 @@ class Trainer:
         job, train = plan.job, plan.job.train
         self._corrects = overrides(job.strategy, "correct")
         is_plain = train.optimizer == "sgd" and not (train.momentum or train.weight_decay or self._corrects)
-        self._fuses = is_plain and kind is Matmuls
+        self._fuses = is_plain and issubclass(kind, Matmuls)
         self._thins = self._fuses
+        self._last: tuple[list[str], Batches] | None = None
 
     def groups(self, clients: Mapping[str, Examples]) -> Iterator[list[str]]:
         """Those who take the most steps go first."""
@@ -57,18 +60,18 @@ class Trainer:
         job, start = self._plan.job, self._plan.updates.params(work.model)
         self._network.weights.load({name: work.model[name] for name in self._network.weights.buffers})
         seeds = [derive_seed(job.seed, work.task, work.round, name) for name in clients]
-        batches = Batches(job.train, list(clients.values()), seeds)
+        batches = self._batches(clients)
         local = local_for(job, work.round, start, work.shared, {})
 
         if self._fuses:
             try:
-                stack, losses = self._fused(work, batches, local.lr)
+                stack, losses = self._fused(start, batches, seeds, local.lr)
             except (ValueError, RuntimeError):
                 if not self._thins:
                     raise
                 # Some layer is not given just one row for each example, so its factors have another size.
                 self._thins = False
-                stack, losses = self._fused(work, batches, local.lr)
+                stack, losses = self._fused(start, batches, seeds, local.lr)
         else:
             corrections = None
             if self._corrects:
@@ -77,21 +80,24 @@ class Trainer:
                 locals = [replace(local, memory=memories.get(name, first), steps=steps) for name, steps in each]
                 corrections = Corrections(job.strategy, locals)
             stack, optimizer, losses = Stack(start, len(clients)), Optimizer(job.train, local.lr), []
-            for batch in batches:
+            for batch in batches.shuffled(seeds):
                 params = stack.first(len(batch.shares))
                 loss, grads = self._network.gradients(params, batch)
-                optimizer.step(params, corrections.apply(grads, params, len(loss)) if corrections else grads)
+                optimizer.step(params, corrections.apply(grads, params, len(batch.shares)) if corrections else grads)
                 losses.append(loss)
-        by_step = torch.nn.utils.rnn.pad_sequence(losses, batch_first=True).double()
-        means = (by_step * batches.sizes).sum(dim=0) / batches.sizes.sum(dim=0)
-        return Group(stack, batches.rows, means, batches.steps.tolist())
+        return Group(stack, batches.rows, batches.mean_losses(losses), batches.steps.tolist())
 
-    def _fused(self, work: Work, batches: Batches, lr: float) -> tuple[Stack, list[Tensor]]:
+    def _batches(self, clients: Mapping[str, Examples]) -> Batches:
+        """Where every client is in every round, the batches are cut only once."""
+        if self._last is None or self._last[0] != list(clients):
+            dtype = next(iter(self._network.weights.trainable.values())).dtype
+            self._last = list(clients), Batches(self._plan.job.train, list(clients.values()), dtype)
+        return self._last[1]
+
+    def _fused(self, start: Tensors, batches: Batches, seeds: list[int], lr: float) -> tuple[Stack, list[Tensor]]:
         assert isinstance(self._network, Matmuls)
-        steps, clients = batches.sizes.shape
-        rows = steps * int(batches.sizes.max())
-        stack = FusedStack(self._plan.updates.params(work.model), clients, self._thin(rows), rows)
-        return stack, [stack.step(self._network, batch, lr) for batch in batches]
+        stack = FusedStack(start, len(seeds), self._thin(batches.padded_rows), batches.padded_rows)
+        return stack, [stack.step(self._network, batch, lr) for batch in batches.shuffled(seeds)]
 
     def _thin(self, rows: int) -> set[str]:
         layers = self._network.layers if isinstance(self._network, Matmuls) and self._thins else {}
@@ -106,5 +112,5 @@ class Trainer:
         params = self._network.weights.trainable
         weights = sum(rows * sum(param.shape) if name in thin else param.numel() for name, param in params.items())
         outputs = sum(len(param) for param in params.values() if param.dim() > 1)
-        example = sum(part.numel() for part in examples.batch(torch.arange(1)))
+        example = sum(table.shape[1:].numel() for table in cast(TensorDataset, examples.source).tensors)
         return weights * (1 if self._fuses else 3) + size * (example + 4 * outputs) + 8 * rows
