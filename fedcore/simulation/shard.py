@@ -12,17 +12,15 @@ from torch import Tensor
 
 from fedcore.aggregation import robust
 from fedcore.aggregation.updates import LOSS, delta_slot
-from fedcore.api.job import Job
 from fedcore.api.options import overrides
-from fedcore.api.randomness import Entropy, expand
 from fedcore.api.sections import Simulation
 from fedcore.api.tensors import Tensors
 from fedcore.api.turns import Result
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState, Outcome
-from fedcore.secagg.keys import digest
 from fedcore.simulation import faults
+from fedcore.simulation.entropy import entropy_for
 from fedcore.simulation.population import Population
 from fedcore.training.batching.batches import in_one_table
 from fedcore.training.batching.stacks import Mapped
@@ -30,12 +28,6 @@ from fedcore.training.batching.trainer import Trainer
 from fedcore.training.channels import allows_channels_last, channels_last
 from fedcore.training.examples import Examples, Split, pooled
 from fedcore.training.worker import Stepped, Worker
-
-
-def entropy_for(job: Job, name: str, work: Work) -> Entropy:
-    if job.simulation and job.simulation.seeded_noise:
-        return expand(digest("seeded noise", job.seed, name, work.round, work.task))
-    return os.urandom
 
 
 @dataclass
@@ -150,7 +142,7 @@ class Shard:
             return
         values = {delta_slot(name): change for name, change in group.stack.weighted_change(rows).items()}
         values[LOSS] = rows @ group.losses
-        if all(value.sum().isfinite() for value in values.values()):
+        if all(math.isfinite(value.sum()) for value in values.values()):
             total.add(values, float(rows.sum()))
         else:
             yield from ((name, None) for name in clients)

@@ -1,20 +1,18 @@
 """Sums without messages or masks. The server is the real one, and gets what the protocol would have opened."""
 
-import os
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 import torch
 
 from fedcore.aggregation import robust
-from fedcore.api.randomness import expand
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState
 from fedcore.privacy.noise import Noise
 from fedcore.secagg.grid import Sum
-from fedcore.secagg.keys import digest
 from fedcore.simulation.attendance import Attendance
+from fedcore.simulation.entropy import simulated_entropy
 from fedcore.simulation.shard import Partial
 from fedcore.storage.runs import Traffic
 
@@ -60,8 +58,7 @@ class Shortcut:
             uploads = [total.singles[name] for name in sorted(total.singles)]
             return robust.combine(uploads, plan.layout(tag.sum).grid(members), self._job.aggregation)
         if plan.noise == "distributed":
-            seeded = self._job.simulation and self._job.simulation.seeded_noise
-            entropy = expand(digest("seeded shares", self._job.seed, tag.round, tag.attempt)) if seeded else os.urandom
+            entropy = simulated_entropy(self._job, "shares", tag.round, tag.attempt)
             # A sum of Skellam variables is one, so a single draw stands for all the survivors' shares.
             values = plan.noisy[tag.sum].add_noise(values, Noise(entropy), plan.sharers(members) / survivors)
         elif tag.sum == "update":
