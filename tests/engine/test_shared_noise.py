@@ -9,12 +9,14 @@ import torch
 from scipy import stats
 
 from fedcore.aggregation.client_level import UNCLIPPED
+from fedcore.api import Job
 from fedcore.api.randomness import expand
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Charge, Release, SaveClient, Work
+from fedcore.engine.plan import Plan
 from fedcore.privacy.noise import Noise
 from tests.support.noisy import MODES, NoisyRig, noisy_plan
-from tests.support.rig import flat, silent_from
+from tests.support.rig import Exact, flat, silent_from
 
 WIDE = 10_000
 """60,001 numbers, whose variance can be measured to 0.6%."""
@@ -57,6 +59,21 @@ def test_the_unmasked_sum_holds_a_whole_noise_even_without_the_colluders_shares(
     assert measured == pytest.approx([survivors / 5, (survivors - 2) / 5], rel=0.02)
     assert stats.kstest(rest / rest.std(), "norm").pvalue > 0.001
     assert rig.record.saturated == 0
+
+
+def test_on_a_ring_each_survivor_adds_the_share_that_the_whole_cohorts_threshold_asks_for():
+    privacy = {"unit": "client", "noise": "distributed"}
+    plan = Plan(Job(rounds=1, app=Exact(hidden=WIDE // 10, test_fraction=0), cohort={"dropout": 0.01}, privacy=privacy))
+    rig = NoisyRig(plan, 64)
+    ring = plan.manifest(m.Seal(invite(rig).tag, tuple(sorted(rig.names)), ()), b"").graph.order
+    # Of 64, 43 must stay, and one of those may collude. Every fourth can leave without starving a neighbourhood.
+    rig.play(silent_from(m.Upload, ring[::4]))
+    assert max(len(request.keys) for _, request in rig.sent if isinstance(request, m.Peers)) < 64
+    task, survivors, values = rig.opened[-1]
+    assert (task, survivors, rig.record.retries) == ("update", 48, 0)
+    total = weights_in(values)
+    assert np.mean(total**2) / whole_variance("client") == pytest.approx(48 / 42, rel=0.06)
+    assert stats.kstest(total / total.std(), "norm").pvalue > 0.001
 
 
 @pytest.mark.parametrize("dropped", [0, 3])
