@@ -17,7 +17,7 @@ def test_the_demo_shows_what_federating_gains_and_leaves_no_files(tmp_path, monk
     assert wrong["federated, with DP at ε = 3"] < 20
 
 
-def test_the_demo_keeps_a_report_when_given_a_folder_and_never_overwrites_it(tmp_path, monkeypatch):
+def test_the_demo_keeps_a_report_when_given_a_folder_and_never_overwrites_it(tmp_path, monkeypatch, charts):
     monkeypatch.setattr("fedcore.cli.demo.ROUNDS", 1)
     result = fedcore("demo", "--out", tmp_path / "demo")
     assert result.status == 0 and str(tmp_path / "demo/report.html") in result.out

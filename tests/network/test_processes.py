@@ -17,7 +17,8 @@ def deploy_and_simulate(federation, path):
         for name, table in job.simulation.files.items():
             federation.join(name, data=table)
     processes = [federation.spawn("server", "run", "server", path, "--out", "run")]
-    processes += [federation.spawn("client", "run", name, "--once") for name in job.simulation.files]
+    for number, name in enumerate(job.simulation.files):
+        processes.append(federation.spawn("client", "run", name, "--once", installed=number == 0))
     simulated = simulate(job, out=federation.folder / "simulated")
     for process in reversed(processes):
         assert process.result() == 0, process.output

@@ -4,6 +4,11 @@ from fedcore import simulate
 from tests.report.study import study_job
 
 
+@pytest.fixture(autouse=True)
+def _with_charts(charts):
+    pass
+
+
 def _run(factory, name, baselines=False, **options):
     folder = factory.mktemp("study")
     simulate(study_job(folder, **options), out=folder / name, baselines=baselines)

@@ -45,11 +45,12 @@ def test_a_report_that_cannot_be_written_does_not_fail_the_run(tmp_path, monkeyp
     assert (tmp_path / "run/model.safetensors").exists() and "The report was not written" in caplog.text
 
 
-def test_matplotlib_and_jinja_load_only_for_a_report():
+def test_matplotlib_and_jinja_load_only_for_a_report(tmp_path):
     code = (
         "import sys, fedcore.simulation.run; print(sorted({'matplotlib', 'fedcore.report.pages'} & set(sys.modules)))"
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "[]\n"), done.stderr
 
 
 def test_the_command_writes_the_report_again_without_running_the_jobs_plugin(plain, tmp_path):

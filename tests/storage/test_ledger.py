@@ -1,4 +1,3 @@
-import multiprocessing
 from dataclasses import replace
 
 import pytest
@@ -8,6 +7,7 @@ from fedcore.engine.effects import Charge, Release
 from fedcore.privacy.budget import Cost
 from fedcore.privacy.policy import Refusal
 from tests.privacy.test_composition import job
+from tests.support.forks import PROCESSES
 from tests.support.ledgers import compete, open_ledger
 
 A, B = b"a" * 32, b"b" * 32
@@ -109,9 +109,8 @@ def test_a_missing_or_damaged_ledger_is_never_taken_for_an_empty_one(path, conte
 
 
 def test_two_processes_cannot_overspend_one_ledger_or_lose_an_entry(path):
-    context = multiprocessing.get_context("spawn")
-    start, small = context.Barrier(2), job(0.1)
-    rivals = [context.Process(target=compete, args=(path, name, small, start)) for name in ("x", "y")]
+    start, small = PROCESSES.Barrier(2), job(0.1)
+    rivals = [PROCESSES.Process(target=compete, args=(path, name, small, start)) for name in ("x", "y")]
     for rival in rivals:
         rival.start()
     for rival in rivals:

@@ -1,5 +1,6 @@
 """Runs the fedcore command in this process, which spares the seconds that importing torch takes."""
 
+import functools
 import io
 import logging
 import signal
@@ -8,7 +9,12 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from unittest import mock
 
+import typer
+
 from fedcore.cli.main import main
+
+# Typer would work out every command's options again for each call.
+_get_command = functools.cache(typer.main.get_command)
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,12 @@ def fedcore(*arguments):
     before = log.handlers, log.propagate, log.level, signal.getsignal(signal.SIGTERM)
     try:
         argv = ["fedcore", *map(str, arguments)]
-        with mock.patch.object(sys, "argv", argv), redirect_stdout(out), redirect_stderr(err):
+        with (
+            mock.patch.object(sys, "argv", argv),
+            mock.patch.object(typer.main, "get_command", _get_command),
+            redirect_stdout(out),
+            redirect_stderr(err),
+        ):
             main()
     except SystemExit as stop:
         status = stop.code

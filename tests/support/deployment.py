@@ -10,9 +10,10 @@ Every wait is bounded, and all that was started is stopped on the way out.
 
 import functools
 import random
+import shutil
 import socket
 import subprocess
-import sys
+import sysconfig
 import threading
 import time
 from concurrent.futures import Future
@@ -34,6 +35,7 @@ from fedcore.network.server.lobby import Lobby
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import RunFolder
 from fedcore.training.worker import Worker
+from tests.support.forks import Fork
 
 PATIENCE = 120
 """Seconds. Only a test that has failed waits this long."""
@@ -108,16 +110,21 @@ class Pause(Progress):
         assert self._reached.wait(PATIENCE)
 
 
-class Process(subprocess.Popen):
-    """The fedcore command. Both its streams go to `log`."""
+class Process:
+    """The fedcore command. Both its streams go to `log`.
 
-    def __init__(self, log, arguments, **options):
-        self.log = log
-        with log.open("ab") as file:
-            # With fewer garbage collections, the imports take a fifth less time.
-            start = "import gc; gc.set_threshold(50_000); from fedcore.cli.main import main; main()"
-            command = [sys.executable, "-c", start, *map(str, arguments)]
-            super().__init__(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options)
+    It is a fork, unless `installed` or an `env` asks for the executable, whose imports take several seconds.
+    """
+
+    def __init__(self, log, arguments, cwd, installed=False, env=None):
+        if installed or env:
+            command = [shutil.which("fedcore", path=sysconfig.get_path("scripts")), *map(str, arguments)]
+            with log.open("ab") as file:
+                child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, cwd=cwd, env=env)
+        else:
+            child = Fork(log, arguments, cwd=cwd)
+        self.log, self.pid = log, child.pid
+        self.poll, self.wait, self.terminate, self.kill = child.poll, child.wait, child.terminate, child.kill
 
     @property
     def output(self):

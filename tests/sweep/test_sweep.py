@@ -3,8 +3,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -16,6 +14,7 @@ from fedcore.storage.journal import Journal
 from tests.report.study import SCRIPT, Page
 from tests.support import toy
 from tests.support.commands import fedcore, files_under
+from tests.support.forks import Fork
 
 GRID = ("--vary", "train.lr=0.01,0.1", "--seeds", 2)
 
@@ -58,7 +57,7 @@ def losses(job, lr, seeds=(0, 1)):
     return [simulate(Job.load(job, {"train.lr": lr, "seed": seed})).metrics["loss"] for seed in seeds]
 
 
-def test_the_table_has_the_mean_and_deviation_of_separate_runs_in_all_three_places(job):
+def test_the_table_has_the_mean_and_deviation_of_separate_runs_in_all_three_places(job, charts):
     result = sweep(job, *GRID, "--set", "seed=7", "--set", f"name={SCRIPT}")
     assert result.status == 0 and "off in every run" in result.out
     page = Page(job.parent / "out")
@@ -97,8 +96,8 @@ def test_someone_elses_folder_is_left_alone(job):
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_after_kill_9_the_same_command_carries_on_to_the_same_results_and_events(job):
     out, arguments = job.parent / "out", [*GRID, "--tensorboard"]
-    command = [sys.executable, "-c", KILLED, "sweep", job, "--out", out, *map(str, arguments)]
-    assert subprocess.run(command, capture_output=True, timeout=300).returncode == -signal.SIGKILL
+    killed = Fork(job.parent / "killed.log", ["sweep", job, "--out", out, *arguments], KILLED)
+    assert killed.wait(300) == -signal.SIGKILL
     finished = (first := out / "runs" / "train.lr=0.01" / "seed-0" / "checkpoint").stat().st_mtime_ns
 
     result = sweep(job, *arguments)
