@@ -25,7 +25,8 @@ def samples():
     """One real message of each kind."""
     rig = Rig(make_plan(), clients=3).play()
     messages = [request for _, request in rig.sent] + [answer.reply for answer in rig.emitted("c0", Answer)]
-    return list({type(each): each for each in [*messages, m.Decline(messages[0].tag, "error")]}.values())
+    messages += [m.Decline(messages[0].tag, "error"), m.Lacks(messages[0].tag, bytes(32))]
+    return list({type(each): each for each in messages}.values())
 
 
 def decode_like(message, encoded):
