@@ -33,6 +33,7 @@ from fedcore.training.examples import Split
 from fedcore.training.isolation import Isolation
 from fedcore.training.loop import PlainGradients, descend
 from fedcore.training.probe import check_app
+from fedcore.training.room import NoRoom
 
 _REASONS: dict[type, Reason] = {NotFinite: "not_finite", MadeNotFinite: "not_finite", own_loop.TooFewRows: "no_rows"}
 
@@ -53,6 +54,14 @@ class Worker:
     min_rows: int = 0
     """For an app that keeps its data to itself, whose rows are known only once it has trained."""
     stepped: Stepped | None = None
+    memory: float | None = None
+    """The client's own limit, in megabytes."""
+
+    def require_room(self) -> None:
+        """Raises `NoRoom`, which says how much is needed, unless the job or some block of it fits the limit."""
+        needed = 2 * sum(tensor.nbytes for tensor in self.plan.weights.shared.values()) / 1e6
+        if self.memory is not None and needed > self.memory:
+            raise NoRoom(f"This job needs at least {needed:,.0f} MB of memory, and the limit is {self.memory:,g} MB.")
 
     def perform(self, work: Work, entropy: Entropy, complain: Callable[[Exception], None]) -> Outcome:
         """A failure becomes a code in the outcome. Its text may quote the data, so it goes only to `complain`."""
