@@ -148,6 +148,8 @@ class Journal:
         if self._folder:
             self._folder.write_exhibits(self.findings.exhibits)
         self._write_summary()
+        if self._folder:
+            self._folder.write_export(self._plan.job, model)
 
     def _write_summary(self) -> None:
         if self._folder:

@@ -110,6 +110,11 @@ class RunFolder:
         if not (job.personal and job.personal.keeps_layers):
             models.export(self.path, job, model)
 
+    def export_saved(self) -> None:
+        """For a client, which has only the files. It exports its personal model, if the job makes any."""
+        if models.exports(Job.load(self.path / JOB)):
+            models.export(self.path, *self.read_model())
+
     def write_personal(self, client: str, job: Job, model: nn.Module) -> None:
         """A simulated client's own model, in a folder that can stand for the run's, as a real client's does."""
         # Dots are escaped too, so that no client's name can lead out of the folder.

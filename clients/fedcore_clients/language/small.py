@@ -1,7 +1,6 @@
 """A transformer over bytes. It has GPT-2's layout and names, so that transformers can load it."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +21,8 @@ class Transformer(nn.Module):
         self.h = nn.ModuleList(_Block(width, heads) for _ in range(layers))
         self.ln_f = nn.LayerNorm(width)
         self.lm_head = nn.Linear(width, VOCABULARY, bias=False)
-        self.lm_head.weight = self.wte.weight
         for table in (self.wte, self.wpe):
-            nn.init.uniform_(table.weight, -1 / math.sqrt(width), 1 / math.sqrt(width))
+            nn.init.uniform_(table.weight, -0.5, 0.5)
 
     def forward(self, tokens: Tensor) -> Tensor:
         hidden = self.wte(tokens) + self.wpe(positions_of(tokens))
@@ -42,6 +40,9 @@ class _Block(nn.Module):
         self.attn = nn.ModuleDict({"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)})
         self.ln_2 = nn.LayerNorm(width)
         self.mlp = nn.ModuleDict({"c_fc": nn.Linear(width, 4 * width), "c_proj": nn.Linear(4 * width, width)})
+        # A block starts by changing nothing, which makes Adam's first steps safe without a warm-up.
+        for param in (*self.attn["c_proj"].parameters(), *self.mlp["c_proj"].parameters()):
+            nn.init.zeros_(param)
 
     def forward(self, hidden: Tensor) -> Tensor:
         projected = self.attn["c_attn"](self.ln_1(hidden)).unflatten(2, (3, self.heads, -1))
@@ -59,14 +60,15 @@ def save(network: Transformer, folder: Path) -> None:
         # GPT-2 keeps its blocks' matrices transposed.
         f"transformer.{name}": (tensor.t() if name.startswith("h.") else tensor).contiguous()
         for name, tensor in network.state_dict().items()
-        if name != "lm_head.weight"
     }
+    tensors["lm_head.weight"] = tensors.pop("transformer.lm_head.weight")
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
         "vocab_size": VOCABULARY,
         "activation_function": "gelu",
+        "tie_word_embeddings": False,
         **network.config,
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0),

@@ -18,7 +18,7 @@ from fedcore.network.client.withdrawal import WITHDRAWN
 from fedcore.privacy.policy import objections
 from fedcore.storage import checkpoint, models
 from fedcore.storage.homes import Home
-from fedcore.storage.runs import EXHIBITS, JOB, MODEL, PERSONAL_MODEL, SUMMARY
+from fedcore.storage.runs import EXHIBITS, JOB, MODEL, PERSONAL_MODEL, SUMMARY, RunFolder
 from fedcore.training import examples
 from fedcore.training.worker import Worker
 
@@ -39,6 +39,10 @@ def keep(home: ClientHome, folder: Home, text: str, model: bytes) -> None:
             _personalise(home, folder)
         except Exception as error:  # A data set may raise anything, and the server must not learn that it did.
             log.warning("The personal model could not be made. %s", home.keep_private(error))
+        try:
+            RunFolder(folder.path).export_saved()
+        except Exception as error:
+            log.warning("The model could not be exported. %s", home.keep_private(error))
     if exhibits := summary.pop("exhibits", None):
         folder.write(EXHIBITS, json.dumps(exhibits).encode() + b"\n")
     folder.write(SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
