@@ -1,0 +1,53 @@
+"""Every two options that go together are run together. benchmarks/pairings.py runs every combination."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.support.pairings import AXES, EVERY, pairs, refusal, trial
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def is_sound(case):
+    """The rules once more, from docs/privacy.md and docs/methods.md."""
+    strategy, method, privacy, compression, cohort = case
+    is_robust = method not in ("secure", "mean")
+    return not (
+        ("distributed" in privacy and method != "secure")
+        or (is_robust and (privacy == "client central" or compression != "whole"))
+        or (privacy == "record distributed" and (compression != "whole" or strategy in ("scaffold", "fednova")))
+        or (privacy.startswith("client") and compression in ("bits", "both"))
+        or (strategy == "scaffold" and (is_robust or cohort == "asynchronous" or privacy.startswith("client")))
+    )
+
+
+def cover(cases):
+    """Few of the cases, greedily, that hold every pair that any of them does."""
+    held = {case: pairs(case) for case in cases}
+    left, chosen = set().union(*held.values()), []
+    while left:
+        chosen.append(max(cases, key=lambda case: len(held[case] & left)))
+        left -= held[chosen[-1]]
+    return chosen
+
+
+@pytest.mark.parametrize("case", cover(list(filter(is_sound, EVERY))), ids=" + ".join)
+def test_it_learns_and_resumes(case):
+    loss, is_same = trial(case, compare=case[1] != "secure")
+    assert loss < 0.8 and is_same is not False
+
+
+def test_just_the_unsound_combinations_are_refused_with_a_reason_and_a_cure():
+    for case in EVERY:
+        if case[0] in ("fedavg", "scaffold", "fednova"):
+            reason = refusal(case)
+            assert (reason is None) == is_sound(case), case
+            assert reason is None or any(cure in reason for cure in ("Set ", "Use ", "Remove ")), reason
+    assert len(AXES["strategy"]) >= 10
+
+
+def test_the_page_of_pairings_is_current():
+    page = runpy.run_path(str(DOCS / "generate_pairings.py"))["render"]()
+    assert (DOCS / "pairings.md").read_text(encoding="utf-8") == page, "Run: python docs/generate_pairings.py"
