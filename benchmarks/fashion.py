@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fedcore_clients.images import Images
+from fedcore_clients.images.networks import Scale
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -20,6 +21,17 @@ def parser(description: str) -> argparse.ArgumentParser:
 
 def app(network: str) -> Images:
     return Images(network=network, classes=list(range(10)), size=28, channels=1, test_fraction=0)
+
+
+class SmallMlp(Images):
+    """One hidden layer of 32, for benchmarks that need thousands of secure updates."""
+
+    def model(self) -> nn.Module:
+        return nn.Sequential(Scale(), nn.Flatten(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 10))
+
+
+def small_mlp(test_fraction: float) -> Images:
+    return SmallMlp(classes=list(range(10)), size=28, channels=1, test_fraction=test_fraction)
 
 
 def accuracy(model: nn.Module, folder: Path) -> float:

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, StrictFloat, ValidationInfo, model_validator
 
+from fedcore.api.devices import Devices
 from fedcore.api.options import Options, mistakes
 
 
@@ -287,6 +288,10 @@ class Simulation(Options):
     seeded_noise: bool = Field(
         False, description="Draws DP noise from the seed, so that a run repeats. Such a run is marked as not private."
     )
+    target: dict[str, StrictFloat] | None = Field(
+        None, description="A score to reach, as in `{ accuracy = 0.8 }`. The run reports the virtual time to it."
+    )
+    devices: Devices | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -298,6 +303,8 @@ class Simulation(Options):
             for rival in rivals:
                 if getattr(self, source) is not None and getattr(self, rival) is not None:
                     raise mistakes({rival: f"cannot be set together with simulation.{source}. Remove one of them."})
+        if self.target is not None and len(self.target) != 1:
+            raise mistakes({"target": "must name one score, as in target = { accuracy = 0.8 }."})
         if self.partition != "dirichlet" and _is_changed(self, "alpha"):
             raise mistakes({"alpha": 'has no effect here. Remove it, or set simulation.partition = "dirichlet".'})
         return self

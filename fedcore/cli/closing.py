@@ -9,6 +9,7 @@ from rich.table import Table
 
 from fedcore.aggregation.survey import PERSONAL, by_model
 from fedcore.cli.console import out, plain
+from fedcore.cli.progress import duration
 
 _OUTSIDE = {
     "start": "That leaves out the training of the model that this run started from.",
@@ -104,12 +105,23 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
 def _course(summary: dict[str, Any]) -> Iterator[str]:
     if faulty := summary.get("faulty_clients"):
         yield f"Simulated as faulty: {', '.join(faulty[:5])}{f' and {len(faulty) - 5} more' if faulty[5:] else ''}."
+    if clock := summary.get("clock"):
+        yield f"Virtual time: {duration(clock['seconds'])}."
+        if target := clock["target"]:
+            yield _reaching(target)
     if summary["stopped_early"]:
         yield "Training stopped early, as the score had stopped improving."
     if summary["kept_round"]:
         yield f"The model is that of round {summary['kept_round']}. The test rows chose it, so its scores flatter it."
     if PERSONAL in by_model(summary["metrics"]):
         yield "Each personal model was scored on its own client's test rows."
+
+
+def _reaching(target: dict[str, Any]) -> str:
+    name = f"Target, {target['metric']} {target['value']:g}"
+    if target["round"]:
+        return f"{name}: reached after {duration(target['seconds'])}, in round {target['round']:,}."
+    return f"{name}: not reached{'' if target['best'] is None else '; the best was ' + _number(target['best'])}."
 
 
 def _sentences(summary: dict[str, Any]) -> list[str]:
@@ -138,6 +150,8 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
             sentences.append("Training stopped early, as too few clients had any of privacy.max_rounds left.")
         if "partition" in summary:
             sentences.append("The report's picture of the partition is exact, and outside that guarantee.")
+        if summary.get("clock", {}).get("target"):
+            sentences.append("The target was scored on the test rows themselves, outside that guarantee.")
         if "baselines" in summary:
             sentences.append('Only the scores "with noise" are inside that guarantee. The others read the data.')
         elif summary["metrics"] and summary.get("simulated") and summary["task"] == "train":

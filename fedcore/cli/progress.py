@@ -80,4 +80,12 @@ def _display() -> Iterator[bars.Progress]:
 
 def _headline(line: dict[str, Any]) -> str:
     figures = dict(list(line["metrics"].items())[:1]) | {"train loss": line["train_loss"], "ε": line["epsilon"]}
-    return "  ".join(f"{name} {value:.3g}" for name, value in figures.items() if value is not None)
+    parts = [f"{name} {value:.3g}" for name, value in figures.items() if value is not None]
+    return "  ".join(parts if line["clock"] is None else [*parts, f"clock {duration(line['clock'])}"])
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.3g} s"

@@ -13,6 +13,8 @@ from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
+from fedcore.simulation.clock import TimedFederation
+from fedcore.simulation.devices import is_timed
 from fedcore.simulation.federation import Federation
 from fedcore.simulation.population import Population
 from fedcore.storage import start
@@ -25,15 +27,16 @@ log = logging.getLogger("fedcore")
 Scores = dict[str, float]
 
 
-def check(job: Job, population: Population) -> None:
+def check(job: Job, population: Population, key: str = "--baselines") -> None:
+    """Refuses a job whose models cannot be scored on all the clients' test rows. `key` is what asked for that."""
     if job.task != "train":
-        raise InputError(f'--baselines: a job whose task is "{job.task}" trains nothing to compare.\nLeave it out.')
+        raise InputError(f'{key}: a job whose task is "{job.task}" trains nothing to compare.\nLeave it out.')
     if overrides(job.app, "evaluate"):
-        raise InputError("--baselines: the client app keeps its data to itself, so none can be pooled.\nLeave it out.")
+        raise InputError(f"{key}: the client app keeps its data to itself, so none can be pooled.\nLeave it out.")
     if not any(len(data.test) for data in population.values()):
-        raise InputError("--baselines: there are no test rows to compare models on.\nRaise app.test_fraction.")
+        raise InputError(f"{key}: there are no test rows to compare models on.\nRaise app.test_fraction.")
     if survey.declare(job.app, "metrics", private=False) is None:
-        raise InputError("--baselines: the client app has no metrics to compare models by.\nDefine its `metrics`.")
+        raise InputError(f"{key}: the client app has no metrics to compare models by.\nDefine its `metrics`.")
 
 
 def compare(job: Job, population: Population, model: Tensors, advance: Callable[[int, int], None]) -> dict[str, Any]:
@@ -44,12 +47,12 @@ def compare(job: Job, population: Population, model: Tensors, advance: Callable[
     together = {"pooled": Split(pooled([data.train for data in population.values()]), test)}
     runs = {("pooled", ""): (plain_alone, together)}
     if job.privacy:
-        runs["federated_without_dp", ""] = (plain, dict(population))
+        runs["federated_without_dp", ""] = (plain | _circumstances(job), dict(population))
     runs |= {("alone", name): (plain_alone, {name: data}) for name, data in population.items() if len(data.train)}
 
     results: dict[str, Any] = {"alone_by_client": {}}
     if not (job.personal and job.personal.keeps_layers):
-        results["federated"] = _score(Plan(Job(**plain)), model, test)
+        results["federated"] = score_model(Plan(Job(**plain)), model, test)
     for done, ((kind, client), (options, clients)) in enumerate(runs.items()):
         advance(done, len(runs))
         try:
@@ -74,17 +77,25 @@ def _without_privacy(job: Job) -> dict[str, Any]:
     return options | {"aggregation": {"method": "mean"}, "evaluation": {"every": job.rounds}}
 
 
+def _circumstances(job: Job) -> dict[str, Any]:
+    """What the federation without DP keeps, so that the gap to it is the price of DP alone."""
+    devices = job.simulation.devices if job.simulation else None
+    return {"compression": job.compression, "blocks": job.blocks, "simulation": {"devices": devices}}
+
+
 def _train_and_score(job: Job, population: Population, test: Examples) -> Scores:
     plan = Plan(job)
     with _quiet():
         state = first_state(plan, start.read(job))
-        for ended in Federation(plan, population, state, {}, Traffic()).rounds():
+        for ended in (TimedFederation if is_timed(job) else Federation)(
+            plan, population, state, {}, Traffic()
+        ).rounds():
             state = ended.state
-    return _score(plan, state.model, test)
+    return score_model(plan, state.model, test)
 
 
-def _score(plan: Plan, model: Tensors, test: Examples) -> Scores:
-    plan.weights.load(model)
+def score_model(plan: Plan, model: Tensors, test: Examples) -> Scores:
+    plan.weights.load(model | plan.first_local)
     return score(plan.job, plan.model, test)[0]
 
 

@@ -3,10 +3,10 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 
 from fedcore.api.errors import RunError
-from fedcore.api.randomness import Entropy, expand
+from fedcore.api.randomness import Entropy
 from fedcore.engine import messages as m
 from fedcore.engine.client import Client
 from fedcore.engine.effects import (
@@ -22,11 +22,11 @@ from fedcore.engine.effects import (
 )
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server
-from fedcore.engine.state import ClientState, ServerState
-from fedcore.secagg.keys import Identity, digest
+from fedcore.engine.state import ClientState, Outcome, ServerState
+from fedcore.secagg.keys import Identity
 from fedcore.simulation import faults
+from fedcore.simulation.entropy import entropy_for, simulated_entropy
 from fedcore.simulation.population import Population
-from fedcore.simulation.shard import entropy_for
 from fedcore.simulation.shortcut import Perform, Shortcut
 from fedcore.simulation.versions import Versions
 from fedcore.storage.runs import Traffic
@@ -51,11 +51,12 @@ class Federation:
         make_server: Callable[..., Server] = Server,
         make_client: Callable[..., Client] = Client,
         perform: Perform | None = None,
+        faulty: Collection[str] = (),
     ) -> None:
         """`states` is kept up to date. With `perform` there are no messages, keys or masks."""
         self.traffic = traffic
         self._plan, self._job, self._population, self._states = plan, plan.job, population, states
-        self._faulty = set(faults.faulty_clients(plan.job, population))
+        self._faulty = set(faulty)
         self._complaints: dict[str, Exception] = {}
         self._run, self._make_client = plan.run_id(os.urandom(16)), make_client
         self._clients: dict[str, Client] = {}
@@ -78,7 +79,7 @@ class Federation:
                     said = effect
                 case RoundEnded():
                     for name, client in list(self._clients.items()):
-                        is_idle = not self._server.is_engaged(name)
+                        is_idle = self._is_idle(name)
                         self._states[name] = self._clients.pop(name).end_round() if is_idle else client.state
                     yield effect
                 case RunEnded(failure=None):
@@ -98,6 +99,9 @@ class Federation:
             else:
                 yield effect
 
+    def _is_idle(self, name: str) -> bool:
+        return not self._server.is_engaged(name)
+
     def _client(self, name: str) -> Client:
         if name not in self._clients:
             state, identity = self._states.get(name, ClientState()), self._identities[name]
@@ -112,36 +116,46 @@ class Federation:
             if request is not sent:
                 sent, encoded = request, m.encode(request)
             self.traffic.bytes_down += encoded.size
-            for reply in self._carry_out(name, self._client(name).receive(m.decode_request(encoded))):
-                if not self._has_vanished(name, reply):
-                    answer = m.encode(reply)
-                    self.traffic.bytes_up += answer.size
-                    yield name, m.decode_reply(answer)
+            reply = self._carry_out(name, self._client(name).receive(m.decode_request(encoded)))
+            if isinstance(reply, Work):
+                reply = self._finish(name, self._perform(name, reply))
+            if reply and not self._has_vanished(name, reply):
+                answer = m.encode(reply)
+                self.traffic.bytes_up += answer.size
+                yield name, m.decode_reply(answer)
 
-    def _carry_out(self, name: str, effects: list[ClientEffect]) -> Iterator[m.Reply]:
+    def _carry_out(self, name: str, effects: list[ClientEffect]) -> Work | m.Reply | None:
+        """What the client is to do next, which is always its last effect."""
         for effect in effects:
             match effect:
                 case Work():
-                    worker, entropy = Worker(self._plan, name, self._population[name]), self._entropy(name, effect)
-                    outcome = worker.perform(effect, entropy, lambda error: self._complain(name, error))
-                    if effect.task == "update" and name in self._faulty:
-                        outcome = faults.spoil(self._job, outcome, name, effect.round)
-                    yield from self._carry_out(name, self._clients[name].finish(outcome))
+                    return effect
+                case Answer():
+                    return effect.reply
                 case KeepModel():
                     self._clients[name].held = self._versions.keep(name, effect.version)
-                case Answer():
-                    yield effect.reply
                 case Notice():
                     log.warning("%s: %s", name, effect.text)
+        return None
+
+    def _perform(self, name: str, work: Work, memory: float | None = None) -> Outcome:
+        worker = Worker(self._plan, name, self._population[name], memory=memory)
+        outcome = worker.perform(work, self._entropy(name, work), lambda error: self._complain(name, error))
+        if work.task == "update" and name in self._faulty:
+            return faults.spoil(self._job, outcome, name, work.round)
+        return outcome
+
+    def _finish(self, name: str, outcome: Outcome) -> m.Reply:
+        reply = self._carry_out(name, self._clients[name].finish(outcome))
+        assert isinstance(reply, m.Ready | m.Decline)
+        return reply
 
     def _entropy(self, name: str, work: Work) -> Entropy:
         return entropy_for(self._job, name, work)
 
     def _central_entropy(self, count: int) -> bytes:
-        if not (self._job.simulation and self._job.simulation.seeded_noise):
-            return os.urandom(count)
         state = self._server.state
-        return expand(digest("seeded central noise", self._job.seed, state.record.round, state.done))(count)
+        return simulated_entropy(self._job, "central noise", state.record.round, state.done)(count)
 
     def _complain(self, name: str, error: Exception) -> None:
         if str(error) not in self._complaints:

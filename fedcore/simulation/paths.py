@@ -1,7 +1,7 @@
 """Chooses how a simulation runs: by the real messages or without them, in one process or several, batched or not."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from fedcore.api.job import Job
 from fedcore.api.sections import Simulation
 from fedcore.engine.plan import Plan
 from fedcore.simulation import cluster
-from fedcore.simulation.faults import faulty_clients
+from fedcore.simulation.devices import is_timed
 from fedcore.simulation.population import Population
 from fedcore.simulation.shard import Shard
 from fedcore.simulation.shortcut import Perform
@@ -30,15 +30,19 @@ class Path:
     summary: dict[str, Any]
 
 
+def check(job: Job) -> None:
+    options = job.simulation or Simulation()
+    if (options.workers or options.scheduler) and (feature := _needs_messages(job)):
+        cure = "Remove simulation.workers and simulation.scheduler."
+        raise InputError(f"simulation: a job with {feature} sends every message, in one process.\n{cure}")
+
+
 @contextmanager
-def chosen(plan: Plan, population: Population) -> Iterator[Path]:
+def chosen(plan: Plan, population: Population, faulty: Collection[str]) -> Iterator[Path]:
     job, options = plan.job, plan.job.simulation or Simulation()
     is_spread = bool(options.workers or options.scheduler)
     batches = options.batching and plan.trains and (job.cohort.size or len(population)) >= FEWEST_BATCHED
     if feature := _needs_messages(job):
-        if is_spread:
-            cure = "Remove simulation.workers and simulation.scheduler."
-            raise InputError(f"simulation: a job with {feature} sends every message, in one process.\n{cure}")
         if plan.secure and not options.masks:
             log.info(
                 'A job with %s sends every message, masks included. aggregation.method = "mean" has none.', feature
@@ -51,7 +55,7 @@ def chosen(plan: Plan, population: Population) -> Iterator[Path]:
         yield Path(None, {"batching": None})
         return
 
-    batching, faulty = None, set(faulty_clients(job, population))
+    batching = None
     if batches:
         try:
             batching = choice.choose(plan, [data.train for data in population.values()])
@@ -59,10 +63,10 @@ def chosen(plan: Plan, population: Population) -> Iterator[Path]:
             log.info("Clients train one at a time, because %s.", reason)
     summary = {"batching": batching.name if batching else None} | ({"masks_skipped": True} if plan.secure else {})
     if is_spread:
-        with cluster.connected(job, population, faulty, batching) as workers:
+        with cluster.connected(job, population, set(faulty), batching) as workers:
             yield Path(workers.perform, summary)
     else:
-        yield Path(Shard(plan, population, faulty, batching).perform, summary)
+        yield Path(Shard(plan, population, set(faulty), batching).perform, summary)
 
 
 def _needs_messages(job: Job) -> str | None:
@@ -71,5 +75,6 @@ def _needs_messages(job: Job) -> str | None:
         "[blocks]": job.blocks,
         "asynchronous rounds": job.cohort.asynchronous,
         "a deadline": job.cohort.deadline,
+        "a virtual clock": is_timed(job),
     }
     return next((name for name, is_used in features.items() if is_used and job.task == "train"), None)

@@ -1,0 +1,48 @@
+"""A simulation's checkpoint, and whether a run may carry on from one."""
+
+import logging
+from dataclasses import dataclass, field, replace
+
+from fedcore.api.errors import InputError
+from fedcore.api.job import Job
+from fedcore.engine import stopping
+from fedcore.engine.state import ClientState, ServerState
+from fedcore.simulation.target import Timing
+from fedcore.storage.runs import RunFolder, Traffic, require_same_job
+
+log = logging.getLogger("fedcore")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    job: str
+    data: bytes
+    server: ServerState
+    clients: dict[str, ClientState]
+    traffic: Traffic
+    baselines: str | None = None
+    """As JSON. They describe this model, so the next round drops them."""
+    spilled: dict[str, int] = field(default_factory=dict)
+    """The other clients' states, by the numbers of their files."""
+    timing: Timing = field(default_factory=Timing)
+
+
+def carry_on(folder: RunFolder, job: Job, fresh: Checkpoint, resume: bool) -> Checkpoint:
+    """The folder's checkpoint, or `fresh` if it has none. Nothing is written."""
+    saved = folder.read_checkpoint(Checkpoint)
+    if saved is None:
+        if resume:
+            log.warning("%s holds no run to resume, so this one starts from the beginning.", folder.path)
+        return fresh
+    rounds_done = max(saved.server.record.round - 1, 0)
+    require_same_job(folder.path, saved.job, job, rounds_done)
+    if saved.data != fresh.data:
+        cure = "Restore the data, or choose another --out."
+        raise InputError(f"{folder.path}: the clients' data has changed since this run began.\n{cure}")
+    folder.require_fit(saved.server.model, fresh.server.model)
+    folder.history()  # A damaged line is refused here, before anything is said about resuming.
+    if not stopping.is_over(job, saved.server):
+        log.warning("Resuming after round %d of %d.", rounds_done, job.rounds)
+    else:
+        log.warning("%s has no rounds left to do.", folder.path)
+    return replace(saved, job=fresh.job)
