@@ -25,18 +25,42 @@ def join(
     data: Annotated[Path, typer.Option(metavar="PATH", help="What the client app reads.")],
     max_epsilon: Annotated[float | None, typer.Option(metavar="E", help="The data's total privacy budget.")] = None,
     auto_approve: Annotated[bool, typer.Option("--auto-approve", help="Accept jobs that fit the policy.")] = False,
+    allow_open: Annotated[
+        bool, typer.Option("--allow-open", help="Allow runs that anyone invited may join, on the server's word.")
+    ] = False,
+    allow_asynchronous: Annotated[
+        bool, typer.Option("--allow-asynchronous", help="Allow rounds in which clients get different models.")
+    ] = False,
+    threads: Annotated[int | None, typer.Option(metavar="N", min=1, max=1024, help="The most threads to use.")] = None,
+    memory: Annotated[float | None, typer.Option(metavar="MB", help="The most memory to train in.")] = None,
+    upload_mbps: Annotated[
+        float | None, typer.Option(metavar="RATE", min=0.001, help="The fastest upload, in megabits a second.")
+    ] = None,
 ) -> None:
     """Make a client's folder, keys and policy, and enrol with the server."""
     from fedcore.network.client import joining
     from fedcore.network.client.home import POLICY
 
-    home = joining.join(folder, sys.stdin.read(1 << 16) if token == "-" else token, data, max_epsilon, auto_approve)
+    choices = {
+        "budget.epsilon": max_epsilon,
+        "jobs.auto_approve": auto_approve,
+        "jobs.allow_open": allow_open,
+        "jobs.allow_asynchronous": allow_asynchronous,
+        "limits.threads": threads,
+        "limits.memory": memory,
+        "limits.upload_mbps": upload_mbps,
+    }
+    home = joining.join(folder, sys.stdin.read(1 << 16) if token == "-" else token, data, choices)
     policy = home.policy()
     say(f"Joined {home.settings.address} as {home.settings.name}. Your policy is {folder / POLICY}")
     if policy.budget.epsilon is None:
         say("It sets no privacy budget, so jobs without differential privacy are allowed.")
     if policy.jobs.auto_approve:
         say("It accepts new peers without asking, so it trusts the server not to invent any.")
+    if policy.jobs.allow_open:
+        say("It allows open rosters, in which a server that invents clients can take this one's masks off.")
+    if policy.jobs.allow_asynchronous:
+        say("It allows asynchronous rounds, in which a server can single this client out with a model of its own.")
     say(f"Next: fedcore client run {shlex.quote(str(folder))}")
 
 
@@ -148,7 +172,7 @@ def roster(folder: Folder) -> None:
         keys = {name: bytes.fromhex(trust.peers[name]) for name in trust.roster}
         out.print(plain(f"{fingerprint(keys)}\n{', '.join(trust.roster)}"), soft_wrap=True)
     else:
-        say("No roster is pinned yet. The first job that this client accepts pins one.")
+        say("No roster is pinned yet. The first job that this client accepts pins one, unless it is open.")
 
 
 def _confirm(description: str) -> bool:

@@ -37,25 +37,40 @@ def invite(
     folder: Folder,
     name: Name,
     hours: Annotated[float, typer.Option(min=0, max=24 * 365, help="How long the invitation lasts.")] = 24 * 7,
+    uses: Annotated[
+        int, typer.Option(metavar="N", min=1, max=100_000, help="Let up to N clients join, as NAME-1, NAME-2...")
+    ] = 1,
 ) -> None:
-    """Print a one-use invitation for a client. Send it as you would a password."""
+    """Print an invitation for a client, or for many. Send it as you would a password."""
     from fedcore.network.server.home import ServerHome
 
     if math.isnan(hours):
         raise typer.BadParameter("give a number.", param_hint="--hours")
     home = ServerHome(folder)
-    print(home.invite(name, timedelta(hours=hours)).to_token())
-    if name in home.registry.members():
+    print(home.invite(name, timedelta(hours=hours), uses).to_token())
+    if uses > 1:
+        say(f"Up to {uses:,} clients can join with it. One holder can take several places, so mind who gets it.")
+    elif name in home.registry.members():
         say(f"{name} has enrolled before. Using this invitation replaces its keys.")
 
 
 @app.command()
-def revoke(folder: Folder, name: Name) -> None:
+def revoke(
+    folder: Folder,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name of a client, or of a many-use invitation.")],
+    joiners: Annotated[bool, typer.Option("--joiners", help="Also all who joined with that invitation.")] = False,
+) -> None:
     """Shut a client out at once, and void its invitation."""
     from fedcore.network.server.home import ServerHome
 
-    ServerHome(folder).registry.revoke(name)
-    say(f"{name} is revoked. A new invitation would let it back in.")
+    registry = ServerHome(folder).registry
+    clients = registry.revoke(name, joiners=joiners)
+    if joiners:
+        say(f"The invitation {name} is void. Clients revoked: {clients:,}.")
+    elif registry.has_joiners(name):
+        say(f"{name} is revoked. Those who have joined with it stay; --joiners shuts them out too.")
+    else:
+        say(f"{name} is revoked. A new invitation would let it back in.")
 
 
 @app.command()

@@ -15,9 +15,13 @@ from fedcore.network.server.status import Status, read
 def print_status(folder: Path, as_json: bool) -> None:
     home = ServerHome(folder)
     status, running = read(home)
-    standing = _standing(home, status)
+    invited = home.registry.invited()
+    fleets = {name: places for name, places in invited.items() if places.uses > 1}
+    standing = _standing(home, status, invited.keys() - fleets.keys())
     if as_json:
-        print(json.dumps({"format": 1, "running": running, "clients": standing} | asdict(status), indent=2))
+        invitations = {name: asdict(places) for name, places in fleets.items()}
+        whole = {"format": 1, "running": running, "clients": standing, "invitations": invitations} | asdict(status)
+        print(json.dumps(whole, indent=2))
         return
     out.print(plain(f"The server at {home.settings.address} is {'running' if running else 'not running'}."))
     if status.job is not None:
@@ -25,14 +29,19 @@ def print_status(folder: Path, as_json: bool) -> None:
         out.print(plain(f'Job "{status.job}": {status.phase}, {status.round} of {status.rounds} rounds done{spent}.'))
     if status.fingerprint:
         out.print(f"Roster fingerprint: {status.fingerprint}")
+    for name, places in fleets.items():
+        out.print(plain(f'Invitation "{name}": {places.used:,} of {places.uses:,} places taken.'))
     table = Table("Client", "State", "Job", box=box.SIMPLE_HEAD)
+    if status.contributed:
+        table.add_column("Rounds", justify="right")
     for name, state in standing.items():
-        table.add_row(plain(name), state, plain(_answer(status, name)))
-    out.print(table if standing else "No client has been invited.")
+        rounds = [f"{status.contributed[name]:,}"] if name in status.contributed else []
+        table.add_row(plain(name), state, plain(_answer(status, name)), *rounds)
+    out.print(table if standing else "No client has joined." if fleets else "No client has been invited.")
 
 
-def _standing(home: ServerHome, status: Status) -> dict[str, str]:
-    standing = dict.fromkeys(home.registry.invited(), "invited")
+def _standing(home: ServerHome, status: Status, invited: set[str]) -> dict[str, str]:
+    standing = dict.fromkeys(invited, "invited")
     for name, member in home.registry.members().items():
         if member.revoked:
             standing.setdefault(name, "revoked")

@@ -2,7 +2,7 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -22,12 +22,12 @@ class BadFrame(Exception):
 
 def parcel(encoded: Encoded, clients: int = 1) -> Iterator[wire.Frame]:
     """`clients` is how many the server may be talking to at once."""
+    return cut(encoded, chunk_size(clients))
+
+
+def cut(encoded: Encoded, size: int) -> Iterator[wire.Frame]:
     yield wire.Frame(parcel=wire.Parcel(head_size=len(encoded.head), tensors_size=len(encoded.tensors)))
-    yield from _chunks(encoded, chunk_size(clients))
-
-
-def _chunks(parts: Iterable[bytes], size: int) -> Iterator[wire.Frame]:
-    for part in parts:
+    for part in encoded:
         for start in range(0, len(part), size):
             yield wire.Frame(chunk=part[start : start + size])
 

@@ -5,6 +5,7 @@ import re
 
 from fedcore.secagg.keys import Roster, digest
 
+LARGEST_ROSTER = 100_000
 NAME_RULE = "Use up to 64 letters, digits, dots, dashes and inner spaces, starting with a letter or digit."
 
 

@@ -33,15 +33,21 @@ class Invitation:
     authority: x509.Certificate
     certificate: x509.Certificate
     key: Key
+    many_use: bool = False
+    """Whether the server gives each client a name of its own: `name` and a number."""
 
     @property
     def credentials(self) -> Credentials:
         return Credentials(pem(self.authority), pem(self.key), pem(self.certificate))
 
+    def is_for(self, name: str) -> bool:
+        return bool(re.fullmatch(re.escape(self.name) + "-[0-9]{1,7}" * self.many_use, name))
+
     def to_token(self) -> str:
         certificates = [item.public_bytes(Encoding.DER) for item in (self.authority, self.certificate)]
         secret = self.key.private_numbers().private_value.to_bytes(32)
-        body = zlib.compress(msgpack.packb([self.address, self.name, self.expires, *certificates, secret]), 9)
+        fields = [self.address, self.name, self.expires, *certificates, secret, self.many_use]
+        body = zlib.compress(msgpack.packb(fields), 9)
         return _PREFIX + _to_text(body + _checksum(body))
 
     @classmethod
@@ -57,10 +63,10 @@ class Invitation:
                 raise ValueError("wrong checksum")
             fields = msgpack.unpackb(zlib.decompressobj().decompress(body, _LONGEST))
             match fields:
-                case [str(address), str(name), int(expires), bytes(authority), bytes(certificate), bytes(secret)]:
+                case [str(address), str(name), int(expires), bytes(authority), bytes(own), bytes(secret), bool(many)]:
                     key = ec.derive_private_key(int.from_bytes(secret), ec.SECP256R1())
                     load = x509.load_der_x509_certificate
-                    return cls(address, name, expires, load(authority), load(certificate), key)
+                    return cls(address, name, expires, load(authority), load(own), key, many)
             raise ValueError("wrong fields")
         except (ValueError, zlib.error, x509.InvalidVersion):
             cure = f'Copy all of it again; it starts with "{_PREFIX}". Put it in quotes if it has line breaks.'

@@ -24,19 +24,22 @@ class Renewal(_message.Message):
     def __init__(self) -> None: ...
 
 class Certificate(_message.Message):
-    __slots__ = ("pem",)
+    __slots__ = ("pem", "name")
     PEM_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     pem: bytes
-    def __init__(self, pem: _Optional[bytes] = ...) -> None: ...
+    name: str
+    def __init__(self, pem: _Optional[bytes] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("hello", "decision", "receipt", "welcome", "offer", "ending", "parcel", "chunk")
+    __slots__ = ("hello", "decision", "receipt", "welcome", "offer", "ending", "introduction", "parcel", "chunk")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     ENDING_FIELD_NUMBER: _ClassVar[int]
+    INTRODUCTION_FIELD_NUMBER: _ClassVar[int]
     PARCEL_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
@@ -45,9 +48,10 @@ class Frame(_message.Message):
     welcome: Welcome
     offer: Offer
     ending: Ending
+    introduction: Introduction
     parcel: Parcel
     chunk: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., ending: _Optional[_Union[Ending, _Mapping]] = ..., introduction: _Optional[_Union[Introduction, _Mapping]] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "name")
@@ -79,6 +83,21 @@ class Offer(_message.Message):
     job: str
     roster: _containers.ScalarMap[str, bytes]
     def __init__(self, run: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., job: _Optional[str] = ..., roster: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class Introduction(_message.Message):
+    __slots__ = ("run", "roster")
+    class RosterEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    run: bytes
+    roster: _containers.ScalarMap[str, bytes]
+    def __init__(self, run: _Optional[bytes] = ..., roster: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("run", "answer", "reason")

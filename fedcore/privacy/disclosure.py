@@ -13,6 +13,18 @@ CLIENT_NEIGHBOURS = (
     "ε compares a client's data with having none: its taking part is not hidden, and telling one data set from "
     "another, even by one record, is bounded only by two or more times ε."
 )
+OPEN_ROSTER = (
+    "The roster is OPEN: clients join at any time, and only the server vouches for them. A server that invents "
+    "clients can isolate anyone, so masks and distributed noise protect only against one that is curious but honest."
+)
+UNEQUAL_MODELS = (
+    "The rounds are ASYNCHRONOUS: clients cannot check that they all got the same model. A server that cheats can "
+    "send the others one that learns nothing, and so read one client's change from the sum."
+)
+
+
+def is_asynchronous(job: Job) -> bool:
+    return job.cohort.asynchronous and job.task == "train"
 
 
 def quoted(*names: str) -> str:
@@ -57,14 +69,17 @@ def what_leaves(job: Job) -> list[str]:
     if statistics:
         releases.append(f"once, sums over the training rows that set the model's scale ({quoted(*statistics)})")
     turns = min((job.privacy and job.privacy.max_rounds) or job.rounds, job.rounds)
-    rounds = "in 1 round" if turns == 1 else f"in each of {'at most ' * (turns < job.rounds)}{turns} rounds"
+    at_most = turns < job.rounds or job.cohort.open or job.cohort.asynchronous
+    rounds = "in 1 round" if turns == 1 else f"in each of {'at most ' * at_most}{turns} rounds"
+    change = "compressed " * bool(job.compression) + "change to "
+    change += "the weights of some of the model's blocks" if job.blocks else "the model's weights"
     if job.privacy and job.privacy.is_pooled_gradient:
         releases.append(f"{rounds}, the sum of its rows' clipped gradients")
     elif job.privacy and by_client:
         flag = "" if job.privacy.clip_quantile == 0 else ", and whether it had to be clipped"
-        releases.append(f"{rounds}, a clipped change to the model's weights{flag}")
+        releases.append(f"{rounds}, a clipped{',' * bool(job.compression)} {change}{flag}")
     else:
-        releases.append(f"{rounds}, a change to the model's weights" + ("" if private else ", and the training loss"))
+        releases.append(f"{rounds}, a {change}" + ("" if private else ", and the training loss"))
     if overrides(job.strategy, "report"):
         releases.append("with or in place of each change, what the strategy makes of it and of the number of steps")
     if metrics:
@@ -74,6 +89,8 @@ def what_leaves(job: Job) -> list[str]:
         every = evaluation_gap(job)
         when = "at the end" if every >= job.rounds else "after each round" if every == 1 else f"every {every} rounds"
         releases.append(f"{when}, sums over the test rows that score {scored} ({quoted(*metrics)})")
+    if job.blocks:
+        releases.append("with no mask or noise, which blocks it trained, which shows roughly how much memory it has")
     return releases
 
 
@@ -82,12 +99,14 @@ def what_protects_it(job: Job) -> list[str]:
     if overrides(job.app, "fit"):
         sentences.append("The client app trains with a loop of its own, so fedcore sees only the weights that result.")
     if job.aggregation.method == "secure":
+        masked = "All but the list of blocks" if job.blocks and job.task == "train" else "All of it"
         sentences.append(
-            f"All of it is masked. The server can open only sums over {smallest_sum(job)} or more clients, "
+            f"{masked} is masked. The server can open only sums over {smallest_sum(job)} or more clients, "
             f"provided that no more than {job.cohort.colluders} of the clients side with it."
         )
     else:
         sentences.append("It is NOT masked: the server sees each client's own figures.")
+    sentences += [OPEN_ROSTER] * job.cohort.open + [UNEQUAL_MODELS] * is_asynchronous(job)
     return [*sentences, guarantee(job)]
 
 
@@ -116,4 +135,5 @@ def assumption(job: Job) -> str | None:
     if job.privacy is None or job.privacy.noise != "distributed":
         return None
     others = f"all but {job.cohort.colluders} of its clients" if job.cohort.colluders else "all of its clients"
-    return f"the roster is genuine, and {others} add their shares and keep them secret"
+    roster = "the open roster, which no client can check, is genuine" if job.cohort.open else "the roster is genuine"
+    return f"{roster}, and {others} add their shares and keep them secret"

@@ -11,7 +11,7 @@ from fedcore.api.job import Job, smallest_sum
 from fedcore.api.options import Options
 from fedcore.api.plugins import name_of
 from fedcore.api.sections import JobPath
-from fedcore.privacy.disclosure import quoted
+from fedcore.privacy.disclosure import OPEN_ROSTER, UNEQUAL_MODELS, is_asynchronous, quoted
 
 REFUSALS = {
     "needs_dp": "its policy requires differential privacy that it can check",
@@ -20,6 +20,9 @@ REFUSALS = {
     "budget": "the job would overspend its privacy budget",
     "needs_secure": "its policy requires secure aggregation",
     "cohort": "its policy requires larger cohorts, or allowing for more colluders",
+    "open": "its policy does not allow an open roster (jobs.allow_open)",
+    "asynchronous": "its policy does not allow asynchronous rounds (jobs.allow_asynchronous)",
+    "memory": "the job needs more memory than its policy allows; [blocks] or a smaller batch needs less",
     "app": "its policy does not allow this client app, or these options of it",
     "strategy": "its policy does not allow this strategy",
     "columns": "its policy does not allow these columns",
@@ -59,6 +62,13 @@ class Rules(Options):
     auto_approve: bool = Field(
         False, description="Accept jobs that fit this policy, and new peers, without asking. Never a changed key."
     )
+    allow_open: bool = Field(
+        False,
+        description="Allow runs that clients join at any time. Nobody can then check that the server invents none.",
+    )
+    allow_asynchronous: bool = Field(
+        False, description="Allow asynchronous rounds, in which the server may send each client a different model."
+    )
     require_secure_aggregation: bool = Field(True, description="Refuse jobs that show the server single updates.")
     require_local_noise: bool = Field(
         False, description="Refuse distributed noise, which is whole only if the other clients add their shares."
@@ -76,11 +86,20 @@ class Rules(Options):
     )
 
 
+class Limits(Options):
+    threads: int | None = Field(None, ge=1, le=1024, description="The most threads to train with: all by default.")
+    memory: float | None = Field(
+        None, gt=0, description="Megabytes within which to train, above those of the idle client and its data."
+    )
+    upload_mbps: float | None = Field(None, ge=0.001, description="The fastest upload, in megabits a second.")
+
+
 class Policy(Options):
     format: Literal[1] = 1
     data: DataSet
     budget: Allowance = Allowance()
     jobs: Rules = Rules()
+    limits: Limits = Limits()
 
 
 def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
@@ -101,6 +120,10 @@ def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
         yield Refusal("needs_local", "This client would not add all of its own noise; see jobs.require_local_noise.")
     if rules.require_secure_aggregation and not secure:
         yield Refusal("needs_secure", "The server would see this client's update; see jobs.require_secure_aggregation.")
+    if job.cohort.open and not rules.allow_open:
+        yield Refusal("open", f"{OPEN_ROSTER} To accept that, set jobs.allow_open = true.")
+    if is_asynchronous(job) and not rules.allow_asynchronous:
+        yield Refusal("asynchronous", f"{UNEQUAL_MODELS} To accept that, set jobs.allow_asynchronous = true.")
     if smallest_sum(job) < rules.min_cohort:
         yield Refusal(
             "cohort", f"A sum may cover {smallest_sum(job)} clients, and jobs.min_cohort is {rules.min_cohort}."

@@ -14,6 +14,8 @@ from fedcore.engine.findings import Findings, find
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
 from fedcore.privacy.disclosure import what_leaves
+from fedcore.storage import contributions
+from fedcore.storage.files import replace_file
 from fedcore.storage.runs import FORMAT, RunFolder, Traffic
 
 Status = Literal["running", "completed", "interrupted", "failed"]
@@ -45,7 +47,7 @@ class Journal:
         extras: dict[str, Any],
     ) -> None:
         self._plan, self._folder, self._state, self._progress = plan, folder, state, progress
-        self._clients, self._traffic, self._extras = clients, traffic, dict(extras)
+        self.clients, self._traffic, self._extras = clients, traffic, dict(extras)
         self._status: Status = "running"
         self._disclosure = _disclosure(plan)
         self.findings = Findings()
@@ -67,6 +69,7 @@ class Journal:
             if self._folder and has_model:
                 self._folder.write_model(self.model())
             self._write_summary()
+            self._write_contributors()
             if error is None:
                 self._conclude()
 
@@ -122,7 +125,7 @@ class Journal:
             "stopped_early": is_over and self._rounds_done < job.rounds,
             "kept_round": min(best.round, rounds) if best else None,
             "skipped_rounds": rounds - self._state.updates if self._plan.trains else 0,
-            "clients": self._clients,
+            "clients": self.clients,
             "aggregation": job.aggregation.method,
             "metrics": scored.get("metrics", {}),
             "metrics_noise": scored.get("metrics_noise", {}),
@@ -150,6 +153,12 @@ class Journal:
         self._write_summary()
         if self._folder:
             self._folder.write_export(self._plan.job, model)
+
+    def _write_contributors(self) -> None:
+        if self._folder and self._plan.trains:
+            # With the mark, a spreadsheet reads the names as UTF-8.
+            table = contributions.Contributions(self.history).as_csv().encode("utf-8-sig", "backslashreplace")
+            replace_file(self._folder.path / contributions.FILE, table)
 
     def _write_summary(self) -> None:
         if self._folder:

@@ -1,7 +1,9 @@
 """The server's record of invitations, enrolled clients, and results still to be handed out."""
 
+import sqlite3
 import time
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from fedcore.api.errors import InputError
@@ -11,13 +13,18 @@ from fedcore.storage.database import Database
 FORMAT = 1
 
 # Keys are TLS public keys, as hashes; `identity` is the Ed25519 key that goes into rosters.
+# A member's `fleet` is the name of the many-use invitation that it joined with.
 _SCHEMA = """
-CREATE TABLE invitations (key BLOB PRIMARY KEY, name TEXT NOT NULL, expires REAL NOT NULL, used_by BLOB);
+CREATE TABLE invitations (
+    key BLOB PRIMARY KEY, name TEXT NOT NULL, expires REAL NOT NULL, uses INTEGER NOT NULL,
+    used INTEGER NOT NULL DEFAULT 0, used_by BLOB);
 CREATE TABLE members (
-    name TEXT PRIMARY KEY, key BLOB NOT NULL UNIQUE, identity BLOB NOT NULL UNIQUE, revoked INTEGER NOT NULL);
+    name TEXT PRIMARY KEY, key BLOB NOT NULL UNIQUE, identity BLOB NOT NULL UNIQUE, revoked INTEGER NOT NULL,
+    fleet TEXT);
 CREATE TABLE deliveries (run BLOB NOT NULL, name TEXT NOT NULL, folder TEXT NOT NULL, done INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (run, name))
 """
+_VOID = "DELETE FROM invitations WHERE name = ? AND (uses > 1 OR NOT used)"
 
 
 class Denied(Exception):
@@ -32,6 +39,14 @@ class Member:
     revoked: bool
 
 
+@dataclass(frozen=True)
+class Places:
+    """Of an invitation."""
+
+    used: int
+    uses: int
+
+
 class Registry:
     def __init__(self, path: Path) -> None:
         self._database = Database(
@@ -41,31 +56,29 @@ class Registry:
     def create(self) -> None:
         self._database.create(_SCHEMA)
 
-    def invite(self, name: str, key: bytes, expires: float) -> None:
-        """Any unused invitation for the name is void from now on."""
+    def invite(self, name: str, key: bytes, expires: float, uses: int = 1) -> None:
+        """Any earlier invitation for the name is void from now on."""
         with self._database.transaction(write=True) as db:
-            db.execute("DELETE FROM invitations WHERE name = ? AND used_by IS NULL", (name,))
-            db.execute("INSERT INTO invitations VALUES (?, ?, ?, NULL)", (key, name, expires))
+            db.execute(_VOID, (name,))
+            query = "INSERT INTO invitations (key, name, expires, uses) VALUES (?, ?, ?, ?)"
+            db.execute(query, (key, name, expires, uses))
 
     def enrol(self, invitation: bytes, key: bytes, identity: bytes) -> str:
-        """Uses up an invitation, and returns its name. A client whose answer was lost may ask again."""
+        """Takes a place of an invitation, and returns the client's name. One whose answer was lost may ask again."""
         with self._database.transaction(write=True) as db:
             row = db.execute("SELECT * FROM invitations WHERE key = ?", (invitation,)).fetchone()
             if row is None:
                 raise Denied("This invitation was revoked, or replaced by a newer one.")
+            if row["uses"] > 1:
+                return _enrol_in_fleet(db, row, key, identity)
             name: str = row["name"]
-            if row["used_by"] is not None:
+            if row["used"]:
                 same = "SELECT 1 FROM members WHERE name = ? AND key = ? AND identity = ? AND NOT revoked"
                 if row["used_by"] == key and db.execute(same, (name, key, identity)).fetchone():
                     return name
                 raise Denied("This invitation has been used already. If it was not by you, tell the coordinator now.")
-            if row["expires"] < time.time():
-                raise Denied("This invitation has expired.")
-            taken = "SELECT 1 FROM members WHERE name != ? AND (key = ? OR identity = ?)"
-            if db.execute(taken, (name, key, identity)).fetchone():
-                raise Denied("These keys belong to another client. Join with a new folder.")
-            db.execute("UPDATE invitations SET used_by = ? WHERE key = ?", (key, invitation))
-            db.execute("INSERT OR REPLACE INTO members VALUES (?, ?, ?, 0)", (name, key, identity))
+            _enter(db, row, name, key, identity)
+            db.execute("UPDATE invitations SET used = 1, used_by = ? WHERE key = ?", (key, invitation))
             return name
 
     def authenticate(self, key: bytes) -> str:
@@ -78,24 +91,31 @@ class Registry:
             raise Denied(f'The certificate of "{row["name"]}" has been revoked.')
         return str(row["name"])
 
-    def revoke(self, name: str) -> None:
+    def revoke(self, name: str, *, joiners: bool = False) -> int:
+        """Returns how many clients that shuts out. `joiners` are those of the many-use invitations of this name."""
         known = [*self.members(), *self.invited()]
         with self._database.transaction(write=True) as db:
-            changed = db.execute("UPDATE members SET revoked = 1 WHERE name = ?", (name,)).rowcount
-            changed += db.execute("DELETE FROM invitations WHERE name = ? AND used_by IS NULL", (name,)).rowcount
-        if not changed:
+            query = "UPDATE members SET revoked = 1 WHERE name = ? OR fleet = ?"
+            clients = db.execute(query, (name, name if joiners else None)).rowcount
+            voided = db.execute(_VOID, (name,)).rowcount
+        if not (clients or voided):
             raise InputError(f'No client is called "{name}".\n{suggest(name, known) if known else "None is invited."}')
+        return clients
+
+    def has_joiners(self, name: str) -> bool:
+        with self._database.transaction() as db:
+            return bool(db.execute("SELECT 1 FROM members WHERE fleet = ? AND NOT revoked", (name,)).fetchone())
 
     def members(self) -> dict[str, Member]:
         with self._database.transaction() as db:
             rows = db.execute("SELECT * FROM members ORDER BY name").fetchall()
         return {row["name"]: Member(row["name"], row["key"], row["identity"], bool(row["revoked"])) for row in rows}
 
-    def invited(self) -> list[str]:
-        """Those who hold an invitation that can still be used."""
+    def invited(self) -> dict[str, Places]:
+        """The invitations that can still be used, by name."""
         with self._database.transaction() as db:
-            query = "SELECT name FROM invitations WHERE used_by IS NULL AND expires >= ? ORDER BY name"
-            return [row["name"] for row in db.execute(query, (time.time(),))]
+            query = "SELECT * FROM invitations WHERE used < uses AND expires >= ? ORDER BY name"
+            return {row["name"]: Places(row["used"], row["uses"]) for row in db.execute(query, (time.time(),))}
 
     def owe(self, run: bytes, folder: Path, names: list[str]) -> None:
         """Notes that these clients are due the result in a run folder, unless they have had it."""
@@ -111,6 +131,44 @@ class Registry:
             rows = db.execute("SELECT run, folder FROM deliveries WHERE name = ? AND NOT done", (name,)).fetchall()
         return {row["run"]: Path(row["folder"]) for row in rows}
 
+    def waiting_for(self, run: bytes) -> set[str]:
+        with self._database.transaction() as db:
+            return {row["name"] for row in db.execute("SELECT name FROM deliveries WHERE run = ? AND NOT done", (run,))}
+
     def delivered(self, run: bytes, name: str) -> None:
         with self._database.transaction(write=True) as db:
             db.execute("UPDATE deliveries SET done = 1 WHERE run = ? AND name = ? AND NOT done", (run, name))
+
+
+def _enrol_in_fleet(db: sqlite3.Connection, invitation: sqlite3.Row, key: bytes, identity: bytes) -> str:
+    """A client that comes again with the same identity keeps its name, and takes no second place."""
+    fleet = invitation["name"]
+    if known := db.execute("SELECT * FROM members WHERE identity = ? AND fleet = ?", (identity, fleet)).fetchone():
+        if known["revoked"]:
+            raise Denied(f'The client "{known["name"]}" has been revoked.')
+        if known["key"] != key:
+            _enter(db, invitation, known["name"], key, identity)
+        return str(known["name"])
+    if invitation["used"] >= invitation["uses"]:
+        raise Denied(f"All {invitation['uses']:,} places of this invitation are taken.")
+    first = db.execute("SELECT count(*) FROM members WHERE fleet = ?", (fleet,)).fetchone()[0] + 1
+    taken = "SELECT 1 FROM members WHERE name = ? UNION SELECT 1 FROM invitations WHERE name = ?"
+    names = (f"{fleet}-{number}" for number in count(first))
+    name = next(name for name in names if not db.execute(taken, (name, name)).fetchone())
+    _enter(db, invitation, name, key, identity)
+    db.execute("UPDATE invitations SET used = used + 1 WHERE key = ?", (invitation["key"],))
+    return name
+
+
+def _enter(db: sqlite3.Connection, invitation: sqlite3.Row, name: str, key: bytes, identity: bytes) -> None:
+    if invitation["expires"] < time.time():
+        raise Denied("This invitation has expired.")
+    taken = "SELECT 1 FROM members WHERE name != ? AND (key = ? OR identity = ?)"
+    if db.execute(taken, (name, key, identity)).fetchone():
+        raise Denied("These keys belong to another client. Join with a new folder.")
+    fleet = invitation["name"] if invitation["uses"] > 1 else None
+    db.execute(
+        "INSERT INTO members VALUES (?, ?, ?, 0, ?)"
+        " ON CONFLICT (name) DO UPDATE SET key = excluded.key, identity = excluded.identity, revoked = 0",
+        (name, key, identity, fleet),
+    )

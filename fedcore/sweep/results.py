@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import statistics
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 from fedcore.report import notation as write
 from fedcore.report.records import RunRecord, read_run
 from fedcore.storage.runs import SUMMARY
+from fedcore.storage.spreadsheets import as_text
 from fedcore.sweep.grid import Setting, Trial
 
 
@@ -108,11 +108,11 @@ class Results:
         text, metrics = io.StringIO(), self.metrics
         writer = csv.writer(text, lineterminator="\n")
         figures = [f"{metric}_{figure}" for metric in metrics for figure in ("mean", "sd")]
-        writer.writerow(map(_as_text, [*self.keys, "runs", "failed", *figures, "epsilon_per_run"]))
+        writer.writerow(map(as_text, [*self.keys, "runs", "failed", *figures, "epsilon_per_run"]))
         for row in self.rows:
             pairs = [(spread.mean, spread.deviation) if spread else (None, None) for spread in map(row.spread, metrics)]
             numbers = [len(row.runs), row.failed, *(number for pair in pairs for number in pair), row.epsilon]
-            writer.writerow([*map(_as_text, row.setting.texts.values()), *numbers])
+            writer.writerow([*map(as_text, row.setting.texts.values()), *numbers])
         return text.getvalue()
 
 
@@ -128,8 +128,3 @@ def collect(out: Path, trials: Sequence[Trial], ended: Container[str], privacy: 
         completed = [run for run in runs if run.summary.status == "completed"]
         rows.append(Row(group[0].setting, completed, len(folders) - len(completed), len(group)))
     return Results(trials[0].job.name, rows, sorted({trial.job.seed for trial in trials}), privacy)
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{cell}" if re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", cell) else cell

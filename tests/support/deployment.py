@@ -183,13 +183,14 @@ class Federation:
         path = self.folder / f"{name}.csv"
         return path if path.exists() else write_table(path)
 
-    def invite(self, name, hours=1):
-        return self.home.invite(name, timedelta(hours=hours)).to_token()
+    def invite(self, name, hours=1, uses=1):
+        return self.home.invite(name, timedelta(hours=hours), uses).to_token()
 
-    def join(self, name, token=None, *, data=None, max_epsilon=None, auto_approve=True):
-        """Needs a server that is running."""
+    def join(self, name, token=None, *, data=None, max_epsilon=None, auto_approve=True, policy=None):
+        """Needs a server that is running. `policy` has further choices, by dotted key."""
         token, data = token or self.invite(name), data or self.table(name)
-        return joining.join(self.folder / name, token, data, max_epsilon, auto_approve)
+        choices = {"budget.epsilon": max_epsilon, "jobs.auto_approve": auto_approve} | (policy or {})
+        return joining.join(self.folder / name, token, data, choices)
 
     @contextmanager
     def listening(self, **options):

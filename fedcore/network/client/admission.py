@@ -11,7 +11,8 @@ from fedcore.api.job import held_out, loose_delta
 from fedcore.engine.plan import Plan
 from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import ClientHome, Pending
-from fedcore.network.client.participation import Participation, require_willing
+from fedcore.network.client.limits import limit_threads
+from fedcore.network.client.participation import Participation, require_room, require_willing
 from fedcore.network.roster import fingerprint
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Policy, Refusal
@@ -51,6 +52,7 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
     elif not _has_consent(home, policy, proposal, ask):
         return None
 
+    limit_threads(policy.limits)
     try:
         plan = Plan(proposal.job)
     except Exception as error:
@@ -58,6 +60,7 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
     if plan.run_id(proposal.nonce) != proposal.run:
         raise Refusal("cannot_run", "This client reads the job differently from the server. Install matching releases.")
     worker = _load(home, policy, plan)
+    require_room(worker)
     ledger.admit(proposal.run, proposal.job.name, proposal.spend)
     if not known:
         folder.write(JOB, jobfile.dumps(proposal.job).encode())
@@ -98,6 +101,9 @@ def _has_consent(home: ClientHome, policy: Policy, proposal: Proposal, ask: Call
         raise Refusal("owner", "The owner said no.")
     if answer:
         trust = replace(trust, refusals_seen=refusals, unused_seen=unused)
+    if proposal.job.cohort.open:
+        home.save_trust(trust)
+        return True
     if any(trust.peers.get(peer) != key.hex() for peer, key in proposal.roster.items()):
         log.info("Pinned the roster %s.", fingerprint(proposal.roster))
     peers = trust.peers | {peer: key.hex() for peer, key in proposal.roster.items()}
@@ -134,4 +140,4 @@ def _load(home: ClientHome, policy: Policy, plan: Plan) -> Worker:
         # A note may quote a cell, and a log travels further than the data should.
         home.write(_NOTES, "".join(f"{note}\n" for note in notes).encode(errors="backslashreplace"))
         log.warning("Reading the data left notes, on cells missing or changed: see %s", home.path / _NOTES)
-    return Worker(plan, name, data, policy.jobs.min_rows)
+    return Worker(plan, name, data, policy.jobs.min_rows, memory=policy.limits.memory)

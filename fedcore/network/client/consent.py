@@ -19,6 +19,7 @@ from fedcore.privacy.policy import Policy, Refusal
 from fedcore.secagg.keys import digest
 
 _MOST_LINES, _LONGEST_LINE = 10, 300
+_NO_NOISE = "Among invented peers this client's share would be all the noise, and ε would NOT hold."
 
 
 def cannot_run(problem: object) -> Refusal:
@@ -28,12 +29,18 @@ def cannot_run(problem: object) -> Refusal:
     return Refusal("cannot_run", "It cannot run here:" + "".join(f"\n  | {' '.join(line.split())}" for line in shown))
 
 
+def require_well_formed(roster: dict[str, bytes]) -> None:
+    if not all(map(is_name, roster)) or len({key for key in roster.values() if len(key) == 32}) < len(roster):
+        raise Refusal("roster", "The roster has a malformed name or key, or one key twice.")
+
+
 @dataclass(frozen=True)
 class Proposal:
     job: Job
     run: bytes
     nonce: bytes
     roster: dict[str, bytes]
+    """Of an open run, it has this client alone."""
 
     @classmethod
     def read(cls, offer: wire.Offer, name: str, identity: bytes) -> Self:
@@ -43,16 +50,18 @@ class Proposal:
         roster = dict(sorted(offer.roster.items()))
         if roster.get(name) != identity:
             raise Refusal("roster", "The roster does not list this client with its own key.")
-        if not all(map(is_name, roster)) or len({key for key in roster.values() if len(key) == 32}) < len(roster):
-            raise Refusal("roster", "The roster has a malformed name or key, or one key twice.")
+        require_well_formed(roster)
         try:
             table = jobfile.parse(offer.job, "The job")
             table.pop("simulation", None)
-            return cls(Job.model_validate(table, context={"folder": None}), offer.run, offer.nonce, roster)
+            job = Job.model_validate(table, context={"folder": None})
         except ValidationError as error:
             raise cannot_run(jobfile.explain(error, "The job")) from None
         except Exception as error:  # A plugin's validators may raise anything, and no offer may stop the client.
             raise cannot_run(error) from None
+        if job.cohort.open and len(roster) > 1:
+            raise Refusal("roster", "The job is open, and yet it comes with a roster.")
+        return cls(job, offer.run, offer.nonce, roster)
 
     @property
     def terms(self) -> str:
@@ -93,6 +102,9 @@ class Proposal:
         if job.privacy and self.spend:
             limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
             lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {spent:.3g}, {limit}.")
+        if job.cohort.open:
+            lines += ["", "The other clients are not known in advance, so there is no fingerprint to compare."]
+            return "\n".join(lines + [_NO_NOISE] * bool(disclosure.assumption(job)))
         lines += ["", f"The clients: {quoted(*self.roster)}."]
         if trust.peers and (new := [name for name in self.roster if name not in trust.peers]):
             lines.append(f"NEW since the last job: {quoted(*new)}.")
@@ -102,5 +114,5 @@ class Proposal:
         if any(trust.peers.get(name) != key.hex() for name, key in self.roster.items()):
             lines.append("Compare it with the other clients' owners, outside fedcore: a server could invent peers.")
             if disclosure.assumption(job):
-                lines.append("Among invented peers this client's share would be all the noise, and ε would NOT hold.")
+                lines.append(_NO_NOISE)
         return "\n".join(lines)

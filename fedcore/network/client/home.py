@@ -2,7 +2,7 @@
 
 import json
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ from fedcore.api.job import Job
 from fedcore.network import certificates, keyfiles
 from fedcore.network.channels import Credentials
 from fedcore.network.client.withdrawal import RUNS, WITHDRAWN
-from fedcore.privacy.policy import Allowance, DataSet, Policy, Rules
+from fedcore.privacy.policy import Allowance, DataSet, Limits, Policy, Rules
 from fedcore.secagg.keys import Identity
 from fedcore.storage.homes import Home
 from fedcore.storage.ledger import Ledger
@@ -174,14 +174,14 @@ def open_ledger(policy: Policy, name: str, authority: x509.Certificate) -> Ledge
     return Ledger(policy, f"{name}@{certificates.key_id(certificates.key_of(authority)).hex()[:12]}")
 
 
-def draft_policy(data: dict[str, object], budget: dict[str, object], jobs: dict[str, object]) -> str:
-    """policy.toml, with each option under its description."""
+def draft_policy(given: Mapping[str, object]) -> str:
+    """policy.toml, with each option under its description. `given` has dotted keys."""
     header = (
         "# This client's policy. It is yours: the server can neither read nor change it.\n"
         "# It is read again whenever a job is offered, and before anything is computed or uploaded.\nformat = 1\n"
     )
-    tables = (("data", DataSet, data), ("budget", Allowance, budget), ("jobs", Rules, jobs))
-    return header + "".join(f"\n[{name}]\n" + "\n".join(_options(kind, given)) for name, kind, given in tables)
+    tables = (("data", DataSet), ("budget", Allowance), ("jobs", Rules), ("limits", Limits))
+    return header + "".join(f"\n[{name}]\n" + "\n".join(_options(name, kind, given)) for name, kind in tables)
 
 
 _EXAMPLES = {
@@ -191,11 +191,14 @@ _EXAMPLES = {
     "strategies": '["fedavg", "fedprox"]',
     "columns": '["age", "sex", "outcome"]',
     "app_options": '{ patient = "patient_id", reading = {} }',
+    "threads": "2",
+    "memory": "2000",
+    "upload_mbps": "5",
 }
 
 
-def _options(kind: type[BaseModel], given: dict[str, object]) -> Iterator[str]:
+def _options(table: str, kind: type[BaseModel], given: Mapping[str, object]) -> Iterator[str]:
     for name, option in kind.model_fields.items():
-        value = given.get(name, option.default)
+        value = given.get(f"{table}.{name}", option.default)
         line = f"# {name} = {_EXAMPLES[name]}" if value is None else f"{name} = {json.dumps(value, ensure_ascii=False)}"
         yield f"# {option.description}\n{line}\n"

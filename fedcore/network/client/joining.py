@@ -1,9 +1,13 @@
 """`fedcore client join`: makes a client's keys and policy, and trades an invitation for a certificate."""
 
 import logging
+import math
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -23,10 +27,23 @@ log = logging.getLogger("fedcore")
 
 WAIT_SECONDS = 60.0
 _NEW_KEY = "tls.key.new"
+_FLAGS = {
+    "data.path": "--data",
+    "budget.epsilon": "--max-epsilon",
+    "jobs.auto_approve": "--auto-approve",
+    "jobs.allow_open": "--allow-open",
+    "jobs.allow_asynchronous": "--allow-asynchronous",
+    "limits.threads": "--threads",
+    "limits.memory": "--memory",
+    "limits.upload_mbps": "--upload-mbps",
+}
 
 
-def join(path: Path, token: str, data: Path, max_epsilon: float | None, auto_approve: bool) -> files.ClientHome:
-    """A folder that has joined before keeps its policy, ledger, pinned peers and, if it still has it, its identity."""
+def join(path: Path, token: str, data: Path, choices: Mapping[str, Any]) -> files.ClientHome:
+    """`choices` are for the policy, by dotted key; None and False choose nothing.
+
+    A folder that has joined before keeps its policy, ledger, pinned peers and, if it still has it, its identity.
+    """
     invitation = Invitation.from_token(token)
     if invitation.expires < time.time():
         expired = datetime.fromtimestamp(invitation.expires, UTC)
@@ -35,7 +52,8 @@ def join(path: Path, token: str, data: Path, max_epsilon: float | None, auto_app
         raise InputError(f"--data: {data} does not exist.\nGive the file or folder that the client app reads.")
     home, existed = Home(path), path.exists()
     _require_usable(home, invitation)
-    text, policy = _policy(home, data.resolve(), max_epsilon, auto_approve)
+    chosen = {key: value for key, value in choices.items() if value is not None and value is not False}
+    text, policy = _policy(home, data.resolve(), chosen)
 
     home.make()
     with home.running("client"):
@@ -44,7 +62,7 @@ def join(path: Path, token: str, data: Path, max_epsilon: float | None, auto_app
         for name in made:
             home.write(name, certificates.pem(certificates.new_key() if name == _NEW_KEY else Identity.generate()))
         try:
-            certificate = _enrol(home, invitation)
+            issued = _enrol(home, invitation)
         except InputError:
             for name in made if existed else [entry.name for entry in path.iterdir()]:
                 (path / name).unlink()
@@ -53,12 +71,12 @@ def join(path: Path, token: str, data: Path, max_epsilon: float | None, auto_app
             raise
         if text:
             # Only with a new policy: a ledger that has gone missing must never come back empty.
-            files.open_ledger(policy, invitation.name, invitation.authority).create()
+            files.open_ledger(policy, issued.name, invitation.authority).create()
             home.write(files.POLICY, text.encode())
         home.write(files.AUTHORITY, certificates.pem(invitation.authority))
-        home.write(files.CERTIFICATE, certificate)
+        home.write(files.CERTIFICATE, issued.pem)
         home.write(files.TLS_KEY, home.read(_NEW_KEY, "Join again."))
-        settings = files.Settings(invitation.name, invitation.address, channels.host_of(invitation.address))
+        settings = files.Settings(issued.name, invitation.address, channels.host_of(invitation.address))
         home.write_record(files.SETTINGS, settings)
         (path / _NEW_KEY).unlink()
     return files.ClientHome(path)
@@ -67,14 +85,14 @@ def join(path: Path, token: str, data: Path, max_epsilon: float | None, auto_app
 def _require_usable(home: Home, invitation: Invitation) -> None:
     if (home.path / files.SETTINGS).exists():
         name = home.read_record(files.SETTINGS, files.Settings, "Delete it, and join again.").name
-        if name != invitation.name:
+        if not invitation.is_for(name):
             problem = f'this folder is "{name}", and the invitation is for "{invitation.name}"'
             raise InputError(f"{home.path}: {problem}.\nChoose another folder.")
     elif not (home.path / files.POLICY).exists() and not home.holds_only({_NEW_KEY, files.IDENTITY_KEY, files.LEDGER}):
         raise InputError(f"{home.path}: this is neither empty nor a client's folder.\nChoose a new folder.")
 
 
-def _policy(home: Home, data: Path, max_epsilon: float | None, auto_approve: bool) -> tuple[str | None, Policy]:
+def _policy(home: Home, data: Path, chosen: dict[str, Any]) -> tuple[str | None, Policy]:
     """The policy, and its text if it has yet to be written."""
     path = home.path / files.POLICY
     has_joined = any((home.path / name).exists() for name in (files.SETTINGS, "runs"))
@@ -82,30 +100,27 @@ def _policy(home: Home, data: Path, max_epsilon: float | None, auto_approve: boo
         if has_joined:
             # A new policy would come with a new budget.
             raise InputError(f"{path}: this file is missing.\nRestore it from a backup, and then join again.")
-        if max_epsilon is not None and not 0 < max_epsilon < float("inf"):
-            raise InputError(f"--max-epsilon: {max_epsilon} will not do.\nGive a positive number, such as 3.")
-        source = {"path": str(data), "name": data.stem or "data", "ledger": files.LEDGER}
-        text = files.draft_policy(dict(source), {"epsilon": max_epsilon}, {"auto_approve": auto_approve})
+        for key, value in chosen.items():
+            if not 0 < value < math.inf:
+                raise InputError(f"{_FLAGS[key]}: {value} will not do.\nGive a positive number, such as 3.")
+        source = {"data.path": str(data), "data.name": data.stem or "data", "data.ledger": files.LEDGER}
+        text = files.draft_policy(source | chosen)
         try:
             return text, Policy.model_validate(jobfile.parse(text, str(path)), context={"folder": home.path})
         except ValidationError as error:
             raise InputError(jobfile.explain(error, str(path), text)) from None
     policy = jobfile.load(Policy, path, {})
-    for flag, key, differs in (
-        ("--data", "data.path", data != policy.data.path),
-        ("--max-epsilon", "budget.epsilon", max_epsilon not in (None, policy.budget.epsilon)),
-        ("--auto-approve", "jobs.auto_approve", auto_approve and not policy.jobs.auto_approve),
-    ):
-        if differs:
+    for key, value in ({"data.path": data} | chosen).items():
+        if attrgetter(key)(policy) != value:
             raise InputError(
-                f"{path}: {flag} differs from {key}, and joining again keeps the policy.\nEdit the file first."
+                f"{path}: {_FLAGS[key]} differs from {key}, and joining again keeps the policy.\nEdit the file first."
             )
     if not policy.data.ledger.exists() and not has_joined:
         return jobfile.read_text(path), policy  # A policy written by hand, ahead of the first join.
     return None, policy
 
 
-def _enrol(home: Home, invitation: Invitation) -> bytes:
+def _enrol(home: Home, invitation: Invitation) -> wire.Certificate:
     cure = "Delete it, and join again."
     request = certificates.signing_request(keyfiles.read_key(home, _NEW_KEY, certificates.Key, cure))  # type: ignore[type-abstract]
     identity = keyfiles.read_key(home, files.IDENTITY_KEY, Identity, cure)  # type: ignore[type-abstract]
@@ -123,7 +138,10 @@ def _enrol(home: Home, invitation: Invitation) -> bytes:
                 link.explained(address),
                 channels.dial(address, channels.host_of(address), invitation.credentials) as channel,
             ):
-                return link.ask_for_certificate(channel, "Enrol", enrolment)
+                issued = link.ask_for_certificate(channel, "Enrol", enrolment)
+            if not invitation.is_for(issued.name):
+                raise InputError(f"{address} gave this client a name that its invitation lacks.\nTell the coordinator.")
+            return issued
         except link.Unreachable as error:
             if time.monotonic() > deadline:
                 raise RunError(

@@ -4,7 +4,7 @@ import queue
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,13 @@ import grpc
 
 from fedcore.api.errors import InputError, RunError
 from fedcore.network import wire_pb2 as wire
+from fedcore.network.client.inbox import Inbox, Incoming
 from fedcore.network.frames import PROTOCOL, SERVICE, BadFrame, Staging
 
 CALL_SECONDS = 30
 LARGEST_HEAD = 1 << 26
 LARGEST_TENSORS = 1 << 36
 _LONGEST_PAUSE = 10.0
-
-Incoming = wire.Welcome | wire.Offer | Staging | tuple[wire.Ending, Staging]
 
 
 class Unreachable(Exception):
@@ -56,11 +55,12 @@ def explained(address: str) -> Iterator[None]:
         raise Unreachable(details.rpartition("last error: ")[2] or code.name) from None
 
 
-def ask_for_certificate(channel: grpc.Channel, method: str, request: wire.Enrolment | wire.Renewal) -> bytes:
+def ask_for_certificate(channel: grpc.Channel, method: str, request: wire.Enrolment | wire.Renewal) -> wire.Certificate:
     call: Any = channel.unary_unary(
         f"/{SERVICE}/{method}", type(request).SerializeToString, wire.Certificate.FromString
     )
-    return bytes(call(request, timeout=CALL_SECONDS).pem)
+    issued: wire.Certificate = call(request, timeout=CALL_SECONDS)
+    return issued
 
 
 class Link:
@@ -69,8 +69,7 @@ class Link:
     def __init__(self, channel: grpc.Channel, name: str, folder: Path) -> None:
         self._folder = folder
         self._outbox: queue.Queue[Iterator[wire.Frame] | None] = queue.Queue()
-        self._inbox: queue.Queue[Incoming | Exception] = queue.Queue(maxsize=1)
-        self._closed = threading.Event()
+        self._inbox = Inbox()
         self.say(wire.Frame(hello=wire.Hello(protocol=PROTOCOL, name=name)))
         session: Any = channel.stream_stream(f"/{SERVICE}/Session", wire.Frame.SerializeToString, wire.Frame.FromString)
         self._call = session(frame for frames in iter(self._outbox.get, None) for frame in frames)
@@ -84,17 +83,14 @@ class Link:
         self._outbox.put(frames)
 
     def receive(self, seconds: float) -> Incoming | None:
-        try:
-            item = self._inbox.get(timeout=seconds)
-        except queue.Empty:
-            return None
+        item = self._inbox.take(seconds)
         if isinstance(item, Exception):
             raise item
         return item
 
     def close(self, *, flush: bool) -> None:
         """With `flush`, waits for the server to hang up, which it does once it has read everything."""
-        self._closed.set()
+        self._inbox.close()
         self._outbox.put(None)
         if flush:
             self._reader.join(CALL_SECONDS)
@@ -106,20 +102,20 @@ class Link:
             for frame in self._call:
                 match frame.WhichOneof("kind"):
                     case "parcel":
-                        self._put(self._stage(frame.parcel.head_size, frame.parcel.tensors_size))
+                        self._inbox.put(self._stage(frame.parcel.head_size, frame.parcel.tensors_size))
                     case "ending":
-                        self._put((frame.ending, self._stage(0, frame.ending.model_size)))
-                    case "welcome" | "offer" as kind:
-                        self._put(getattr(frame, kind))
+                        self._inbox.put((frame.ending, self._stage(0, frame.ending.model_size)))
+                    case "welcome" | "offer" | "introduction" as kind:
+                        self._inbox.put(getattr(frame, kind))
                     case _:
                         raise BadFrame("a frame of that kind cannot come now")
-            self._put(Unreachable("the server closed the connection"))
+            self._inbox.put(Unreachable("the server closed the connection"))
         except BadFrame as error:
-            self._put(Unreachable(f"the server broke the protocol: {error}"))
+            self._inbox.put(Unreachable(f"the server broke the protocol: {error}"))
         except OSError as error:
-            self._put(RunError(f"{self._folder}: cannot write ({error.strerror}).\nMake room, then start again."))
+            self._inbox.put(RunError(f"{self._folder}: cannot write ({error.strerror}).\nMake room, then start again."))
         except Exception as error:
-            self._put(error)
+            self._inbox.put(error)
 
     def _stage(self, head: int, tensors: int) -> Staging:
         if head > LARGEST_HEAD or tensors > LARGEST_TENSORS:
@@ -134,9 +130,3 @@ class Link:
             staging.discard()
             raise
         return staging
-
-    def _put(self, item: Incoming | Exception) -> None:
-        while not self._closed.is_set():
-            with suppress(queue.Full):
-                return self._inbox.put(item, timeout=0.1)
-        return None

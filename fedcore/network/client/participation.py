@@ -8,12 +8,16 @@ from dataclasses import replace
 from fedcore.api.errors import InputError
 from fedcore.engine import messages as m
 from fedcore.engine.client import Client
-from fedcore.engine.effects import Answer, Charge, ClientEffect, Notice, Release, SaveClient, Work
+from fedcore.engine.effects import Answer, Charge, ClientEffect, KeepModel, Notice, Release, SaveClient, Work
 from fedcore.engine.state import ClientState
+from fedcore.network.client import last_model
 from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import ClientHome
+from fedcore.network.client.limits import limit_threads
+from fedcore.network.client.peers import Peers
 from fedcore.privacy.policy import Policy, Refusal, objections
 from fedcore.storage import checkpoint
+from fedcore.training.room import NoRoom
 from fedcore.training.worker import Worker
 
 log = logging.getLogger("fedcore")
@@ -35,6 +39,13 @@ def require_willing(home: ClientHome, proposal: Proposal) -> Policy:
     return policy
 
 
+def require_room(worker: Worker) -> None:
+    try:
+        worker.require_room()
+    except NoRoom as error:
+        raise Refusal("memory", f"{error}\nThis client's own limit is limits.memory, in its policy.") from None
+
+
 def _require_present(home: ClientHome, proposal: Proposal) -> None:
     if home.has_withdrawn(proposal.run):
         raise Refusal("withdrawn", "The owner withdrew this client from the run.")
@@ -45,12 +56,13 @@ def _require_present(home: ClientHome, proposal: Proposal) -> None:
 
 class Participation:
     def __init__(self, home: ClientHome, proposal: Proposal, worker: Worker, policy: Policy) -> None:
-        self.proposal = proposal
+        self.proposal, self.limits, self.peers = proposal, policy.limits, Peers(home, proposal)
         self._home, self._worker, self._data = home, worker, policy.data
         self._ledger = home.ledger(policy)
         self._path = home.run_folder(proposal.run).path / STATE
+        state, held = self._restore(), last_model.read(self._path.parent, worker.plan)
         self._client = Client(
-            worker.plan, proposal.run, worker.name, home.identity(), proposal.roster, os.urandom, self._restore()
+            worker.plan, proposal.run, worker.name, home.identity(), self.peers.roster, os.urandom, state, held
         )
 
     def answer(self, request: m.Request) -> Iterator[m.Reply]:
@@ -59,13 +71,18 @@ class Participation:
 
     def close(self) -> None:
         self._ledger.close(self.proposal.run)
+        last_model.forget(self._path.parent)
 
     def review(self) -> None:
         """Raises `Refusal` if the policy, as it now stands, is against the run."""
         policy, data = require_willing(self._home, self.proposal), self._worker.data
         if policy.data != self._data:
             raise Refusal("withdrawn", "The policy's [data] has changed since the client joined the run.")
-        self._worker = replace(self._worker, min_rows=policy.jobs.min_rows)
+        limit_threads(policy.limits)
+        self._worker = replace(self._worker, min_rows=policy.jobs.min_rows, memory=policy.limits.memory)
+        if policy.limits.memory != self.limits.memory:
+            require_room(self._worker)
+        self.limits = policy.limits
         if len(data.train) + len(data.test) < policy.jobs.min_rows and not data.train.opaque:
             raise Refusal("withdrawn", "The data has fewer usable rows than jobs.min_rows now asks for.")
         self._ledger = self._home.ledger(policy)
@@ -105,6 +122,8 @@ class Participation:
                     self._ledger.release(run, effect)
                 case SaveClient():
                     checkpoint.write(self._path, effect.state, mode=0o600)
+                case KeepModel():
+                    last_model.write(self._path.parent, effect.version)
                 case Notice():
                     log.warning("%s", effect.text)
                 case Answer():

@@ -11,10 +11,11 @@ from fedcore.engine import messages as m
 from fedcore.engine.codec import Malformed
 from fedcore.network import certificates, channels, frames
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client import link, results
+from fedcore.network.client import last_model, limits, link, results
 from fedcore.network.client.admission import admit
 from fedcore.network.client.consent import Proposal
 from fedcore.network.client.home import CERTIFICATE, ClientHome, OwnersAnswer, Pending
+from fedcore.network.client.inbox import Incoming
 from fedcore.network.client.participation import Participation
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Refusal
@@ -79,7 +80,7 @@ class Service:
                     if self._welcomed and time.monotonic() > renewal:
                         renewal = time.monotonic() + _RENEWAL_CHECK_SECONDS
                         if certificates.is_due(home.certificate()):
-                            home.renew(link.ask_for_certificate(channel, "Renew", wire.Renewal()))
+                            home.renew(link.ask_for_certificate(channel, "Renew", wire.Renewal()).pem)
                             log.info("Renewed %s.", home.path / CERTIFICATE)
                     self._handle(self._link.receive(_TICK))
             except _JobOver:
@@ -88,13 +89,15 @@ class Service:
             finally:
                 self._link.close(flush=flush)
 
-    def _handle(self, incoming: link.Incoming | None) -> None:
+    def _handle(self, incoming: Incoming | None) -> None:
         match incoming:
             case wire.Welcome():
                 log.info("Connected to %s as %s.", self._home.settings.address, self._home.settings.name)
                 self._welcomed, self._awaiting = True, None
             case wire.Offer():
                 self._consider(incoming)
+            case wire.Introduction():
+                self._meet(incoming)
             case frames.Staging():
                 self._answer(incoming)
             case (ending, model):
@@ -152,15 +155,25 @@ class Service:
         if self._part is None:
             staged.discard()
             return
-        proposal = self._part.proposal
+        part = self._part
         try:
-            for reply in self._part.answer(m.decode_request(staged.take())):
-                self._link.send(frames.parcel(m.encode(reply), len(proposal.roster)))
+            for reply in part.answer(m.decode_request(staged.take())):
+                self._link.send(limits.upload(m.encode(reply), len(part.peers.roster), part.limits))
         except Malformed as error:
             log.warning("Ignored a message from the server: %s.", error)
         except Refusal as refusal:
-            self._leave()
-            self._refuse(proposal.run, f"to go on with the job {quoted(proposal.job.name)}", refusal)
+            self._drop_out(part.proposal, refusal)
+
+    def _meet(self, introduction: wire.Introduction) -> None:
+        if (part := self._part) and part.proposal.run == introduction.run:
+            try:
+                part.peers.meet(introduction.roster)
+            except Refusal as refusal:
+                self._drop_out(part.proposal, refusal)
+
+    def _drop_out(self, proposal: Proposal, refusal: Refusal) -> None:
+        self._leave()
+        self._refuse(proposal.run, f"to go on with the job {quoted(proposal.job.name)}", refusal)
 
     def _refuse(self, run: bytes, what: str, refusal: Refusal) -> None:
         self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.REFUSED, reason=refusal.code)))
@@ -176,6 +189,7 @@ class Service:
                 model.discard()  # The receipt was lost. A model that the owner may have checked is never replaced.
             else:
                 results.keep(self._home, folder, ending.summary, model.take().tensors)
+            last_model.forget(folder.path)
             log.info("The run is complete. Its results are in %s", folder.path)
         else:
             model.discard()

@@ -17,13 +17,15 @@ from fedcore.network import wire_pb2 as wire
 from fedcore.network.channels import CHUNK
 from fedcore.network.server import heap
 from fedcore.network.server.lobby import TICK, Lobby
-from fedcore.network.server.sessions import Disconnected, Limits, NoRoom
+from fedcore.network.server.sessions import Connected, Disconnected, Limits, NoRoom
 from fedcore.storage.runs import Traffic
 
 log = logging.getLogger("fedcore")
 
 GRACE_SECONDS = 30.0
 """How long a round waits for a client that has lost its connection, if it can do without."""
+OPEN_GRACE_SECONDS = 10.0
+"""The same in an open run, where leaving is usual."""
 
 
 def limits_for(plan: Plan, clients: int) -> Limits:
@@ -36,7 +38,10 @@ def limits_for(plan: Plan, clients: int) -> Limits:
 class Driver:
     def __init__(self, lobby: Lobby, plan: Plan, server: Server, clients: list[str], traffic: Traffic) -> None:
         self._lobby, self._server, self._clients, self._traffic = lobby, server, clients, traffic
-        self._smallest, self._grace = plan.smallest, min(GRACE_SECONDS, plan.job.cohort.timeout)
+        self._plan, cohort = plan, plan.job.cohort
+        self._open = cohort.open
+        self._grace = min(OPEN_GRACE_SECONDS if cohort.open else GRACE_SECONDS, cohort.timeout)
+        self._present: dict[str, bytes] | None = None
         self._deadline = self._next_review = 0.0
         self._last_short = -math.inf
         """When there were last too few clients present for a round."""
@@ -44,7 +49,7 @@ class Driver:
 
     def run(self) -> Iterator[SaveServer | RoundEnded | RunEnded]:
         """Yields what must be stored, and goes no further until it has been."""
-        effects = deque(self._server.start())
+        effects = deque([*self._take_attendance(), *self._server.start()])
         while True:
             match effect := effects.popleft() if effects else None:
                 case None:
@@ -71,12 +76,15 @@ class Driver:
         if now >= self._next_review:
             self._next_review = now + TICK
             self._lobby.update(bytes_up=self._traffic.bytes_up, bytes_down=self._traffic.bytes_down)
-            if effects := self._stop_waiting_for_the_absent():
+            # In this order, or a retry would call the very clients that it has just given up on.
+            if effects := self._take_attendance() or self._stop_waiting_for_the_absent():
                 return effects
         event = self._lobby.next()
         if event is None:
             return []
         name = event.client
+        if self._open and isinstance(event.what, Connected | Disconnected | wire.Decision):
+            self._next_review = 0.0
         match event.what:
             case frames.Staging():
                 return self._receive(name, event.what)
@@ -104,16 +112,35 @@ class Driver:
     def _send(self, requests: Mapping[str, m.Request]) -> None:
         for name, request in requests.items():
             if name in self._lobby.ready and not self._lobby.is_out(name):
+                if self._open and isinstance(request, m.Seal):
+                    self._traffic.bytes_down += self._lobby.introduce(name, request.members)
                 if self._encoded is None or self._encoded[0] is not request:
                     self._encoded = request, m.encode(request)
                 self._traffic.bytes_down += self._encoded[1].size
                 self._lobby.gateway.send(name, frames.parcel(self._encoded[1], len(self._clients)), request=True)
 
+    def _take_attendance(self) -> list[ServerEffect]:
+        """Tells the engine of an open run who can be called, whenever that changes."""
+        if not self._open:
+            return []
+        lobby = self._lobby
+        if len(lobby.roster) > len(self._clients):
+            self._clients = sorted(lobby.roster)
+            lobby.gateway.limit(limits_for(self._plan, len(self._clients)))
+        present = {name: lobby.roster[name] for name in lobby.ready if not lobby.is_out(name)}
+        if present == self._present:
+            return []
+        was_enough = self._present is not None and len(self._present) >= self._plan.smallest
+        if was_enough and len(present) < self._plan.smallest:
+            log.info("A round needs %d clients, and %d are here. Waiting for more.", self._plan.smallest, len(present))
+        self._present = present
+        return self._server.attend(present)
+
     def _stop_waiting_for_the_absent(self) -> list[ServerEffect]:
         lobby = self._lobby
         # With too few present, giving up early would only burn through the retries. And when an outage ends, the
         # first to come back must not shut out those who are a moment behind.
-        if sum(name in lobby.ready for name in self._clients) < self._smallest:
+        if sum(name in lobby.ready for name in self._clients) < self._plan.smallest:
             self._last_short = time.monotonic()
         can_go_on = time.monotonic() - self._last_short > max(self._grace, TICK)
         effects: list[ServerEffect] = []

@@ -48,14 +48,14 @@ class Enrolment:
             invitation = certificates.key_id(caller_key(context))
             name = self._home.registry.enrol(invitation, certificates.key_id(key), request.identity)
         log.info("%s has enrolled.", name)
-        return wire.Certificate(pem=certificates.pem(self._home.authority.for_client(key)))
+        return wire.Certificate(pem=certificates.pem(self._home.authority.for_client(key)), name=name)
 
     async def renew(self, _: bytes, context: Context) -> wire.Certificate:
         key = caller_key(context)
         async with turning_away(context):
             name = self._home.registry.authenticate(certificates.key_id(key))
         log.info("%s has renewed its certificate.", name)
-        return wire.Certificate(pem=certificates.pem(self._home.authority.for_client(key)))
+        return wire.Certificate(pem=certificates.pem(self._home.authority.for_client(key)), name=name)
 
 
 def caller_key(context: Context) -> certificates.PublicKey:

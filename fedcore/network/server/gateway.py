@@ -74,8 +74,10 @@ class Gateway:
         obstacle = _obstacle(bind)
         if obstacle and obstacle.errno == errno.EADDRINUSE:
             raise self._cannot_listen("the port is in use")
-        expected = {*self._home.registry.invited(), *self._home.registry.members()}
-        server = grpc.aio.server(options=channels.server_settings(len(expected), self._keepalive))
+        registry = self._home.registry
+        expected = {name: places.uses - places.used for name, places in registry.invited().items()}
+        expected |= dict.fromkeys(registry.members(), 1)
+        server = grpc.aio.server(options=channels.server_settings(sum(expected.values()), self._keepalive))
         enrolment, answer = Enrolment(self._home), wire.Certificate.SerializeToString
         handlers: dict[str, Any] = {
             # Requests are parsed by the handlers, which can say what was wrong with one.

@@ -53,11 +53,13 @@ class ServerHome(Home):
         key = keyfiles.read_key(self, _KEY, certificates.Key, _RESTORE)  # type: ignore[type-abstract]
         self.authority = Authority(key, keyfiles.read_certificate(self, _CERTIFICATE, _RESTORE))
 
-    def invite(self, name: str, valid_for: timedelta) -> Invitation:
+    def invite(self, name: str, valid_for: timedelta, uses: int = 1) -> Invitation:
         if not is_name(name):
             raise InputError(f'NAME: "{name}" cannot be a client\'s name.\n{NAME_RULE}')
+        if uses > 1 and not is_name(f"{name}-1000000"):
+            raise InputError(f'NAME: "{name}" leaves no room for each client\'s number.\nUse up to 56 characters.')
         key, expires = certificates.new_key(), int(time.time() + valid_for.total_seconds())
-        self.registry.invite(name, certificates.key_id(key.public_key()), expires)
+        self.registry.invite(name, certificates.key_id(key.public_key()), expires, uses)
         # The certificate outlasts the invitation, so that a late client is told why rather than cut off by TLS.
         certificate = self.authority.for_client(key.public_key(), valid_for + timedelta(days=30))
-        return Invitation(self.settings.address, name, expires, self.authority.certificate, certificate, key)
+        return Invitation(self.settings.address, name, expires, self.authority.certificate, certificate, key, uses > 1)

@@ -4,12 +4,13 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from torch import nn
 
 from fedcore.api import jobfile, plugins
@@ -19,9 +20,9 @@ from fedcore.engine import stopping
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.roster import fingerprint
+from fedcore.network.roster import LARGEST_ROSTER, fingerprint
 from fedcore.network.server import status
-from fedcore.network.server.driver import GRACE_SECONDS, limits_for
+from fedcore.network.server.driver import GRACE_SECONDS, OPEN_GRACE_SECONDS, limits_for
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.lobby import Lobby
@@ -31,6 +32,8 @@ from fedcore.storage.journal import Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
 
 log = logging.getLogger("fedcore")
+
+_NAMED = 20
 
 
 def enrol_only(home: ServerHome, metrics: str | None) -> None:
@@ -52,20 +55,23 @@ def host(
     """Returns the run's summary."""
     job = job.model_copy(update={"simulation": None})
     _require_installed(job)
+    _require_readable(job)
     folder = RunFolder(out)
     folder.check_free(resume)
     plan = Plan(job)
     first = first_state(plan, start.read(job) if trained is None else trained, copy=False)
     with _serving(home, metrics, job) as lobby, folder.claim(resume):
         saved = folder.read_checkpoint(Checkpoint)
-        roster = saved.terms.roster if saved else _draw_up(lobby, plan)
-        if job.privacy and job.privacy.unit == "client" and (problem := loose_delta(job, len(roster))):
+        is_open = job.cohort.open
+        roster = saved.terms.roster if saved else {} if is_open else _draw_up(lobby, plan)
+        if job.privacy and job.privacy.unit == "client" and (problem := loose_delta(job, len(roster) or plan.smallest)):
             raise InputError(problem)
-        if (job := fitted_to(job, len(roster))) is not plan.job:
+        # Nobody knows how many clients an open run will have, so none can count on a fair part of the rounds.
+        if not is_open and (job := fitted_to(job, len(roster))) is not plan.job:
             plan = Plan(job)
         if saved is None:
             nonce = os.urandom(16)
-            terms = Terms(plan.run_id(nonce), nonce, jobfile.dumps(job.model_copy(update={"start": None})), roster)
+            terms = Terms(plan.run_id(nonce), nonce, _as_offered(job), roster)
             saved = Checkpoint(job_options(job), terms, [], first, Traffic())
         else:
             if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
@@ -74,11 +80,17 @@ def host(
             require_same_job(out, saved.job, job, 0)
             folder.require_fit(saved.server.model, plan.weights.shared)
             lobby.refused |= saved.refused
-            lobby.admit_only(saved.clients)
+            if not is_open:
+                lobby.admit_only(saved.clients)
             lobby.update(round=max(saved.server.record.round - 1, 0))
             log.info("Resuming after round %d of %d.", lobby.status.round, job.rounds)
         lobby.gateway.limit(limits_for(plan, len(saved.terms.roster)))
-        if not stopping.is_over(job, saved.server):
+        if is_open and not stopping.is_over(job, saved.server):
+            _gather_openly(lobby, plan, saved)
+            saved = replace(saved, terms=replace(saved.terms, roster=dict(lobby.roster)), clients=sorted(lobby.roster))
+            lobby.gateway.limit(limits_for(plan, len(saved.clients)))
+            folder.write_checkpoint(saved)
+        elif not stopping.is_over(job, saved.server):
             accepted = _gather(lobby, plan, saved)
             if not saved.clients:
                 saved = replace(saved, clients=accepted, refused=dict(lobby.refused))
@@ -86,10 +98,9 @@ def host(
                 lobby.admit_only(accepted)
         training = Training(lobby, plan, folder, saved, progress)
         # The first model must not outlive the first round.
-        del first
-        saved = training.saved
+        del first, saved
         summary = training.run()
-        _hand_out(lobby, plan, folder, saved)
+        _hand_out(lobby, plan, folder, training.saved)
     return summary
 
 
@@ -121,6 +132,18 @@ def _require_installed(job: Job) -> None:
                 f'{key}.name: "{name}" is a file, and clients run only code that their owners installed.\n'
                 "Make it a package with an entry point, install that on the server and every client, and name it here."
             )
+
+
+def _as_offered(job: Job) -> str:
+    return jobfile.dumps(job.model_copy(update={"start": None}))
+
+
+def _require_readable(job: Job) -> None:
+    """Reads the job as a client will, since a client's refusal would not say what is wrong."""
+    try:
+        Job.model_validate(jobfile.parse(_as_offered(job), "The job"), context={"folder": None})
+    except ValidationError as error:
+        raise InputError(jobfile.explain(error, "The job")) from None
 
 
 def _draw_up(lobby: Lobby, plan: Plan) -> dict[str, bytes]:
@@ -163,13 +186,44 @@ def _gather(lobby: Lobby, plan: Plan, saved: Checkpoint) -> list[str]:
     lobby.wait(settled, timeout)
     if len(accepted()) >= plan.smallest:
         return accepted()
-    lines = [f"The run cannot start: {len(accepted())} clients accepted the job, and it needs {plan.smallest}."]
-    for name in sorted(set(asked) - set(accepted())):
-        lines.append(f"  {name} {_why_not(lobby, name)}.")
-    lobby.end(terms.run, set(asked), "Too few clients accepted the job.")
+    raise _call_off(lobby, terms.run, asked, accepted(), plan.smallest)
+
+
+def _gather_openly(lobby: Lobby, plan: Plan, saved: Checkpoint) -> None:
+    """Offers the job to all who connect from now on, and waits until enough have accepted it."""
+    terms, job = saved.terms, plan.job
+    needed = plan.blocks.fewest if plan.blocks else plan.smallest
+    places = LARGEST_ROSTER
+    if job.privacy and job.privacy.unit == "client":
+        places = min(places, math.ceil(1 / job.privacy.delta) - 1)
+    lobby.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster), places)
+    log.info("The run is open. Waiting up to %g s for %d clients to accept the job.", job.cohort.timeout, needed)
+
+    def accepted() -> list[str]:
+        return [name for name in lobby.ready if not lobby.is_out(name)]
+
+    def is_hopeless() -> bool:
+        return bool(lobby.refused) and not lobby.invited and sum(not lobby.is_out(n) for n in lobby.members) < needed
+
+    lobby.wait(lambda: len(accepted()) >= needed or is_hopeless(), job.cohort.timeout)
+    if len(accepted()) < needed:
+        raise _call_off(lobby, terms.run, {*lobby.connected, *lobby.refused, *lobby.roster}, accepted(), needed)
+    # Those who are still reading their data get a moment, and so do those who alone can open a saved sum.
+    awaited = lobby.connected | set(saved.server.masked.confirmations if saved.server.masked else ())
+
+    def has_answered(name: str) -> bool:
+        return name in lobby.ready or name in lobby.undecided or lobby.is_out(name)
+
+    lobby.wait(lambda: all(map(has_answered, awaited)), min(GRACE_SECONDS, job.cohort.timeout))
+
+
+def _call_off(lobby: Lobby, run: bytes, asked: Collection[str], accepted: list[str], needed: int) -> Exception:
+    lines = [f"The run cannot start: {len(accepted)} clients accepted the job, and it needs {needed}."]
+    lines += [f"  {name} {_why_not(lobby, name)}." for name in sorted(set(asked) - set(accepted))]
+    lobby.end(run, set(asked), "Too few clients accepted the job.")
     if lobby.refused:
-        raise InputError("\n".join([*lines, "Change the job, or ask those clients' owners."]))
-    raise RunError("\n".join([*lines, "Start the run again when they are ready, or raise cohort.timeout."]))
+        return InputError("\n".join([*lines, "Change the job, or ask those clients' owners."]))
+    return RunError("\n".join([*lines, "Start the run again when they are ready, or raise cohort.timeout."]))
 
 
 def _why_not(lobby: Lobby, name: str) -> str:
@@ -185,15 +239,20 @@ def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) ->
     lobby.update(phase="completed", bytes_up=saved.traffic.bytes_up, bytes_down=saved.traffic.bytes_down)
     registry.owe(run, folder.path, [name for name in saved.clients if not lobby.is_out(name)])
     lobby.withdraw_offer()
-    due = {name for name in saved.clients if run in registry.owed(name)}
+    if plan.job.cohort.open:
+        lobby.end(run, lobby.connected - set(saved.clients), "The run was complete before this client could join it.")
+    due = registry.waiting_for(run)
     for name in due & lobby.connected:
         lobby.hand_out(name)
 
+    grace = OPEN_GRACE_SECONDS if plan.job.cohort.open else GRACE_SECONDS
+
     def settled() -> bool:
-        due.difference_update([name for name in due if run not in registry.owed(name)])
-        return all(name not in lobby.connected and lobby.away_for(name) > GRACE_SECONDS for name in due)
+        due.intersection_update(registry.waiting_for(run))
+        return all(name not in lobby.connected and lobby.away_for(name) > grace for name in due)
 
     lobby.wait(settled, plan.job.cohort.timeout)
     if due:
         cure = f"The next `fedcore server run`, with or without a job, hands it out if {folder.path} is still there."
-        log.warning("The model has not reached %s. %s", ", ".join(sorted(due)), cure)
+        more = f" and {len(due) - _NAMED:,} more" * (len(due) > _NAMED)
+        log.warning("The model has not reached %s%s. %s", ", ".join(sorted(due)[:_NAMED]), more, cure)

@@ -4,7 +4,7 @@ import json
 import logging
 import queue
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +37,10 @@ class Lobby:
         """Those who have accepted the offer on their present connection."""
         self.undecided: set[str] = set()
         self.refused: dict[str, str] = {}
+        self.roster: dict[str, bytes] = {}
+        """That of the job on offer. In an open run it gains each client that accepts, and no entry ever changes."""
+        self._places = 0
+        self._introduced: dict[str, set[str]] = {}
         self._offer: wire.Offer | None = None
         self._admitted: set[str] | None = None
         self._away_since: dict[str, float] = {}
@@ -44,9 +48,11 @@ class Lobby:
         self._refreshed = 0.0
         self._written: status.Status | None = None
 
-    def offer(self, offer: wire.Offer) -> None:
+    def offer(self, offer: wire.Offer, places: int = 0) -> None:
+        """With `places` the run is open, and its roster may grow to that size."""
         self._offer, self._opened = offer, time.monotonic()
-        self.update(fingerprint=fingerprint(offer.roster))
+        self.roster, self._places = dict(offer.roster), places
+        self.update(fingerprint=None if places else fingerprint(self.roster))
         for name in self.connected:
             self._greet(name)
 
@@ -55,6 +61,20 @@ class Lobby:
         self._admitted = set(names)
         self.update(accepted=names)
         self._send_away_latecomers()
+
+    def introduce(self, name: str, peers: Iterable[str]) -> int:
+        """Sends a client the keys that it lacks of these peers, and returns the bytes.
+
+        So a newcomer to an open run costs the others nothing until they share a cohort with it.
+        """
+        known = self._introduced.setdefault(name, {name})
+        new = {peer: self.roster[peer] for peer in peers if peer not in known}
+        if not (new and self._offer):
+            return 0
+        known.update(new)
+        frame = wire.Frame(introduction=wire.Introduction(run=self._offer.run, roster=new))
+        self.gateway.send(name, iter([frame]))
+        return frame.ByteSize()
 
     def withdraw_offer(self) -> None:
         self._offer = None
@@ -79,7 +99,7 @@ class Lobby:
         if name in self.refused or member is None or member.revoked:
             return True
         # The peers agreed to the identity on the roster, not to whoever holds the name now.
-        return self._offer is not None and self._offer.roster.get(name) != member.identity
+        return self._offer is not None and self._key_on_offer(name) != member.identity
 
     def away_for(self, name: str) -> float:
         return 0.0 if name in self.ready else time.monotonic() - self._away_since.get(name, self._opened)
@@ -117,7 +137,7 @@ class Lobby:
             case Disconnected():
                 log.info("%s has disconnected.", name)
                 self._leave(name)
-            case wire.Decision() if self._offer and event.what.run == self._offer.run and name in self._offer.roster:
+            case wire.Decision() if self._offer and event.what.run == self._offer.run and self._key_on_offer(name):
                 self._decide(name, event.what)
                 self._send_away_latecomers()
             case wire.Receipt():
@@ -131,7 +151,7 @@ class Lobby:
         """Reads the registry, which other commands change, and publishes the status."""
         self._read_registry()
         if self._admitted is None:
-            self.update(accepted=sorted(self.ready))
+            self.update(accepted=sorted(self.roster if self._places else self.ready))
         self.update(connected=sorted(self.connected), undecided=sorted(self.undecided), refused=dict(self.refused))
         if self.status != self._written:
             # A stale status is no reason to stop a run.
@@ -151,8 +171,16 @@ class Lobby:
             self.ready -= late
             self.end(self._offer.run, late, "The run has started without this client.")
 
+    def _key_on_offer(self, name: str) -> bytes | None:
+        if name in self.roster:
+            return self.roster[name]
+        return self.members[name].identity if self._places and name in self.members else None
+
     def _greet(self, name: str) -> None:
-        if self._offer and name in self._offer.roster:
+        if self._offer and self._places and (key := self._key_on_offer(name)):
+            own = wire.Offer(run=self._offer.run, nonce=self._offer.nonce, job=self._offer.job, roster={name: key})
+            self.gateway.send(name, iter([wire.Frame(offer=own)]))
+        elif self._offer and name in self.roster:
             self.gateway.send(name, iter([wire.Frame(offer=self._offer)]))
         elif self._offer:
             log.info("%s enrolled after the job was offered, and must wait for the next.", name)
@@ -162,13 +190,21 @@ class Lobby:
             self._away_since[name] = time.monotonic()
         for group in (self.connected, self.ready, self.undecided):
             group.discard(name)
+        self._introduced.pop(name, None)
 
     def _decide(self, name: str, decision: wire.Decision) -> None:
         self.ready.discard(name)
         self.undecided.discard(name)
         self.refused.pop(name, None)
-        if decision.answer == wire.Decision.ACCEPTED:
+        self._introduced.pop(name, None)
+        is_new = name not in self.roster
+        if decision.answer == wire.Decision.ACCEPTED and is_new and len(self.roster) >= self._places:
+            log.warning("%s is turned away: the run is full. A smaller privacy.delta allows more clients.", name)
+            self.end(decision.run, {name}, "The run has as many clients as it may have.")
+        elif decision.answer == wire.Decision.ACCEPTED:
             log.info("%s has accepted the job.", name)
+            if is_new:
+                self.roster[name] = self.members[name].identity
             self.ready.add(name)
         elif decision.answer == wire.Decision.REFUSED:
             self.refused[name] = REFUSALS.get(decision.reason, "for a reason that this release does not know")

@@ -27,6 +27,8 @@ class Status:
     accepted: list[str] = field(default_factory=list)
     undecided: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)
+    contributed: dict[str, int] = field(default_factory=dict)
+    """In how many rounds each client's update was counted."""
 
 
 def read(home: ServerHome) -> tuple[Status, bool]:

@@ -16,13 +16,17 @@ from fedcore.network.server import heap
 from fedcore.network.server.driver import Driver
 from fedcore.network.server.lobby import Lobby
 from fedcore.report import reporting
+from fedcore.storage.contributions import Contributions
 from fedcore.storage.journal import Journal, Progress
 from fedcore.storage.runs import RunFolder, Traffic
 
 
 @dataclass(frozen=True)
 class Terms:
-    """What the clients were offered. A resumed run offers the very same, so that they know it again."""
+    """What the clients were offered. A resumed run offers the very same, so that they know it again.
+
+    An open run's roster is all who have accepted so far.
+    """
 
     run: bytes
     nonce: bytes
@@ -53,9 +57,11 @@ class Training:
         lobby.update(phase="training")
         server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server, os.urandom)
         self._driver = Driver(lobby, plan, server, clients, traffic)
-        run, roster = terms.run.hex(), fingerprint(terms.roster)
+        run, roster = terms.run.hex(), None if plan.job.cohort.open else fingerprint(terms.roster)
         extras = {"simulated": False, "run": run, "roster": roster, "refused": lobby.refused}
         self._journal = Journal(plan, folder, saved.server, len(clients), traffic, progress, extras)
+        self._contributed = Contributions(self._journal.history).rounds
+        lobby.update(contributed=dict(self._contributed))
         # The journal fills the plan's model when the run ends. Until then, memory that is never written costs nothing.
         heap.release()
         for tensor in plan.weights.shared.values():
@@ -69,6 +75,7 @@ class Training:
         return self._journal.summary
 
     def _store(self, effect: SaveServer | RoundEnded | RunEnded) -> None:
+        self._take_in_newcomers()
         saved = self.saved
         if isinstance(effect, RunEnded):
             if effect.failure:
@@ -77,5 +84,13 @@ class Training:
         elif isinstance(effect, RoundEnded):
             self._journal.record(effect, replace(saved, server=effect.state))
             self._lobby.update(round=effect.record.round, epsilon=effect.record.epsilon)
+            self._contributed.update(effect.record.contributors)
+            self._lobby.update(contributed=dict(self._contributed))
         else:
             self._folder.write_checkpoint(replace(saved, server=effect.state))
+
+    def _take_in_newcomers(self) -> None:
+        roster, terms = self._lobby.roster, self.saved.terms
+        if len(roster) > len(terms.roster):
+            self.saved = replace(self.saved, terms=replace(terms, roster=dict(roster)), clients=sorted(roster))
+            self._journal.clients = len(roster)

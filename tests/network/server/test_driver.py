@@ -19,7 +19,7 @@ def when_given_up(monkeypatch, present):
     lobby = mock.Mock(ready=present(0), next=tick, is_out=lambda _: False)
     lobby.away_for = lambda name: now * (name not in lobby.ready)
     server = mock.Mock(start=lambda: [Wait(600)], give_up=lambda *_: [RunEnded()], time_out=lambda: [RunEnded()])
-    plan = mock.Mock(smallest=3, **{"job.cohort.timeout": 600})
+    plan = mock.Mock(smallest=3, **{"job.cohort.timeout": 600, "job.cohort.open": False})
     list(driver.Driver(lobby, plan, server, list("abcd"), Traffic()).run())
     return now
 

@@ -1,0 +1,31 @@
+"""Holds a client to its owner's limits on threads and on the rate of upload."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from fedcore.engine.codec import Encoded
+from fedcore.network import frames
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.channels import chunk_size
+from fedcore.privacy.policy import Limits
+
+_BURST_SECONDS = 0.05
+
+
+def limit_threads(limits: Limits) -> None:
+    if limits.threads and torch.get_num_threads() > limits.threads:
+        torch.set_num_threads(limits.threads)
+
+
+def upload(encoded: Encoded, clients: int, limits: Limits) -> Iterator[wire.Frame]:
+    """A message's frames. Whoever reads them is made to wait for each, so time spent idle earns no burst."""
+    if limits.upload_mbps is None:
+        yield from frames.parcel(encoded, clients)
+        return
+    rate, due = limits.upload_mbps * 1e6 / 8, time.monotonic()
+    for frame in frames.cut(encoded, int(min(max(rate * _BURST_SECONDS, 256), chunk_size(clients)))):
+        due = max(due + frame.ByteSize() / rate, now := time.monotonic())
+        time.sleep(due - now)
+        yield frame
