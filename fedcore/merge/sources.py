@@ -94,7 +94,7 @@ def _read_json(path: Path) -> dict[str, object]:
 
 def _settings(folder: Path) -> dict[str, str]:
     """They only serve a warning, so a file that cannot be read is passed over."""
-    settings = {}
+    settings: dict[str, str] = {}
     for name, keys in _MEANINGFUL.items():
         with suppress(OSError):
             fields = _read_json(folder / name)
