@@ -25,7 +25,7 @@ class Draw:
     """Tells apart the choices that one attempt makes after its first."""
 
     def sample(self, clients: Sequence[str], size: int) -> list[str]:
-        return sorted(self._random().sample(clients, min(size, len(clients))))
+        return sorted(self._random().sample(clients, size) if size < len(clients) else clients)
 
     def trainers(self, clients: Sequence[str], size: int, missed: Collection[str] = ()) -> list[str]:
         """Where each client has only `privacy.max_rounds` turns, those with the most left go first.

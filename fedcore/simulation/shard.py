@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from fedcore.api.sections import Simulation
 from fedcore.api.tensors import Tensors
 from fedcore.api.turns import Result
 from fedcore.engine.effects import Work
+from fedcore.engine.messages import as_tensor
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState, Outcome
 from fedcore.simulation import faults
@@ -161,7 +161,7 @@ class Shard:
             outcome = faults.spoil(self._job, outcome, name, work.round)
         if self._plan.is_robust(work.task):
             vector = robust.pack(outcome.values, self._plan.layout(work.task).grid(1))
-            total.singles[name] = torch.from_numpy(vector.words().view(np.int32))
+            total.singles[name] = as_tensor(vector.words())
         elif noisy := self._plan.noisy.get(work.task):
             total.add(noisy.to_grid(outcome.values), 1.0)
         else:

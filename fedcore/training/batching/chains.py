@@ -16,7 +16,8 @@ class Chain(Matmuls):
 
     def __init__(self, app: ClientApp, model: nn.Module) -> None:
         super().__init__(app, model)
-        modules, prefixes = list(_in_order(self._model)), {layer: prefix for prefix, layer in self.layers.items()}
+        modules = list(_in_order(self._model))
+        prefixes: dict[nn.Module, str] = {layer: prefix for prefix, layer in self.layers.items()}
         places = [place for place, module in enumerate(modules) if module in prefixes]
         if {modules[place] for place in places} != prefixes.keys():
             raise ValueError("the model is not an nn.Sequential")
