@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from fedcore.api.job import Job, smallest_sum
+from fedcore.api.randomness import derive_seed
 
 Held = tuple[int, ...]
 """Some blocks, by their numbers, in order."""
@@ -21,13 +22,22 @@ class Blocks:
         for name in trainable:
             numbered = re.match(r"(.*?\.)??\d+(?=\.)", name)
             groups.setdefault(numbered[0] if numbered else name.rpartition(".")[0] or name, []).append(name)
+        self._seed = job.seed
         self.names = tuple(groups)
         self._tensors = tuple(groups.values())
 
     def in_turn(self, round: int) -> list[int]:
-        """The order in which clients take blocks. It is the same for all, so that they meet in the first ones."""
-        count = len(self.names)
-        return [(count - round - step) % count for step in range(count)]
+        """The order in which clients take blocks. It is the same for all, so that they meet in the first ones.
+
+        Each block comes first once in a cycle. A block that does not fit gives its turn to the next, so the order
+        changes from cycle to cycle, lest that always be the same one.
+        """
+        cycle, place = divmod(round - 1, len(self.names))
+        top, *rest = reversed(range(len(self.names)))
+        if cycle:
+            rest.sort(key=lambda block: derive_seed(self._seed, "blocks", cycle, block))
+        ring = [top, *rest]
+        return ring[place:] + ring[:place]
 
     def tensors(self, blocks: Iterable[int]) -> list[str]:
         return [name for block in sorted(blocks) for name in self._tensors[block]]

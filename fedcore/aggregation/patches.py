@@ -5,7 +5,7 @@ in any order, and single roundings, which are alike on any processor.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +14,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedcore.aggregation import sketch
+from fedcore.aggregation.weights import outline
 from fedcore.api.sections import Compression
 from fedcore.api.tensors import Tensors
 from fedcore.secagg import packing
 
 _RUN = 256
 """So many neighbouring entries share a scale."""
+_PART = 1 << 18
+"""So many entries are in float64 at once."""
 
 
 class BadPatch(Exception):
@@ -79,13 +82,27 @@ class _Code:
         ]
         return torch.cat([each.flatten().int() for each in whole])[: self.numbers], torch.cat(scales).flatten()
 
-    def read(self, numbers: Tensor, scales: Tensor) -> Tensor:
-        numbers, scales = numbers.double(), scales.double()
+    def add(self, words: Tensor, scales: Tensor, flat: Tensor) -> None:
+        """Adds the change to a flattened tensor, in place."""
+        for start, change in self._parts(words, scales.double()):
+            part = flat[start : start + len(change)]
+            part.copy_(change.add_(part))
+
+    def _parts(self, words: Tensor, scales: Tensor) -> Iterator[tuple[int, Tensor]]:
         if self.rank:
-            left, right = numbers.reshape(-1, self.rank).tensor_split([self.shape[0]])
-            return (left @ right.T).mul_(scales[0] * scales[1]).reshape(self.shape)
-        runs = pad(numbers, (0, -self.numbers % _RUN)).reshape(-1, _RUN)
-        return runs.mul_(scales[:, None]).flatten()[: self.numbers].reshape(self.shape)
+            left, right = self._unpack(words, 0, self.numbers).reshape(-1, self.rank).tensor_split([self.shape[0]])
+            rows = max(_PART // len(right), 1)
+            for row in range(0, len(left), rows):
+                yield row * len(right), (left[row : row + rows] @ right.T).mul_(scales[0] * scales[1]).flatten()
+            return
+        for start in range(0, self.numbers, _PART):
+            count = min(_PART, self.numbers - start)
+            runs = pad(self._unpack(words, start, count), (0, -count % _RUN)).reshape(-1, _RUN)
+            yield start, runs.mul_(scales[start // _RUN :][: len(runs), None]).flatten()[:count]
+
+    def _unpack(self, words: Tensor, start: int, count: int) -> Tensor:
+        own = words[packing.packed_length(start, self.width) :][: packing.packed_length(count, self.width)]
+        return torch.from_numpy(packing.unpack(own.numpy().view(np.uint32), count, self.width)).double()
 
 
 def make(model: Tensors, target: Tensors, large: Collection[str], options: Compression | None) -> Patch:
@@ -105,8 +122,8 @@ def make(model: Tensors, target: Tensors, large: Collection[str], options: Compr
     return Patch(whole, tuple(coded), torch.from_numpy(np.concatenate(words).view(np.int32)), torch.cat(scales))
 
 
-def apply(model: Tensors, patch: Patch, options: Compression | None) -> Tensors:
-    """The next model, which shares the tensors that stay."""
+def apply(model: Tensors, patch: Patch, options: Compression | None, *, in_place: bool = False) -> Tensors:
+    """The next model, which shares the tensors that stay. A `BadPatch` has changed nothing."""
     codes = [_Code.of(tuple(model[name].shape), options) if name in model else None for name in patch.coded]
     usable = [code for code in codes if code]
     lengths = [packing.packed_length(code.numbers, code.width) for code in usable]
@@ -114,10 +131,15 @@ def apply(model: Tensors, patch: Patch, options: Compression | None) -> Tensors:
     expected = (torch.int32, (sum(lengths),), torch.float32, (sum(scales),))
     if None in codes or expected != (patch.words.dtype, patch.words.shape, patch.scales.dtype, patch.scales.shape):
         raise BadPatch
-    moved = model | patch.whole
+    if not outline(patch.whole).items() <= outline(model).items():
+        raise BadPatch
+    moved = dict(model)
+    for name, tensor in patch.whole.items():
+        moved[name] = model[name].copy_(tensor) if in_place else tensor
     for name, code, words, sizes in zip(
         patch.coded, usable, patch.words.split(lengths), patch.scales.split(scales), strict=True
     ):
-        numbers = torch.from_numpy(packing.unpack(words.numpy().view(np.uint32), code.numbers, code.width))
-        moved[name] = code.read(numbers, sizes).add_(model[name]).to(model[name].dtype)
+        tensor = model[name].contiguous() if in_place else model[name].clone(memory_format=torch.contiguous_format)
+        code.add(words, sizes, tensor.view(-1))
+        moved[name] = model[name].copy_(tensor) if in_place else tensor
     return moved

@@ -28,6 +28,8 @@ SMALL_UPDATE = 512
 SMALL_TENSOR = 32
 """Up to this many numbers are never compressed."""
 
+_TRIED = ("init", "share", "first_memory", "correct", "update", "measure")
+
 
 class NotFinite(FedcoreError):
     """Some tensor holds NaN or infinity."""
@@ -49,9 +51,12 @@ class Trained:
 
 
 class Updates:
-    """Building one runs every hook of the strategy on a zero update: that finds the shapes, and most mistakes."""
+    """Building one tries the strategy on a zero update: that finds the shapes, and most mistakes.
 
-    def __init__(self, job: Job, weights: Weights, personal: Collection[str] = ()) -> None:
+    The trial takes several times the model's memory. A client leaves it to the server, unless it needs the shapes.
+    """
+
+    def __init__(self, job: Job, weights: Weights, personal: Collection[str] = (), for_client: bool = False) -> None:
         self._strategy, self._is_stale = job.strategy, job.cohort.asynchronous
         self._trainable = [name for name in weights.trainable if name not in personal]
         # Under DP a buffer may not depend on the data, so there is nothing to average. The loss would be a release.
@@ -59,32 +64,13 @@ class Updates:
         self._losses = [] if job.privacy else [LOSS, HAS_LOSS] if overrides(job.app, "fit") else [LOSS]
 
         params = self.params(weights.trainable)
-        zeros = {name: torch.zeros_like(param) for name, param in params.items()}
-        model = {"params": params}
-        with hooks.unchanged(job.strategy, "init", model):
-            state = hooks.init(job.strategy, dict(params))
-        with hooks.unchanged(job.strategy, "share", state):
-            shared = hooks.share(job.strategy, state)
-        with hooks.unchanged(job.strategy, "first_memory", model):
-            memory = hooks.first_memory(job.strategy, dict(params))
-        local = local_for(job, 1, params, shared, memory)
-        with hooks.unchanged(job.strategy, "correct", model, shared, memory):
-            hooks.correct(job.strategy, zeros, params, local)
-        with hooks.unchanged(job.strategy, "report", model, shared, memory):
-            upload, kept = hooks.report(job.strategy, zeros, local)
-        if not overrides(job.strategy, "update"):
-            if "delta" not in upload:
-                raise PluginError(job.strategy, "report", 'uploads no "delta". Add it, or define `update`.')
-            hooks.like(job.strategy, "report", upload["delta"], params)
         self.keeps_memory = overrides(job.strategy, "report")
-        _require_sound(job, reports=self.keeps_memory, remembers=bool(memory or kept))
+        if self.keeps_memory or (not for_client and any(overrides(job.strategy, hook) for hook in _TRIED)):
+            upload = _try_strategy(job, params)
+        else:
+            upload = {"delta": params}
+            _require_sound(job, reports=False, remembers=bool(hooks.first_memory(job.strategy, dict(params))))
         self._template = {group: widen({n: t.to("meta") for n, t in part.items()}) for group, part in upload.items()}
-        mean = {group: widen(part) for group, part in upload.items()}
-        aggregate = Aggregate(mean=mean, weight=1.0, clients=1, population=1, round=1)
-        with hooks.unchanged(job.strategy, "update", model, state):
-            hooks.update(job.strategy, params, state, aggregate)
-        with hooks.unchanged(job.strategy, "measure", model, state):
-            hooks.measure(job.strategy, params, state, aggregate)
 
         for staleness in range(1, min(job.cohort.max_staleness, 1000) + 1) if self._is_stale else ():
             hooks.discount(job.strategy, staleness)
@@ -194,6 +180,35 @@ def mean_loss(total: Sum) -> float | None:
 def delta_slot(name: str) -> str:
     """Where a trainable tensor's change goes in the sum, for a strategy that has no `report` of its own."""
     return _slot("delta", name)
+
+
+def _try_strategy(job: Job, params: Tensors) -> Bundle:
+    """Returns what it uploads."""
+    zeros = {name: torch.zeros_like(param) for name, param in params.items()}
+    model = {"params": params}
+    with hooks.unchanged(job.strategy, "init", model):
+        state = hooks.init(job.strategy, dict(params))
+    with hooks.unchanged(job.strategy, "share", state):
+        shared = hooks.share(job.strategy, state)
+    with hooks.unchanged(job.strategy, "first_memory", model):
+        memory = hooks.first_memory(job.strategy, dict(params))
+    local = local_for(job, 1, params, shared, memory)
+    with hooks.unchanged(job.strategy, "correct", model, shared, memory):
+        hooks.correct(job.strategy, zeros, params, local)
+    with hooks.unchanged(job.strategy, "report", model, shared, memory):
+        upload, kept = hooks.report(job.strategy, zeros, local)
+    if not overrides(job.strategy, "update"):
+        if "delta" not in upload:
+            raise PluginError(job.strategy, "report", 'uploads no "delta". Add it, or define `update`.')
+        hooks.like(job.strategy, "report", upload["delta"], params)
+    _require_sound(job, reports=overrides(job.strategy, "report"), remembers=bool(memory or kept))
+    mean = {group: widen(part) for group, part in upload.items()}
+    aggregate = Aggregate(mean=mean, weight=1.0, clients=1, population=1, round=1)
+    with hooks.unchanged(job.strategy, "update", model, state):
+        hooks.update(job.strategy, params, state, aggregate)
+    with hooks.unchanged(job.strategy, "measure", model, state):
+        hooks.measure(job.strategy, params, state, aggregate)
+    return upload
 
 
 def _require_sound(job: Job, reports: bool, remembers: bool) -> None:

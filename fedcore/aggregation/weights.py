@@ -53,8 +53,11 @@ class Weights:
                 targets[name].copy_(value)
 
 
-def build_model(app: ClientApp, seed: int) -> nn.Module:
-    """The job's first model, leaving the caller's random state as it was."""
+def build_model(app: ClientApp, seed: int, *, copied: bool = True) -> nn.Module:
+    """The job's first model, leaving the caller's random state as it was.
+
+    It is `copied` because the app may return layers that its user holds, and would not expect training to change.
+    """
     with torch.random.fork_rng(devices=[]), blame(app, "model"):
         torch.default_generator.manual_seed(derive_seed(seed, "model"))
         model: object = app.model()
@@ -65,9 +68,8 @@ def build_model(app: ClientApp, seed: int) -> nn.Module:
             raise PluginError(app, "model", f'"{name}" is lazy or complex. Give each layer real weights of a set size.')
     if not Weights.of(model).trainable:
         raise PluginError(app, "model", "the model has nothing to train. Leave at least one parameter unfrozen.")
-    # The app may have returned layers that its user holds, and would not expect training to change.
     with suppress(RuntimeError, TypeError):
-        return copy.deepcopy(model).cpu()
+        return (copy.deepcopy(model) if copied else model).cpu()
     return model
 
 

@@ -19,6 +19,9 @@ from fedcore.api.tensors import Bundle, Tensors
 T = TypeVar("T")
 
 _TENSOR = 1
+_VIEWED = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8)
+_SMALLEST_VIEW = 1 << 16
+_LONGEST_HEADER = 100_000_000  # as in safetensors
 
 
 class Malformed(Exception):
@@ -29,7 +32,8 @@ class Encoded(NamedTuple):
     """Kept apart, so that gigabytes of tensors are not copied to put a few bytes in front."""
 
     head: bytes
-    tensors: bytes
+    tensors: bytes | memoryview
+    """A view, such as one of a mapped file, is decoded into tensors that share its memory."""
 
     @property
     def size(self) -> int:
@@ -63,6 +67,34 @@ def _split(data: bytes) -> Tensors:
     if count > 0 and not rest and data.startswith(_header({"0": torch.empty(count, dtype=torch.int32, device="meta")})):
         return {"0": from_dlpack(np.frombuffer(data, np.int32, offset=start))}
     return safetensors.torch.load(data)
+
+
+def _views(data: memoryview) -> Tensors:
+    """Only what `_join` would write is taken, so no tensor can overlap another or reach outside."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    if start > _LONGEST_HEADER:
+        raise ValueError
+    dtypes = {_dtype_code(dtype): dtype for dtype in _VIEWED}
+    entries = dict(json.loads(bytes(data[8:start])))
+    if not all(entry["dtype"] in dtypes for entry in entries.values()):
+        return _split(bytes(data))
+    outlines = {
+        name: torch.empty(entry["shape"], dtype=dtypes[entry["dtype"]], device="meta")
+        for name, entry in entries.items()
+    }
+    sizes = [outline.nbytes for outline in outlines.values()]
+    if data[:start] != _header(outlines) or start + sum(sizes) != len(data):
+        raise ValueError
+    tensors = {}
+    for (name, outline), size in zip(outlines.items(), sizes, strict=True):
+        part, start = np.frombuffer(data[start : start + size], np.uint8), start + size
+        # A small tensor that is kept must not keep all the rest.
+        if size < _SMALLEST_VIEW or part.ctypes.data % outline.itemsize:
+            tensors[name] = torch.empty_like(outline, device="cpu")
+            tensors[name].view(-1).view(torch.uint8).numpy()[:] = part
+        else:
+            tensors[name] = from_dlpack(part).view(outline.dtype).view(outline.shape)
+    return tensors
 
 
 def _header(tensors: Tensors) -> bytes:
@@ -107,7 +139,8 @@ def decode(encoded: Encoded, kind: type[T]) -> T:
 def unpack(encoded: Encoded) -> Any:
     """Plain dicts, lists, scalars and tensors, not yet checked against any type."""
     try:
-        tensors = _split(encoded.tensors) if encoded.tensors else {}
+        data = encoded.tensors
+        tensors = {} if not data else _views(data) if isinstance(data, memoryview) else _split(data)
         return msgpack.unpackb(encoded.head, ext_hook=lambda _, key: tensors.pop(key.decode()))
     except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError, msgpack.UnpackException) as error:
         raise Malformed(f"it cannot be unpacked ({type(error).__name__})") from None

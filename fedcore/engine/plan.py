@@ -28,18 +28,20 @@ from fedcore.secagg.manifest import Manifest, threshold
 class Plan:
     """Building one refuses a job that cannot run, before any data is read."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, for_client: bool = False) -> None:
+        """`for_client` is for a deployed client. It saves the memory that only a server or a simulation needs."""
         self.job = job
         self.secure = job.aggregation.method == "secure"
         self.smallest = smallest_sum(job)
-        self.model = build_model(job.app, job.seed)
+        # Under DP the probe's model must be safe from the server's weights, even if the app always returns the same.
+        self.model = build_model(job.app, job.seed, copied=not (for_client and job.blocks and not job.privacy))
         """Working space: whoever uses it loads the weights that it needs first."""
         self.first_local = snapshot(self.weights.local)
         self.frozen = fingerprint({"frozen": self.weights.frozen})
         self.trains = job.task == "train"
         self.personal = personal.tensors(job.personal, self.model) if job.personal and self.trains else ()
         """The names of the tensors that each client trains for itself. The server holds their first values."""
-        self.updates = Updates(job, self.weights, self.personal)
+        self.updates = Updates(job, self.weights, self.personal, for_client)
         self.keeps_memory = bool(
             self.updates.keeps_memory or self.weights.local or self.personal or overrides(job.app, "fit")
         ) or bool(job.compression)

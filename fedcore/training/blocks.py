@@ -1,25 +1,93 @@
 """Chooses the blocks that a client trains in a round, and holds the rest of the model still."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from fedcore.aggregation.blocks import Held
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fedcore.aggregation.blocks import Blocks, Held
 from fedcore.api.tensors import Tensors
 from fedcore.engine.plan import Plan
+from fedcore.training.examples import Examples
+from fedcore.training.room import NoRoom, Room, room_for
 
 
-def choose_blocks(plan: Plan, round: int) -> Held:
-    if not (plan.blocks and plan.job.blocks):
+def choose_blocks(plan: Plan, round: int, examples: Examples, own_limit: float | None) -> Held:
+    """Empty for a job without blocks. Raises `NoRoom` if there is nothing that the client could train."""
+    blocks, options = plan.blocks, plan.job.blocks
+    limit = min((each for each in (own_limit, options and options.memory) if each is not None), default=None)
+    if not (blocks and options):
+        if limit is not None:
+            _require_room_for_all(plan, room_for(plan, examples), limit)
         return ()
-    return tuple(sorted(plan.blocks.in_turn(round)[: plan.job.blocks.most]))
+    if limit is None:
+        return tuple(sorted(blocks.in_turn(round)[: options.most]))
+
+    room = room_for(plan, examples)
+    fitting = _fitting(blocks, room, limit)
+    if not fitting:
+        least = min(room.need(names, names) for names in (blocks.tensors([block]) for block in blocks.in_turn(round)))
+        which = "this client's own limit" if limit == own_limit else "blocks.memory"
+        raise NoRoom(
+            f"No block fits in {limit:,g} MB of memory: the smallest needs about {least:,} MB.\n"
+            f"Raise {which}, or lower train.batch_size."
+        )
+    chosen: list[int] = []
+    for block in blocks.in_turn(round):
+        if block in fitting and room.need(blocks.tensors([*chosen, block]), blocks.tensors(fitting)) <= limit:
+            chosen.append(block)
+    return tuple(sorted(chosen[: options.most]))
+
+
+def _fitting(blocks: Blocks, room: Room, limit: float) -> set[int]:
+    """With compression each block that is ever trained leaves a residual, so dropping one makes room for others."""
+    left = set(range(len(blocks.names)))
+    while left:
+        ever = blocks.tensors(left)
+        need, costliest = max((room.need(blocks.tensors([block]), ever), block) for block in left)
+        if need <= limit:
+            break
+        left.remove(costliest)
+    return left
+
+
+def _require_room_for_all(plan: Plan, room: Room, limit: float) -> None:
+    names = plan.weights.trainable
+    if (need := room.need(names, names)) > limit:
+        cure = "Raise the limit" + (", or ask for a job with [blocks] or a lower train.batch_size" * plan.trains)
+        raise NoRoom(f"The job needs about {need:,} MB of memory, and this client's limit is {limit:,g} MB.\n{cure}.")
 
 
 @contextmanager
-def only(trainable: Tensors, names: Collection[str]) -> Iterator[None]:
-    for name, param in trainable.items():
-        param.requires_grad_(name in names)
+def only(plan: Plan, blocks: Held, start: Tensors) -> Iterator[None]:
+    """Meanwhile `plan.weights.trainable` has just these blocks, and training them leaves `start` as it is."""
+    if not (plan.blocks and blocks):
+        yield
+        return
+    trainable, names = plan.weights.trainable, set(plan.blocks.tensors(blocks))
+    lent = {name: trainable[name].data for name in names if trainable[name].data_ptr() == start[name].data_ptr()}
+    hook = plan.model.register_forward_hook(_keep_differentiable)
     try:
+        for name, param in trainable.items():
+            param.requires_grad_(name in names)
+        for name, tensor in lent.items():
+            trainable[name].data = tensor.clone()
         yield
     finally:
-        for param in trainable.values():
+        hook.remove()
+        for name, param in trainable.items():
             param.requires_grad_(True)
+            param.data = lent.get(name, param.data)
+
+
+def _keep_differentiable(_: object, __: object, outputs: Any) -> Any:
+    """The outputs may depend on none of the chosen blocks. Their gradient is then zero, and not an error."""
+
+    def attach(output: Tensor) -> Tensor:
+        is_cut_off = output.is_floating_point() and not output.requires_grad
+        return output.detach().requires_grad_().clone() if is_cut_off else output
+
+    return tree_map_only(Tensor, attach, outputs) if torch.is_grad_enabled() else outputs

@@ -42,6 +42,8 @@ def descend(job: Job, params: Tensors, gradients: Iterable[Tensors], local: Loca
             params[name].grad = grad.to(params[name].dtype)
         optimizer.step()
         optimizer.zero_grad()
+        # Or they would be held through the next backward pass.
+        grads.clear()
 
 
 def losses(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -99,6 +101,7 @@ class PlainGradients:
             with blame(self._app, "loss"):
                 grads = torch.autograd.grad(loss, list(self._params.values()), materialize_grads=True)
             yield {name: grad.to_dense() for name, grad in zip(self._params, grads, strict=True)}
+            del grads
 
     def _batches(self) -> Iterator[Tensor]:
         # Even batches: a last one of a single example would get a whole step to itself, and break BatchNorm.

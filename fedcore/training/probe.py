@@ -43,12 +43,13 @@ class _Refusal(PluginError):
 def check_app(plan: Plan, examples: Examples) -> None:
     """Raises `PluginError` for an app that DP cannot protect. `examples` must not be empty.
 
-    It also settles which layers of `plan.model` keep their gradients as factors.
+    It tries the tensors that now train in `plan.model`, and settles which layers keep their gradients as factors.
     """
     like = examples.batch(torch.arange(1))
     # A unit's gradient is the mean of its rows', and the norm of that does not follow from theirs.
     may_factor = plan.trains and examples.units is None
-    form, passed = (may_factor, *((part.shape, part.dtype) for part in like)), _passed.setdefault(plan, {})
+    trained = tuple(plan.weights.trainable) if plan.blocks else ()
+    form, passed = (may_factor, trained, *((part.shape, part.dtype) for part in like)), _passed.setdefault(plan, {})
     if may_factor and form not in passed:
         # Whatever goes wrong with factors, Opacus alone may yet do, and it has the last word.
         with suppress(FedcoreError):
@@ -68,12 +69,15 @@ def _try_app(plan: Plan, like: Batch, may_factor: bool) -> Factored:
         for param in params.values():
             # A layer that starts at zero would hide all that comes before it.
             param.detach().add_(torch.randn_like(param), alpha=0.3 / math.sqrt(param.shape[1:].numel()))
+        params = Weights.of(_trained_like(plan, model)).trainable
         precision = max(torch.finfo(param.dtype).eps for param in params.values())
         probe = _Probe(app, model, list(_made_up(like)), 3 * math.sqrt(max(precision, 2**-23)))
         if may_factor and candidates(model):
             # On a copy, lest the checks miss what a model does with its first batch.
             inputs, targets = (part[:_ROWS] for part in probe.batches[0])
-            factored[model] = worth_factoring(app, build_model(app, plan.job.seed).train(), inputs, targets)
+            fresh = _trained_like(plan, build_model(app, plan.job.seed))
+            factored[model] = worth_factoring(app, fresh.train(), inputs, targets)
+            del fresh
         if plan.trains:
             with unchanged(app, model, parameters=True):
                 probe.training(params)
@@ -81,6 +85,14 @@ def _try_app(plan: Plan, like: Batch, may_factor: bool) -> Factored:
             with unchanged(app, model, parameters=True), torch.no_grad():
                 probe.survey(HOOKS[task], survey)
     return factored.get(model, {})
+
+
+def _trained_like(plan: Plan, model: nn.Module) -> nn.Module:
+    """With `[blocks]`, freezes all but those of the round."""
+    trained = plan.weights.trainable
+    for name, param in Weights.of(model).trainable.items():
+        param.requires_grad_(name in trained)
+    return model
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,118 @@
-"""Estimates the memory that a client needs for a job."""
+"""Estimates the memory that a client's tensors take at the height of a round.
 
-from fedcore.api.errors import FedcoreError
+The server sees what follows from it, so it depends on the job and the examples' shape, never on their values or count.
+"""
+
+import logging
+import math
+from collections.abc import Collection
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.utils.data import TensorDataset
+
+from fedcore.aggregation.weights import widen
+from fedcore.api.errors import FedcoreError, InputError, blame
+from fedcore.api.options import overrides
+from fedcore.engine.plan import Plan
+from fedcore.privacy.schedule import LARGEST_DEFAULT_BATCH
+from fedcore.training.activations import Activations, Form
+from fedcore.training.dpsgd import _FACTORED_EXAMPLES, _GRADIENT_VALUES
+from fedcore.training.examples import Examples
+from fedcore.training.loop import BATCH_SIZE
+
+log = logging.getLogger("fedcore")
+
+MEGABYTE = 10**6
+_SLACK = 1.1
+"""For the gaps that the allocator leaves."""
+_PROBE_COPIES = 24
+"""The probe of DP holds four examples' gradients twice in float32 and once in float64, and several sums."""
+
+_rooms: WeakKeyDictionary[Plan, dict[Form | None, "Room"]] = WeakKeyDictionary()
 
 
-class NoRoom(FedcoreError):
+class NoRoom(InputError):
     """The job needs more memory than the client may use."""
+
+
+class Room:
+    def __init__(self, plan: Plan, activations: Activations | None) -> None:
+        self._job, self._activations = plan.job, activations
+        self._reports = plan.updates.keeps_memory
+        self._model = sum(tensor.nbytes for tensor in (*plan.model.parameters(), *plan.model.buffers()))
+        outlines = widen({name: tensor.to("meta") for name, tensor in plan.weights.trainable.items()})
+        self._sizes = {name: tensor.nbytes for name, tensor in outlines.items()}
+
+    def need(self, names: Collection[str], ever: Collection[str]) -> int:
+        """Megabytes, rounded up, to train these tensors, for a client that trains those of `ever` in some round."""
+        job, trained = self._job, self._bytes(names)
+        # The memory of the last counted round and of this one; saving them takes as much again.
+        kept = 2 * (self._bytes(ever) * bool(job.compression) + trained * self._reports)
+        upload = trained * (3 + 3 * bool(job.compression) + self._reports) + kept
+        work = max(self._training(names), upload, self._probe(names)) if job.task == "train" else 0
+        # The trained tensors are there twice: as the round began, and as they move.
+        total = self._model + trained + kept + trained * self._reports + work
+        return math.ceil(_SLACK * total / MEGABYTE)
+
+    def _training(self, names: Collection[str]) -> int:
+        job, trained, largest = self._job, self._bytes(names), max(self._sizes[name] for name in names)
+        state = trained * (2 if job.train.optimizer == "adam" else bool(job.train.momentum))
+        step = trained * (1 + overrides(job.strategy, "correct")) + 2 * largest
+        if not (job.privacy and job.privacy.unit == "record"):
+            return state + step + self._kept_for_backward(names, job.train.batch_size or BATCH_SIZE)
+        # A sample's size is random.
+        sample = 2 * (job.train.batch_size or LARGEST_DEFAULT_BATCH)
+        unfactored = max(_GRADIENT_VALUES * 4 // trained, 1)
+        rows = min(sample, max(unfactored, _FACTORED_EXAMPLES))
+        # Sums and clipped gradients are in float64, and so are the copies of a factored layer's input and output.
+        examples = 5 * trained * min(sample, unfactored) + 3 * self._kept_for_backward(names, rows)
+        return state + step + 5 * trained + examples
+
+    def _probe(self, names: Collection[str]) -> int:
+        if not (self._job.privacy and self._job.privacy.unit == "record"):
+            return 0
+        trying = _PROBE_COPIES * self._bytes(names) + self._kept_for_backward(names, 4)
+        return 2 * self._model + max(self._model, trying)
+
+    def _kept_for_backward(self, names: Collection[str], rows: int) -> int:
+        return self._activations.peak(names, rows) if self._activations else 0
+
+    def _bytes(self, names: Collection[str]) -> int:
+        return sum(self._sizes[name] for name in names)
+
+
+def room_for(plan: Plan, examples: Examples) -> Room:
+    form, rooms = _form(plan, examples), _rooms.setdefault(plan, {})
+    if form not in rooms:
+        try:
+            activations = Activations.of(plan.job.app, plan.model, form) if form else None
+        except FedcoreError as error:
+            log.warning("The estimate of memory leaves out activations, as the app fails on zeros. %s", error)
+            activations = None
+        rooms[form] = Room(plan, activations)
+    return rooms[form]
+
+
+def _form(plan: Plan, examples: Examples) -> Form | None:
+    """None where the batches are not fedcore's, or where having data must look like having none."""
+    job = plan.job
+    if (
+        not (plan.trains and len(examples))
+        or overrides(job.app, "fit")
+        or (job.privacy and job.privacy.unit == "client")
+    ):
+        return None
+    # Under DP the first example must not speak for itself alone.
+    count = len(examples) if job.privacy and type(examples.source) is not TensorDataset else 1
+    with blame(job.app, "load"):
+        forms = {
+            tuple((part.shape[1:], part.dtype) for part in examples.batch(position))
+            for position in torch.arange(count).split(1)
+        }
+    if len(forms) > 1:
+        raise InputError(
+            "The examples differ in shape, so under [privacy] a limit on memory could give one of them away.\n"
+            "Pad them to one shape, or remove the limit."
+        )
+    return forms.pop()

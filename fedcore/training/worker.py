@@ -1,13 +1,14 @@
 """Carries out the engine's `Work` on one client's data."""
 
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from fedcore.aggregation import hooks
+from fedcore.aggregation.blocks import Held
 from fedcore.aggregation.client_level import clip_update
 from fedcore.aggregation.optimizers import local_for
 from fedcore.aggregation.survey import HOOKS, PERSONAL, ROWS, Survey, by_model
@@ -29,7 +30,7 @@ from fedcore.training import own_loop, tally
 from fedcore.training.blocks import choose_blocks, only
 from fedcore.training.devices import moved, placed
 from fedcore.training.dpsgd import PrivateGradients, clipped_sum, per_example_gradients
-from fedcore.training.examples import Split
+from fedcore.training.examples import Examples, Split
 from fedcore.training.isolation import Isolation
 from fedcore.training.loop import PlainGradients, descend
 from fedcore.training.probe import check_app
@@ -59,9 +60,7 @@ class Worker:
 
     def require_room(self) -> None:
         """Raises `NoRoom`, which says how much is needed, unless the job or some block of it fits the limit."""
-        needed = 2 * sum(tensor.nbytes for tensor in self.plan.weights.shared.values()) / 1e6
-        if self.memory is not None and needed > self.memory:
-            raise NoRoom(f"This job needs at least {needed:,.0f} MB of memory, and the limit is {self.memory:,g} MB.")
+        self._choose(1)
 
     def perform(self, work: Work, entropy: Entropy, complain: Callable[[Exception], None]) -> Outcome:
         """A failure becomes a code in the outcome. Its text may quote the data, so it goes only to `complain`."""
@@ -71,11 +70,16 @@ class Worker:
         usable = len(self.data.train) or (len(self.data.test) and (plan.budget or work.task == plan.closing))
         if not (usable or whole_client):
             return Outcome(failure="no_rows")
+        try:
+            blocks = self._choose(work.round)
+        except FedcoreError as error:
+            complain(error)
+            return Outcome(failure="no_room" if isinstance(error, NoRoom) else "error")
         noise, count = Noise(entropy), work.count
         if plan.budget and plan.noise == "local" and count is None and work.task != plan.closing:
             count = float(noise.add(torch.tensor(self.data.train.unit_count), plan.budget.sigma(plan.budget.count)))
         try:
-            outcome = self._compute(work, noise, count, complain)
+            outcome = self._compute(work, blocks, noise, count, complain)
         except FedcoreError as error:
             complain(error)
             if not whole_client:
@@ -92,16 +96,26 @@ class Worker:
             self._fine_tune(work)
         return self.plan.model.eval()
 
+    @property
+    def _examples(self) -> Examples:
+        """For their shape."""
+        return self.data.train if len(self.data.train) else self.data.test
+
+    def _choose(self, round: int) -> Held:
+        return choose_blocks(self.plan, round, self._examples, self.memory)
+
     def _load(self, work: Work) -> None:
         self.plan.weights.load(work.model | (work.memory.buffers if work.memory else self.plan.first_local))
 
-    def _compute(self, work: Work, noise: Noise, count: float | None, complain: Callable[[Exception], None]) -> Outcome:
+    def _compute(
+        self, work: Work, blocks: Held, noise: Noise, count: float | None, complain: Callable[[Exception], None]
+    ) -> Outcome:
         plan, privacy = self.plan, self.plan.job.privacy
         self._load(work)
         isolation = Isolation(plan.job.app, plan.model)
-        with torch.random.fork_rng(devices=[]), blame(plan.job.app, "load"):
+        with only(plan, blocks, work.model), torch.random.fork_rng(devices=[]), blame(plan.job.app, "load"):
             if privacy and privacy.unit == "record":
-                check_app(plan, self.data.train if len(self.data.train) else self.data.test)
+                check_app(plan, self._examples)
                 # Dropout from a known seed goes by place in the batch, so one more unit would change the others.
                 noise.seed(torch.default_generator)
             else:
@@ -113,7 +127,7 @@ class Worker:
             elif privacy and privacy.unit == "client":
                 outcome = self._train_and_clip(work, noise, isolation, work.clip or privacy.clip)
             else:
-                outcome = self._train(work, noise, count, isolation)
+                outcome = self._train(work, blocks, noise, count, isolation)
         if skipped := isolation.error:
             skipped.args = (f"{skipped}\nUnder DP, an example that fails adds nothing, and the server is not told.",)
             complain(skipped)
@@ -131,14 +145,13 @@ class Worker:
     def _train_and_clip(self, work: Work, noise: Noise, isolation: Isolation, clip: float) -> Outcome:
         if not len(self.data.train):
             return self._nothing(work)
-        trained = self._train(work, noise, None, isolation)
+        trained = self._train(work, (), noise, None, isolation)
         return Outcome(clip_update(trained.values, clip), memory=trained.memory)
 
-    def _train(self, work: Work, noise: Noise, count: float | None, isolation: Isolation) -> Outcome:
+    def _train(self, work: Work, blocks: Held, noise: Noise, count: float | None, isolation: Isolation) -> Outcome:
         plan, job = self.plan, self.plan.job
         start = plan.updates.params(work.model)
         memory = work.memory or Memory(hooks.first_memory(job.strategy, start), {})
-        blocks = choose_blocks(plan, work.round)
         if plan.blocks:
             start = {name: start[name] for name in plan.blocks.tensors(blocks)}
         local = local_for(job, work.round, start, work.shared, memory.strategy)
@@ -150,8 +163,7 @@ class Worker:
             plan.weights.load(self.stepped.params)
             result = self.stepped.result
         else:
-            with only(plan.weights.trainable, start) if blocks else nullcontext():
-                result = self._descend(local, noise, count, isolation)
+            result = self._descend(local, noise, count, isolation)
 
         weights = plan.weights
         values, next_memory = plan.updates.report(
@@ -164,7 +176,8 @@ class Worker:
         residual: Tensors = {}
         if job.compression:
             left_out = memory.rounding | {
-                slot: part + memory.rounding.get(slot, 0) for slot, part in memory.residual.items()
+                slot: part + memory.rounding[slot] if slot in memory.rounding else part
+                for slot, part in memory.residual.items()
             }
             values, residual = plan.updates.compress(values, left_out, work.bases)
         app_memory = memory.app if result.memory is None else moved(result.memory, "cpu")

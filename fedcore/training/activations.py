@@ -1,0 +1,78 @@
+"""Counts what a forward pass keeps for the backward one. It runs on zeros, so it shows nothing of any example."""
+
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fedcore.aggregation.weights import Weights
+from fedcore.api.app import ClientApp
+from fedcore.training.loop import losses
+
+Form = tuple[tuple[torch.Size, torch.dtype], ...]
+"""Of one example's inputs and targets."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The bytes that one pass keeps, were every tensor to train."""
+
+    after: dict[str, int]
+    """For each trainable tensor: from its first use to the loss."""
+    largest: int
+
+    def peak(self, names: Collection[str]) -> int:
+        """A layer's backward step also holds the gradients of its input and of its output."""
+        return max(self.after[name] for name in names) + 2 * self.largest
+
+
+@dataclass(frozen=True)
+class Activations:
+    traces: Sequence[Trace]
+    """For a batch of two and of three. One would break BatchNorm, and a whole batch may not fit."""
+
+    @classmethod
+    def of(cls, app: ClientApp, model: nn.Module, form: Form) -> "Activations":
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        try:
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                torch.default_generator.manual_seed(0)
+                return cls([_trace(app, model.train(), form, rows) for rows in (2, 3)])
+        finally:
+            for name, value in buffers.items():
+                model.get_buffer(name).data = value
+
+    def peak(self, names: Collection[str], rows: int) -> int:
+        two, three = (trace.peak(names) for trace in self.traces)
+        return two + max(three - two, 0) * (rows - 2)
+
+
+def _trace(app: ClientApp, model: nn.Module, form: Form, rows: int) -> Trace:
+    seen = {StorageWeakRef(tensor.untyped_storage()) for tensor in (*model.parameters(), *model.buffers())}
+    sizes: list[int] = []
+    first_use: dict[Tensor, int] = {}
+
+    def count(tensor: Tensor) -> None:
+        """It returns nothing for autograd to keep, so the pass itself needs little room."""
+        if tensor.layout is torch.strided and (key := StorageWeakRef(tensor.untyped_storage())) not in seen:
+            seen.add(key)
+            sizes.append(tensor.untyped_storage().nbytes())
+
+    def enter(params: list[nn.Parameter], *_: object) -> None:
+        for param in params:
+            first_use.setdefault(param, len(sizes))
+
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                # Attention uses its child's tensors without calling it. Any other such tensor counts from the start.
+                params = list(layer.parameters(recurse=isinstance(layer, nn.MultiheadAttention)))
+                stack.enter_context(layer.register_forward_pre_hook(partial(enter, params)))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)))
+        losses(app, model, *(torch.zeros(rows, *shape, dtype=dtype) for shape, dtype in form))
+    after = {name: sum(sizes[first_use.get(param, 0) :]) for name, param in Weights.of(model).trainable.items()}
+    return Trace(after, max(sizes, default=0))
