@@ -8,6 +8,7 @@ from fedcore.report.charts import Chart, Line
 from fedcore.report.grids import Grid, grid
 from fedcore.report.overview import ROBUST
 from fedcore.report.records import RunRecord
+from fedcore.storage.contributions import FILE, Contributions
 
 _MOST_CLIENTS = 50
 
@@ -53,6 +54,18 @@ def absences(run: RunRecord) -> Grid | None:
     return grid("Clients left out", ["Client", "Rounds", "Why"], rows, (0, 2), note) if rows else None
 
 
+def contributors(run: RunRecord) -> Grid | None:
+    tally = Contributions()
+    for line in run.history:
+        tally.add(line.round, line.contributors, line.left_out)
+    table = tally.table()
+    rows = [[client, *map(write.number, figures)] for client, *figures in table[:_MOST_CLIENTS]]
+    more = len(table) - len(rows)
+    note = f"And {more:,} more, each counted no more often. {FILE} lists them all." if more else ""
+    columns = ["Client", "Rounds counted", "First round", "Last round", "Times left out"]
+    return grid("Who contributed", columns, rows, note=note) if tally.rounds else None
+
+
 def traffic(run: RunRecord) -> Grid:
     summary = run.summary
     clients, rounds = max(summary.clients, 1), summary.rounds
@@ -65,5 +78,6 @@ def traffic(run: RunRecord) -> Grid:
 
 def options(run: RunRecord) -> list[tuple[str, str]]:
     """Leaves out the tables that the run's task ignores."""
-    unused = ("train.", "strategy.", "evaluation.", "personal.") if run.summary.task != "train" else ()
+    unused: tuple[str, ...] = ("train.", "strategy.", "evaluation.", "personal.", "compression.", "blocks")
+    unused = unused if run.summary.task != "train" else ()
     return [(key, write.option(key, value)) for key, value in run.options.items() if not key.startswith(unused)]

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, model_validator
 
 Scores = dict[str, float]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Spent(BaseModel):
@@ -58,6 +59,19 @@ class Partition(BaseModel):
         return self
 
 
+class Target(BaseModel):
+    metric: str
+    value: float
+    round: Count | None = None
+    seconds: Seconds | None = None
+    best: float | None = None
+
+
+class Clock(BaseModel):
+    seconds: Seconds
+    target: Target | None = None
+
+
 class Summary(BaseModel):
     name: str
     task: Literal["train", "stats", "evaluate"] = "train"
@@ -82,6 +96,7 @@ class Summary(BaseModel):
     baselines: Baselines | None = None
     faulty_clients: list[str] = []
     partition: Partition | None = None
+    clock: Clock | None = None
     error: str | None = None
     run: str | None = None
     roster: str | None = None
@@ -100,6 +115,10 @@ class Round(BaseModel):
     metrics: Scores = {}
     test_clients: Count = 0
     epsilon: float | None = None
+    contributors: list[str] = []
+    staleness: float | None = None
+    blocks: dict[str, Count] = {}
+    clock: Seconds | None = None
 
 
 class Curve(BaseModel):

@@ -29,8 +29,13 @@ def what_left(run: RunRecord) -> list[str]:
 def guaranteed(run: RunRecord) -> list[str]:
     summary, allies = run.summary, run.options.get("cohort.colluders", "the agreed number")
     found = ["No row and no error text is sent. A client runs only code that its owner installed."]
-    if summary.aggregation == "secure":
-        fewest = summary.disclosure.smallest_sum
+    fewest = summary.disclosure.smallest_sum
+    if summary.aggregation == "secure" and run.is_open:
+        found.append(
+            f"Every upload is masked. A server that invents no clients can open only sums over {fewest or 'several'}"
+            f"{' or more' * bool(fewest)} clients, provided that no more than {allies} of them side with it."
+        )
+    elif summary.aggregation == "secure":
         found.append(
             f"Every upload is masked. Even a server that cheats can open only sums over {fewest or 'several'}"
             f"{' or more' * bool(fewest)} clients, provided that no more than {allies} of them side with it,"
@@ -73,6 +78,18 @@ def not_guaranteed(run: RunRecord) -> list[str]:
         found.append("Nothing was hidden from whoever ran this simulation: they held all the data.")
     if summary.aggregation != "secure":
         found.append("A client's own figures are not secret. They are not masked, and the server sees each upload.")
+    if run.is_open:
+        found.append(
+            "The roster was open, so no client could check who the others were. A server that invents clients, or"
+            " joins many times itself, can take any one's masks off. Distributed noise is then no protection either."
+        )
+    if run.is_asynchronous:
+        found.append(
+            "The rounds were asynchronous, so clients could not check that they all got the same model. A server that"
+            " cheats can send the others one that learns nothing, and so read one client's change from the sum."
+        )
+    if run.is_block_wise:
+        found.append("The server saw which blocks each client trained, and so roughly how much memory it has.")
     if summary.aggregation in ROBUST and summary.task == "train":
         found.append(
             "The way changes are combined withstands a minority of wildly faulty clients. It does not stop small,"
@@ -117,6 +134,8 @@ def _limits_of_noise(run: RunRecord, spent: Spent) -> list[str]:
         found.append("The personal models are not covered. Each learnt from its client's rows without noise.")
     if run.summary.partition:
         found.append("The picture of the partition is not covered. It counts labels directly, without noise.")
+    if run.summary.clock:
+        found.append("The virtual clock's figures are not covered. They follow from exact counts of rows and scores.")
     if run.summary.task == "evaluate":
         found.append("ε covers this scoring, and not the training of the model that was scored.")
     return found

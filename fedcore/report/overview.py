@@ -75,6 +75,9 @@ def cautions(run: RunRecord) -> list[Caution]:
     if summary.partition and run.private:
         text = "It counts labels exactly. This report shows it, so it is not differentially private as a whole."
         found.append(Caution("The picture of the partition is outside the privacy guarantee.", text))
+    if run.has_target and run.private:
+        text = "It comes from exact scores. This report shows it, so it is not differentially private as a whole."
+        found.append(Caution("The time to the target is outside the privacy guarantee.", text))
     if run.is_copy:
         text = (
             "Its figures are the server's word, and it has no record of single rounds."
@@ -139,6 +142,9 @@ def _course(run: RunRecord) -> str:
         return ""
     sentences = {
         "They began from an earlier model.": "start" in run.options,
+        "Clients could join and leave at any time.": run.is_open,
+        "No round waited for the slower ones.": run.is_asynchronous,
+        "Each trained a few of the model's blocks at a time.": run.is_block_wise,
         f"They ended early, as the test {_watched(run)} had stopped improving.": run.summary.stopped_early,
         "The other layers stayed with each client, which so has a personal model.": run.keeps_layers,
         "Each client fine-tuned a copy on its own rows.": run.options.get("personal.fine_tune"),
@@ -194,6 +200,7 @@ def _protection(run: RunRecord) -> str:
     text = "In this job a client sends no rows, only figures computed from them. "
     if summary.aggregation == "secure":
         text += "They are masked, so that the server can read only their sum over several clients. "
+        text += "That relies on the server's keeping to the rules. " * (run.is_open or run.is_asynchronous)
     else:
         text += "They are not masked: the server reads each client's own. "
     if summary.privacy and run.private:

@@ -41,6 +41,23 @@ class RunRecord:
         return bool(self.options.get("personal.layers") or self.options.get("personal.batch_norm"))
 
     @property
+    def is_open(self) -> bool:
+        return self.options.get("cohort.open") is True
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.options.get("cohort.asynchronous") is True and self.summary.task == "train"
+
+    @property
+    def is_block_wise(self) -> bool:
+        return self.summary.task == "train" and any(key.partition(".")[0] == "blocks" for key in self.options)
+
+    @property
+    def has_target(self) -> bool:
+        """Whether the simulator scored the model itself, from the rows, to time it."""
+        return bool(self.summary.clock and self.summary.clock.target)
+
+    @property
     def counts_rows(self) -> bool:
         """Where the unit of privacy is a client, each counts as one however many rows it has."""
         return self.summary.privacy is None or self.summary.privacy.unit != "client"
@@ -121,7 +138,7 @@ def _read_options(path: Path) -> dict[str, Any]:
 def _flatten(table: dict[str, Any], parents: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     """Stops at the third level, where a column's few settings read best together."""
     for key, value in table.items():
-        if isinstance(value, dict) and len(parents) < 2:
+        if isinstance(value, dict) and len(parents) < 2 and (value or (*parents, key) != ("blocks",)):
             yield from _flatten(value, (*parents, key))
         else:
             yield ".".join((*parents, key)), value

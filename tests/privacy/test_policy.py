@@ -33,6 +33,10 @@ def codes(job, budget=None, **rules):
         ({"aggregation": {"method": "mean"}}, {"require_secure_aggregation": False}, []),
         ({}, {"min_cohort": 4}, ["cohort"]),
         ({"cohort": {"colluders": 0}}, {}, ["cohort"]),
+        ({"cohort": {"open": True}}, {"auto_approve": True, "allow_asynchronous": True}, ["open"]),
+        ({"cohort": {"asynchronous": True}}, {"auto_approve": True, "allow_open": True}, ["asynchronous"]),
+        ({"cohort": {"open": True, "asynchronous": True}}, {"allow_open": True, "allow_asynchronous": True}, []),
+        ({"task": "stats", "cohort": {"asynchronous": True}}, {}, []),
         ({}, {"apps": []}, ["app"]),
         ({}, {"apps": ["tabular"], "strategies": ["fedavg"]}, []),
         ({}, {"strategies": ["fedprox"]}, ["strategy"]),
@@ -57,6 +61,23 @@ def test_the_owner_is_told_plainly_when_a_protection_is_missing():
     full = " ".join(what_protects_it(Job(app=APP, privacy={"epsilon": 2}, cohort={"min_size": 5})))
     assert "sums over 5 or more" in full
     assert "ε = 2 and δ = 1e-05" in full
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"cohort": {"open": True}}, "can isolate anyone"),
+        ({"cohort": {"asynchronous": True}}, "the same model"),
+        ({"compression": {"bits": 4}}, "a compressed change"),
+        ({"blocks": {}}, "how much memory"),
+        ({"blocks": {}}, "All but the list of blocks is masked"),
+    ],
+)
+def test_the_owner_is_told_what_a_loose_coupling_gives_away(options, words):
+    plain, loose = (
+        " ".join(what_leaves(job) + what_protects_it(job)) for job in (Job(app=APP), Job(app=APP, **options))
+    )
+    assert words in loose and words not in plain
 
 
 def test_the_training_loss_is_listed_only_where_it_leaves():
