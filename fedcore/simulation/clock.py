@@ -21,6 +21,7 @@ from fedcore.storage.runs import Traffic
 
 GRACE_SECONDS = 30.0
 """How long a deployed server waits for a client that has lost its connection, if it can do without."""
+OPEN_GRACE_SECONDS = 10.0
 
 Process = Iterator[float]
 
@@ -48,7 +49,7 @@ class TimedFederation(Federation):
     ) -> None:
         super().__init__(plan, population, server, states, traffic, faulty=faulty)
         self._devices = {name: device_of(plan.job, name) for name in population}
-        self._grace = min(GRACE_SECONDS, plan.job.cohort.timeout)
+        self._grace = min(OPEN_GRACE_SECONDS if plan.job.cohort.open else GRACE_SECONDS, plan.job.cohort.timeout)
         self._now, self._deadline = now, math.inf
         self._effects: deque[ServerEffect] = deque()
         self._due: list[tuple[float, int, Process]] = []

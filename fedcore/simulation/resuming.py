@@ -28,11 +28,12 @@ class Checkpoint:
 
 
 def carry_on(folder: RunFolder, job: Job, fresh: Checkpoint, resume: bool) -> Checkpoint:
-    """The folder's checkpoint, or `fresh` if it has none. Nothing is written."""
+    """The folder's checkpoint. If it has none, it is given `fresh`."""
     saved = folder.read_checkpoint(Checkpoint)
     if saved is None:
         if resume:
             log.warning("%s holds no run to resume, so this one starts from the beginning.", folder.path)
+        folder.write_checkpoint(fresh)
         return fresh
     rounds_done = max(saved.server.record.round - 1, 0)
     require_same_job(folder.path, saved.job, job, rounds_done)

@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -99,23 +99,28 @@ def run(
     extras = marks.made_up(job, clients, faulty)
     fresh = Checkpoint(job_options(job), population.fingerprint(clients) if folder else b"", first, {}, Traffic())
 
-    with folder.claim(resume) if folder else nullcontext(), reporting(out):
-        saved = carry_on(folder, job, fresh, resume) if folder else fresh
-        with paths.chosen(plan, clients, faulty) as path:
-            if folder and saved is fresh:
-                folder.write_checkpoint(fresh)
-            states, traffic = ClientStates(out, saved.clients, saved.spilled), replace(saved.traffic)
-            parts, watch = (plan, clients, saved.server, states, traffic), Stopwatch(target, saved.timing)
-            federation: Federation
-            if devices.is_timed(job):
-                federation, extras["clock"] = TimedFederation(*parts, faulty, saved.timing.seconds), watch.summary
-            else:
-                federation = Federation(*parts, perform=path.perform, faulty=faulty)
-            with Journal(plan, folder, saved.server, len(clients), traffic, progress, extras | path.summary) as journal:
-                for ended in federation.rounds():
-                    kept = ended.state, states.held, traffic, None, states.spilled, watch.record(ended)
-                    journal.record(ended, saved := Checkpoint(saved.job, saved.data, *kept))
-                    states.tidy()
+    with ExitStack() as stack:
+        # A new run makes no folder until its cluster is there. A resumed one starts none until its checkpoint fits.
+        choice, saved = paths.chosen(plan, clients, faulty), fresh
+        path = None if resume else stack.enter_context(choice)
+        if folder:
+            stack.enter_context(folder.claim(resume))
+            stack.enter_context(reporting(out))
+            saved = carry_on(folder, job, fresh, resume)
+        path = path or stack.enter_context(choice)
+        states, traffic = ClientStates(out, saved.clients, saved.spilled), replace(saved.traffic)
+        parts, watch = (plan, clients, saved.server, states, traffic), Stopwatch(target, saved.timing)
+        federation: Federation
+        if devices.is_timed(job):
+            federation, extras["clock"] = TimedFederation(*parts, faulty, saved.timing.seconds), watch.summary
+        else:
+            federation = Federation(*parts, perform=path.perform, faulty=faulty)
+        with Journal(plan, folder, saved.server, len(clients), traffic, progress, extras | path.summary) as journal:
+            for ended in federation.rounds():
+                kept = ended.state, states.held, traffic
+                saved = Checkpoint(saved.job, saved.data, *kept, spilled=states.spilled, timing=watch.record(ended))
+                journal.record(ended, saved)
+                states.tidy()
         if baselines and saved.baselines is None:
             saved = replace(saved, baselines=_compare(job, clients, saved.server, progress))
             if folder:

@@ -93,6 +93,10 @@ def test_a_client_that_vanishes_is_waited_for_as_long_as_when_deployed(tmp_path)
     )
 
 
+def test_an_open_cohort_has_the_grace_of_a_deployed_one():
+    assert clock.OPEN_GRACE_SECONDS == driver.OPEN_GRACE_SECONDS
+
+
 def test_speeds_are_log_uniform_and_devices_are_on_for_their_share_of_the_time():
     job = Job(app=Toy(), simulation={"devices": {"speed": [1, 100], "availability": 0.25, "stay": 10}})
     devices = [device_of(job, str(number)) for number in range(600)]
