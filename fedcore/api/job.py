@@ -158,6 +158,8 @@ def evaluation_gap(job: Job) -> int:
 
 def fitted_to(job: Job, clients: int) -> Job:
     """The job with what follows from the number of clients filled in: in how many rounds each trains under DP."""
+    if job.cohort.open:
+        return job  # Nobody knows how many clients it will have.
     size = cohort_size(job, clients)
     if job.task != "train" or job.privacy is None or job.privacy.max_rounds or size >= clients:
         return job

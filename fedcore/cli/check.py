@@ -27,6 +27,9 @@ def check_job(path: Path, job: Job, data: Path | None) -> None:
     lines += ["", *disclosure.what_protects_it(job)]
     if job.privacy and job.simulation and job.simulation.seeded_noise and data is None:
         lines.append("But simulation.seeded_noise is on, so a simulation of this job is NOT private.")
+    needs = {"jobs.allow_open": job.cohort.open, "jobs.allow_asynchronous": disclosure.is_asynchronous(job)}
+    if keys := [key for key, needed in needs.items() if needed]:
+        lines.append(f"A deployed client takes this job only if its policy sets {' and '.join(keys)}.")
     verdict = f"{path} is valid" + (f", and {data or 'its data'} fits it" if clients else "")
     out.print(plain("\n".join(lines)), soft_wrap=True)
     out.print(plain(f"\n{verdict}. Nothing was trained or sent.", "bold"), soft_wrap=True)

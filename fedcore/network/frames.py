@@ -1,5 +1,6 @@
 """Cuts large messages into chunks, and puts them together again."""
 
+import mmap
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from fedcore.network.channels import chunk_size
 PROTOCOL = 1
 SERVICE = "fedcore.v1.Federation"
 _IN_MEMORY = 1 << 20
+_ALIGNMENT = 64
 
 
 class BadFrame(Exception):
@@ -41,8 +43,10 @@ class Staging:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder))  # noqa: SIM115
         # A message may be dropped in any queue, when its connection ends.
         weakref.finalize(self, _close, self._file)
+        self._start = 0
         if self.size > _IN_MEMORY:
             self._file.rollover()
+            self._start = self._file.seek(-head_size % _ALIGNMENT)
 
     def add(self, frame: wire.Frame) -> None:
         chunk = frame.chunk
@@ -53,11 +57,14 @@ class Staging:
         if not self.missing:
             self._file.flush()
 
-    def take(self) -> Encoded:
-        """The whole message, once."""
-        with self._file:
-            self._file.seek(0)
-            return Encoded(self._file.read(self._head_size), self._file.read())
+    def take(self, *, mapped: bool = False) -> Encoded:
+        """The whole message, once. With `mapped`, a large one's tensors stay in the file, and take no memory."""
+        with self._file as file:
+            file.seek(self._start)
+            head = file.read(self._head_size)
+            if mapped and self.size - len(head) > _IN_MEMORY:
+                return Encoded(head, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))[file.tell() :])
+            return Encoded(head, file.read())
 
     def discard(self) -> None:
         _close(self._file)

@@ -47,7 +47,7 @@ class Home:
         except OSError as error:
             raise InputError(f"{self.path}: cannot make this folder ({error.strerror}).\nChoose another.") from None
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes | memoryview) -> None:
         path = self.path / name
         with writing(path):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -78,11 +78,10 @@ def test_a_resumed_run_knows_its_newcomers_and_gives_no_name_a_new_key(federatio
 
     pause = Pause(federation.status().round + 2)
     federation.serve(job, resume=True, progress=pause)
-    with pytest.raises(InputError, match="does not list this client with its own key"):
-        [impostor] = federation.attend("d")
-        pause.go.set()
-        impostor.result()
     pause.wait()
+    pause.go.set()
+    with pytest.raises(InputError, match="does not list this client with its own key"):
+        federation.attend("d")[0].result()
     assert contributors(federation)[-1] == ["a", "b", "c"]
     assert federation.status().accepted == ["a", "b", "c", "d"] and all(client.is_alive() for client in clients)
 

@@ -12,7 +12,7 @@ from fedcore.engine.plan import Plan
 from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import ClientHome, Pending
 from fedcore.network.client.limits import limit_threads
-from fedcore.network.client.participation import Participation, require_room, require_willing
+from fedcore.network.client.participation import Participation, misfit, require_room, require_willing
 from fedcore.network.roster import fingerprint
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Policy, Refusal
@@ -54,13 +54,13 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
 
     limit_threads(policy.limits)
     try:
-        plan = Plan(proposal.job)
+        plan = Plan(proposal.job, for_client=True)
     except Exception as error:
         raise cannot_run(error) from None
     if plan.run_id(proposal.nonce) != proposal.run:
         raise Refusal("cannot_run", "This client reads the job differently from the server. Install matching releases.")
     worker = _load(home, policy, plan)
-    require_room(worker)
+    require_room(home, policy, worker)
     ledger.admit(proposal.run, proposal.job.name, proposal.spend)
     if not known:
         folder.write(JOB, jobfile.dumps(proposal.job).encode())
@@ -134,8 +134,7 @@ def _load(home: ClientHome, policy: Policy, plan: Plan) -> Worker:
             raise InputError(problem)
         data = examples.split(rows, held_out(job), job.seed, name)
     except Exception as error:
-        home.ledger(policy).note_refusal(job.name)
-        raise Refusal("data", f"The data does not fit it. {home.keep_private(error)}") from None
+        raise misfit(home, policy, job, error) from None
     if notes:
         # A note may quote a cell, and a log travels further than the data should.
         home.write(_NOTES, "".join(f"{note}\n" for note in notes).encode(errors="backslashreplace"))

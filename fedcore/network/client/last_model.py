@@ -4,11 +4,10 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from fedcore.aggregation.weights import outline, snapshot
-from fedcore.api.errors import InputError, RunError
+from fedcore.api.errors import RunError
 from fedcore.engine.downloads import Version
 from fedcore.engine.plan import Plan
-from fedcore.storage import checkpoint
+from fedcore.storage import kept
 
 log = logging.getLogger("fedcore")
 
@@ -16,22 +15,12 @@ FILE = "last-model"
 
 
 def read(folder: Path, plan: Plan) -> Version | None:
-    """Or else the job's first model, so call it before `plan.model` is trained."""
-    if not plan.keeps_model:
-        return None
-    if (folder / FILE).exists():
-        try:
-            kept = checkpoint.read(folder / FILE, Version, "The model will be downloaded again.")
-            if outline(kept.model) == outline(plan.weights.shared):
-                return kept
-        except InputError as error:
-            log.warning("%s", error)
-    return Version.of(snapshot(plan.weights.shared))
+    return kept.read(folder / FILE, plan)
 
 
 def write(folder: Path, version: Version) -> None:
     try:
-        checkpoint.write(folder / FILE, version, mode=0o600)
+        kept.write(folder / FILE, version)
     except RunError:
         log.warning("%s cannot be written, so a restart will cost a larger download.", folder / FILE)
 

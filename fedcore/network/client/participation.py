@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fedcore.api.errors import InputError
+from fedcore.api.job import Job
 from fedcore.engine import messages as m
 from fedcore.engine.client import Client
 from fedcore.engine.effects import Answer, Charge, ClientEffect, KeepModel, Notice, Release, SaveClient, Work
@@ -39,11 +40,19 @@ def require_willing(home: ClientHome, proposal: Proposal) -> Policy:
     return policy
 
 
-def require_room(worker: Worker) -> None:
+def require_room(home: ClientHome, policy: Policy, worker: Worker) -> None:
     try:
         worker.require_room()
     except NoRoom as error:
         raise Refusal("memory", f"{error}\nThis client's own limit is limits.memory, in its policy.") from None
+    except Exception as error:
+        raise misfit(home, policy, worker.plan.job, error) from None
+
+
+def misfit(home: ClientHome, policy: Policy, job: Job, error: Exception) -> Refusal:
+    """Notes in the ledger that the server is about to learn this of the data."""
+    home.ledger(policy).note_refusal(job.name)
+    return Refusal("data", f"The data does not fit it. {home.keep_private(error)}")
 
 
 def _require_present(home: ClientHome, proposal: Proposal) -> None:
@@ -81,7 +90,7 @@ class Participation:
         limit_threads(policy.limits)
         self._worker = replace(self._worker, min_rows=policy.jobs.min_rows, memory=policy.limits.memory)
         if policy.limits.memory != self.limits.memory:
-            require_room(self._worker)
+            require_room(self._home, policy, self._worker)
         self.limits = policy.limits
         if len(data.train) + len(data.test) < policy.jobs.min_rows and not data.train.opaque:
             raise Refusal("withdrawn", "The data has fewer usable rows than jobs.min_rows now asks for.")

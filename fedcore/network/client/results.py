@@ -27,7 +27,7 @@ log = logging.getLogger("fedcore")
 _NO_ROWS = examples.Examples(TensorDataset(), torch.arange(0))
 
 
-def keep(home: ClientHome, folder: Home, text: str, model: bytes) -> None:
+def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -> None:
     """Whatever the server sent, the files are JSON. The summary goes last, as it marks the run complete."""
     try:
         summary = dict(json.loads(text))

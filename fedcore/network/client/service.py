@@ -157,7 +157,7 @@ class Service:
             return
         part = self._part
         try:
-            for reply in part.answer(m.decode_request(staged.take())):
+            for reply in part.answer(m.decode_request(staged.take(mapped=True))):
                 self._link.send(limits.upload(m.encode(reply), len(part.peers.roster), part.limits))
         except Malformed as error:
             log.warning("Ignored a message from the server: %s.", error)
@@ -183,12 +183,14 @@ class Service:
         folder = self._home.run_folder(ending.run)
         joined = len(ending.run) == 32 and (folder.path / JOB).exists()
         waited_for = self._awaiting is not None and self._awaiting.run == ending.run
+        if self._part and self._part.proposal.run == ending.run:
+            self._part = None  # First, since keeping the results may build a second model.
         error: FedcoreError | None = None
         if ending.completed and joined:
             if self._home.has_completed(ending.run):
                 model.discard()  # The receipt was lost. A model that the owner may have checked is never replaced.
             else:
-                results.keep(self._home, folder, ending.summary, model.take().tensors)
+                results.keep(self._home, folder, ending.summary, model.take(mapped=True).tensors)
             last_model.forget(folder.path)
             log.info("The run is complete. Its results are in %s", folder.path)
         else:
@@ -200,8 +202,6 @@ class Service:
             self._awaiting = None
         if joined:
             self._home.ledger(self._home.policy()).close(ending.run)
-        if self._part and self._part.proposal.run == ending.run:
-            self._part = None
         if (joined or waited_for) and not ending.more_to_come:
             self._finish(error)
 

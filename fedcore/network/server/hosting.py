@@ -66,8 +66,7 @@ def host(
         roster = saved.terms.roster if saved else {} if is_open else _draw_up(lobby, plan)
         if job.privacy and job.privacy.unit == "client" and (problem := loose_delta(job, len(roster) or plan.smallest)):
             raise InputError(problem)
-        # Nobody knows how many clients an open run will have, so none can count on a fair part of the rounds.
-        if not is_open and (job := fitted_to(job, len(roster))) is not plan.job:
+        if (job := fitted_to(job, len(roster))) is not plan.job:
             plan = Plan(job)
         if saved is None:
             nonce = os.urandom(16)

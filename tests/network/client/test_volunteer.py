@@ -113,6 +113,13 @@ def test_the_flags_become_the_policy(federation):
     assert dict(policy.limits) == {"threads": 2, "memory": 500, "upload_mbps": 1.5}
 
 
+def test_a_model_too_large_to_stage_in_memory_is_trained_on_and_kept_as_it_came(server):
+    server.offer(app=APP | {"hidden": [600, 600]})
+    assert isinstance(server.invite(1), m.Ready)
+    server.end(model := bytes(range(251)) * 5000)
+    assert (server.state_file.parent / "model.safetensors").read_bytes() == model
+
+
 def test_a_busy_client_finds_only_the_latest_request_and_all_else_in_order(tmp_path):
     def request(head):
         staging = frames.Staging(len(head), 0, tmp_path)
