@@ -92,19 +92,22 @@ def package_of(point: EntryPoint) -> str:
 
 
 def _load(name: str, points: list[EntryPoint]) -> object:
-    packages = " and ".join(sorted(map(package_of, points)))
+    def packages() -> str:
+        return " and ".join(sorted(map(package_of, points)))
+
     # Which of them came first would depend on the machine, and the server and its clients must run the same one.
     if len({point.value for point in points}) > 1:
-        raise ValueError(f'"{name}" is installed more than once, by {packages}. Uninstall or rename all but one.')
+        raise ValueError(f'"{name}" is installed more than once, by {packages()}. Uninstall or rename all but one.')
     try:
         return points[0].load()
     except (Exception, SystemExit) as error:
         problem = f'"{name}" is installed but fails to load ({type(error).__name__}: {error}).'
-        raise ValueError(f"{problem} Repair or reinstall {packages}.") from error
+        raise ValueError(f"{problem} Repair or reinstall {packages()}.") from error
 
 
 def _methods(kind: type) -> set[str]:
-    return {name for name, _ in inspect.getmembers_static(kind, inspect.isfunction) if not name.startswith("_")}
+    members = {name: member for parent in reversed(kind.__mro__) for name, member in vars(parent).items()}
+    return {name for name, member in members.items() if inspect.isfunction(member) and not name.startswith("_")}
 
 
 def _mentioned(kind: type) -> set[str]:
