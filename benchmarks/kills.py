@@ -13,6 +13,7 @@ it computes and every upload that it sends or receives. From those notes:
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -85,11 +86,12 @@ columns = {{ age = {{ min = 18, max = 90 }}, sex = {{ values = ["F", "M"] }} }}
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
+        "fedcore.cli.main",
         "fedcore.network.server.hosting",
         "fedcore.network.client.service",
+        "fedcore.report.pages",
         "fedcore_clients.tabular",
         "opacus",
-        "torch._dynamo",
     ]
 )
 
@@ -107,6 +109,7 @@ class Point:
 
 def member(folder: Path, name: str, words: list[str], point: Point | None, grace: float) -> None:
     """The fedcore command, watched."""
+    gc.freeze()  # A collection would touch, and so copy, every page that the fork shares.
     os.chdir(folder)
     log = os.open(f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)

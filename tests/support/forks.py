@@ -41,6 +41,7 @@ class Fork:
 def _run(log, argv, code, cwd, environment):
     # Otherwise the first collection would touch, and so copy, every page that the fork shares.
     gc.freeze()
+    gc.set_threshold(50_000)
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
