@@ -19,6 +19,7 @@ def is_sound(case):
         or (is_robust and (privacy == "client central" or compression != "whole"))
         or (privacy == "record distributed" and (compression != "whole" or strategy in ("scaffold", "fednova")))
         or (privacy.startswith("client") and compression in ("bits", "both"))
+        or (cohort == "asynchronous" and compression in ("rank", "both"))
         or (strategy == "scaffold" and (is_robust or cohort == "asynchronous" or privacy.startswith("client")))
     )
 

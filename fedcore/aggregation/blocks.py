@@ -1,7 +1,6 @@
 """`[blocks]`: the parts of a model that a client can train without the rest, and who adds to which."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from fedcore.api.job import Job, smallest_sum
@@ -17,7 +16,7 @@ class Blocks:
     def __init__(self, job: Job, trainable: Iterable[str]) -> None:
         assert job.blocks is not None
         self.fewest = max(job.blocks.min_clients or 0, smallest_sum(job))
-        """No block is summed over fewer clients than this."""
+        """No block, and no difference between two, covers fewer clients than this."""
         groups: dict[str, list[str]] = {}
         for name in trainable:
             numbered = re.match(r"(.*?\.)??\d+(?=\.)", name)
@@ -46,7 +45,33 @@ class Blocks:
         return bool(held) and list(held) == sorted(set(held)) and 0 <= held[0] <= held[-1] < len(self.names)
 
     def assign(self, trained: Mapping[str, Held]) -> dict[str, Held]:
-        """Leaves out the blocks that too few have trained, and the clients who then have none."""
-        counts = Counter(block for held in trained.values() for block in held)
-        kept = {name: tuple(block for block in held if counts[block] >= self.fewest) for name, held in trained.items()}
-        return {name: held for name, held in kept.items() if held}
+        """Which of its blocks each client adds to. Every set of blocks gets `fewest` clients, or none.
+
+        It is not enough that each block has so many: the sums of two could still differ by a single client.
+        """
+        groups: list[tuple[Held, list[str]]] = []
+        for name in sorted(trained, key=lambda name: (-len(trained[name]), trained[name], name)):
+            held = trained[name]
+            if groups and (groups[-1][0] == held or len(groups[-1][1]) < self.fewest):
+                self._join(groups, held, [name])
+            else:
+                groups.append((held, [name]))
+        groups = [group for group in groups[:-1] if len(group[1]) >= self.fewest] + groups[-1:]
+        if len(groups) > 1 and (lacking := self.fewest - len(groups[-1][1])) > 0:
+            # The smallest clients need company, which the next larger ones give up blocks to keep.
+            (held, larger), smallest = groups[-2], groups.pop()
+            if _common(held, smallest[0]) and len(larger) - lacking >= self.fewest:
+                groups[-1:] = [(held, larger[:-lacking]), (held, larger[-lacking:])]
+            self._join(groups, *smallest)
+        return dict(sorted((name, held) for held, names in groups if len(names) >= self.fewest for name in names))
+
+    @staticmethod
+    def _join(groups: list[tuple[Held, list[str]]], held: Held, names: list[str]) -> None:
+        if shared := _common(groups[-1][0], held):
+            groups[-1] = (shared, groups[-1][1] + names)
+        else:
+            groups.append((held, names))
+
+
+def _common(first: Held, second: Held) -> Held:
+    return tuple(block for block in first if block in second)

@@ -39,11 +39,15 @@ def clip_update(values: Tensors, clip: float) -> Tensors:
     return clipped | {UNCLIPPED: torch.tensor(0.5 if within else -0.5)}
 
 
-def restore(noisy: Mapping[str, torch.Tensor], clip: float, clients: int, privacy: Privacy) -> tuple[Tensors, float]:
+def restore(
+    noisy: Mapping[str, torch.Tensor], clip: float, clients: int, privacy: Privacy, staleness: float = 0.0
+) -> tuple[Tensors, float]:
     """On the server: the sum in the model's own units, and the next round's clip."""
     values = {name: value * clip for name, value in noisy.items() if name != UNCLIPPED}
     if UNCLIPPED not in noisy:
         return values, clip
     unclipped = min(max(float(noisy[UNCLIPPED]) / clients + 0.5, 0.0), 1.0)
+    # Stale updates were cut to an earlier clip, so it must move slowly enough to be much the same.
+    step = _CLIP_RATE / (1 + staleness) * (unclipped - quantile_of(privacy))
     # The bounds keep a long run of updates that are all zero from driving the clip to nothing.
-    return values, min(max(clip * math.exp(-_CLIP_RATE * (unclipped - quantile_of(privacy))), 1e-30), 1e30)
+    return values, min(max(clip * math.exp(-step), 1e-30), 1e30)

@@ -6,7 +6,7 @@ in any order, and single roundings, which are alike on any processor.
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedcore.aggregation import sketch
-from fedcore.aggregation.weights import outline
+from fedcore.aggregation.weights import outline, widen
 from fedcore.api.sections import Compression
 from fedcore.api.tensors import Tensors
 from fedcore.secagg import packing
@@ -42,6 +42,9 @@ class Patch:
     def size(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.whole.values(), self.words, self.scales))
 
+    def without(self, names: Collection[str]) -> "Patch":
+        return replace(self, whole={name: tensor for name, tensor in self.whole.items() if name not in names})
+
 
 @dataclass(frozen=True)
 class _Code:
@@ -61,7 +64,7 @@ class _Code:
 
     @property
     def numbers(self) -> int:
-        return self.rank * (self.shape[0] + math.prod(self.shape[1:])) or math.prod(self.shape)
+        return self.rank * (self.shape[0] + math.prod(self.shape[1:])) if self.rank else math.prod(self.shape)
 
     @property
     def scales(self) -> int:
@@ -113,7 +116,7 @@ def make(model: Tensors, target: Tensors, large: Collection[str], options: Compr
         if torch.equal(tensor.to(target[name].dtype), target[name]):
             continue
         if name in large and (code := _Code.of(tuple(tensor.shape), options)):
-            numbers, sizes = code.write(target[name] - tensor)
+            numbers, sizes = code.write(widen({name: target[name]})[name] - tensor)
             coded.append(name)
             words.append(packing.pack(numbers.numpy().view(np.uint32), code.width))
             scales.append(sizes)

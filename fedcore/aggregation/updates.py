@@ -57,7 +57,7 @@ class Updates:
     """
 
     def __init__(self, job: Job, weights: Weights, personal: Collection[str] = (), for_client: bool = False) -> None:
-        self._strategy, self._is_stale = job.strategy, job.cohort.asynchronous
+        self._strategy, is_stale = job.strategy, job.cohort.asynchronous
         self._trainable = [name for name in weights.trainable if name not in personal]
         # Under DP a buffer may not depend on the data, so there is nothing to average. The loss would be a release.
         self._buffers = [] if job.privacy else [name for name in weights.buffers if name not in personal]
@@ -72,7 +72,9 @@ class Updates:
             _require_sound(job, reports=False, remembers=bool(hooks.first_memory(job.strategy, dict(params))))
         self._template = {group: widen({n: t.to("meta") for n, t in part.items()}) for group, part in upload.items()}
 
-        for staleness in range(1, min(job.cohort.max_staleness, 1000) + 1) if self._is_stale else ():
+        self._outright = {name for name in self._buffers if is_stale and name.endswith(("running_mean", "running_var"))}
+        """These travel as they are. Changes to an old model, added to a new one, could make a variance negative."""
+        for staleness in range(1, job.cohort.max_staleness + 1) if is_stale else ():
             hooks.discount(job.strategy, staleness)
 
         self.large = {name for name, param in params.items() if param.numel() > SMALL_TENSOR}
@@ -122,8 +124,7 @@ class Updates:
         for name, now in widen({name: trained.weights.buffers[name] for name in self._buffers}).items():
             # An attention mask holds −∞, and −∞ − −∞ is NaN.
             change = torch.where(now == trained.start[name], 0.0, now - trained.start[name])
-            # Changes to an old model, added to a new one, could make a variance negative.
-            values[_buffer(name)] = torch.where(trained.start[name].isinf(), change, now) if self._is_stale else change
+            values[_buffer(name)] = now.clone() if name in self._outright else change
         losses = {LOSS: trained.loss or 0.0, HAS_LOSS: trained.loss is not None}
         values |= {name: torch.tensor(losses[name], dtype=torch.float64) for name in self._losses}
         require_finite(values)
@@ -167,7 +168,7 @@ class Updates:
             cure = "Lower the learning rate, or look for a division by zero."
             raise PluginError(self._strategy, "update", f"{error}. {cure}") from None
         for name in self._buffers:
-            base = torch.where(model[name].isinf(), model[name], 0.0) if self._is_stale else model[name]
+            base = 0.0 if name in self._outright else model[name]
             moved[name] = (base + total.values[_buffer(name)] / total.weight).to(model[name].dtype)
         return model | moved, state, hooks.measure(self._strategy, self.params(moved), state, aggregate)
 

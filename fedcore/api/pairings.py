@@ -92,6 +92,12 @@ def _with_compression(job: "Job", compression: Compression) -> Clashes:
             "with distributed noise a client may carry no gradient over to a later round. Remove [compression], or "
             'set privacy.noise = "local".',
         )
+    elif job.cohort.asynchronous and compression.rank:
+        yield (
+            "compression.rank",
+            "factors add up only if all were made for the same round, and asynchronous ones are not. Use "
+            "compression.bits alone, or set cohort.asynchronous = false.",
+        )
     elif job.privacy and job.privacy.unit == "client" and compression.bits:
         yield (
             "compression.bits",

@@ -76,7 +76,10 @@ class Cohort(Options):
     timeout: float = Field(600, gt=0, description="Seconds that the server waits at each stage of a round.")
     retries: int = Field(10, ge=0, description="How often a round that falls short is tried again.")
     deadline: float | None = Field(
-        None, gt=0, description="Seconds that a client has to train. A late one's place is then given to another."
+        None,
+        gt=0,
+        description="Seconds that a client has to train. A late one's place is then given to another. In asynchronous "
+        "rounds `max_staleness` does that, and this is how long the server waits if nobody answers.",
     )
     open: bool = Field(
         False, description="Clients may join in mid-run, and each round calls only those who are connected."

@@ -1,6 +1,5 @@
 """The strategy plugin: how clients step and how the server folds their mean into the model."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -101,4 +100,4 @@ class Strategy(Options):
 
     def discount(self, staleness: int) -> float:
         """On the client, in asynchronous rounds: the part, 0 to 1, that counts of an update so many rounds old."""
-        return 1 / math.sqrt(1 + staleness)
+        return 1 / (1 + staleness)

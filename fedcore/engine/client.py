@@ -213,6 +213,8 @@ class Client:
         if len(seal.exponents) != len(self._plan.layout(tag.sum, seal.blocks).scaled):
             raise Violation("the grid does not fit the model")
         manifest = self._plan.manifest(seal, sent)
+        if manifest.has_thin_block(members):
+            raise Violation(f"a set of blocks has fewer than {manifest.fewest_in_block} clients")
         if not self._plan.secure:
             release = [] if seal in self._sent_plain else [self._release(tag, manifest.grid)]
             self._sent_plain.add(seal)
@@ -222,9 +224,10 @@ class Client:
         place = (tag.round, tag.attempt, int(tag.sum != "scale"))
         if place <= self.state.sealed:
             raise _SitOut("lost_place")
-        if tag.sum == "scale" and "scale" in self.state.opened and self._plan.uploads_once("scale"):
-            raise _SitOut("spent")
         if tag.sum in self.state.opened:
+            # After a restart or a late message even an honest server may not know this.
+            if self._plan.is_asynchronous(tag.sum) or self._plan.blocks:
+                raise _SitOut("spent" if self._plan.uploads_once(tag.sum) else "lost_place")
             raise Violation(f"this client has already helped to unmask the round's {tag.sum}")
         self._change(sealed=place)
         member = Member(self._name, self._identity, self._roster, manifest, self._entropy)
@@ -246,11 +249,8 @@ class Client:
             return
         if not (blocks and len(seal.blocks) == len(seal.members) and all(map(blocks.is_valid, seal.blocks))):
             raise Violation("the blocks do not fit the model or the cohort")
-        assigned = dict(zip(seal.members, seal.blocks, strict=True))
-        if not set(assigned[self._name]) <= set(self._outcome.blocks):
+        if not set(seal.blocks[seal.members.index(self._name)]) <= set(self._outcome.blocks):
             raise Violation("this client is listed for a block that it did not train")
-        if blocks.assign(assigned) != assigned:
-            raise Violation(f"a block has fewer than {blocks.fewest} clients")
 
     def _encode(self, tag: m.Tag, manifest: Manifest) -> Vector:
         assert self._outcome is not None

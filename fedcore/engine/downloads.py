@@ -87,9 +87,7 @@ class Downloads:
         model = patches.apply(before, patch, options)
         if self._plan.blocks:
             # Every chain ends at the latest model, so a client that is far behind needs only a tensor's last value.
-            for _, earlier, _ in self._log:
-                for name in patch.whole:
-                    earlier.whole.pop(name, None)
+            self._log = [(start, earlier.without(patch.whole), end) for start, earlier, end in self._log]
         self._log.append((base, patch, self.digest(model)))
         del self._log[:-_LONGEST_CHAIN]
         while sum(each.size for _, each, _ in self._log) > sum(tensor.nbytes for tensor in model.values()):

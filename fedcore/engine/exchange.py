@@ -11,7 +11,10 @@ from typing import Any, TypeVar
 
 from fedcore.engine.downloads import Downloads, announce
 from fedcore.engine.effects import Send, ServerEffect, Wait
-from fedcore.engine.messages import Decline, Invite, Lacks, Ready, Reply, Request
+from fedcore.engine.messages import Decline, Invite, Lacks, Ready, Reply, Request, Tag
+
+_MOST_DOWNLOADS = 4
+"""For one invitation on one connection. An honest client asks for patches, and then at worst for the whole model."""
 
 
 @dataclass
@@ -57,6 +60,7 @@ class Exchange:
         self._pause: Pause | None = None
         self._waiting: dict[str, Request] = {}
         self._board = Board()
+        self._filled_in: dict[str, tuple[Tag, int]] = {}
 
     def start(self) -> list[ServerEffect]:
         return self._advance()
@@ -75,7 +79,9 @@ class Exchange:
         if isinstance(reply, Decline):
             return self.give_up(client, reply.reason)
         if isinstance(reply, Lacks) and isinstance(request, Invite) and request.digest:
-            return [Send({client: self._downloads.fill_in(request, reply)})]
+            tag, count = self._filled_in.get(client, (request.tag, 0))
+            self._filled_in[client] = request.tag, (count := count + 1 if tag == request.tag else 1)
+            return [Send({client: self._downloads.fill_in(request, reply)})] if count <= _MOST_DOWNLOADS else []
         if client not in self._waiting:
             return self._close(client, None) if isinstance(reply, Ready) else []
         assert self._ask is not None
@@ -89,6 +95,7 @@ class Exchange:
     def outstanding(self, client: str) -> Request | None:
         """The request whose answer is still awaited from this client, to send again after it reconnects."""
         request = self._awaited(client)
+        self._filled_in.pop(client, None)
         return request and announce(request)
 
     def give_up(self, client: str, reason: str) -> list[ServerEffect]:

@@ -35,8 +35,10 @@ def with_update(
 ) -> ServerState:
     """`blocks` has the number of clients who added to each, where they trained only some."""
     job, round, used_clip = plan.job, state.record.round, state.clip
+    trained_in = {name: state.trained_in.get(name, round) for name in survivors}
+    staleness = round - sum(trained_in.values()) / len(survivors)
     if job.privacy and state.clip is not None:
-        values, clip = client_level.restore(total.values, state.clip, len(survivors), job.privacy)
+        values, clip = client_level.restore(total.values, state.clip, len(survivors), job.privacy, staleness)
         total, state = replace(total, values=values), replace(state, clip=clip)
     elif job.privacy and job.privacy.is_pooled_gradient:
         params = plan.updates.params(state.model)
@@ -55,9 +57,8 @@ def with_update(
             name: count / len(survivors) for block, count in blocks.items() for name in plan.blocks.tensors([block])
         }
         record = replace(record, blocks={plan.blocks.names[block]: blocks[block] for block in sorted(blocks)})
-    trained_in = {name: state.trained_in.get(name, round) for name in survivors}
     if job.cohort.asynchronous:
-        record = replace(record, staleness=round - sum(trained_in.values()) / len(survivors))
+        record = replace(record, staleness=staleness)
 
     mean = plan.updates.mean(total, state.bases, shares)
     aggregate = Aggregate(mean=mean, weight=total.weight, clients=len(survivors), population=population, round=round)

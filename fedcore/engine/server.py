@@ -1,42 +1,23 @@
 """The server: rounds, retries and the model."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any, NoReturn
 
 from torch import nn
 
-from fedcore.aggregation import hooks
-from fedcore.aggregation.blocks import Held
-from fedcore.aggregation.layout import MAGNITUDES
 from fedcore.aggregation.weights import Weights, snapshot
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import cohort_size
-from fedcore.api.randomness import Entropy
 from fedcore.engine import cohorts, folding, stopping
 from fedcore.engine import messages as m
-from fedcore.engine.buffer import Buffer
-from fedcore.engine.downloads import Downloads
-from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer, ServerEffect
-from fedcore.engine.exchange import Exchange, Pause, Script
+from fedcore.engine.attempts import Attempts, Group
+from fedcore.engine.effects import Notice, RoundEnded, RunEnded
+from fedcore.engine.exchange import Script
 from fedcore.engine.plan import Plan
-from fedcore.engine.state import MaskedSum, Record, ServerState
-from fedcore.engine.sums import FellShort, Garbled, Opened, Sums, require
-from fedcore.secagg.grid import Sum
-from fedcore.secagg.keys import Roster
+from fedcore.engine.state import Record, ServerState
+from fedcore.engine.sums import FellShort, Garbled, Opened
 from fedcore.secagg.unmask import UnmaskingFailed
-
-Shortcut = Callable[[m.Invite, Sequence[str], dict[str, str]], tuple[Sum, tuple[str, ...], int]]
-"""Does a whole attempt at once, as `Server._attempt` would, and notes in the dict why any client fell out."""
-
-Group = Sequence[str] | None
-"""The clients for a task: None for a sample, and none for whoever of an open cohort is there."""
-
-Members = dict[str, Held]
-"""A cohort, sorted, with any blocks that each has trained."""
-
-_LARGEST_OPEN_GROUP = 200
 
 
 def first_state(plan: Plan, trained: nn.Module | None = None, *, copy: bool = True) -> ServerState:
@@ -51,40 +32,8 @@ def first_state(plan: Plan, trained: nn.Module | None = None, *, copy: bool = Tr
     return ServerState(model=model, strategy={}, record=Record(round=0))
 
 
-class Server(Exchange):
+class Server(Attempts):
     """Carries on from any state that it has asked to have saved."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        run: bytes,
-        roster: Roster,
-        state: ServerState,
-        entropy: Entropy | None = None,
-        shortcut: Shortcut | None = None,
-    ) -> None:
-        """`entropy` is for central noise. A simulation's `shortcut` takes the place of every message."""
-        super().__init__(self._run(), plan.job.cohort.timeout, Downloads(plan))
-        self.state = state
-        self._plan, self._job, self._id = plan, plan.job, run
-        self._roster, self._clients = dict(roster), sorted(roster)
-        self._sums, self._entropy, self._shortcut = Sums(self._roster), entropy, shortcut
-        self._buffer = Buffer(plan, self._board)
-        self._missed: set[str] = set()
-
-    def attend(self, present: Roster) -> list[ServerEffect]:
-        """For an open cohort, also before `start`: who can be called from now on, newcomers included."""
-        self._roster |= present
-        self._clients = sorted(present)
-        return self._wake()
-
-    def is_engaged(self, client: str) -> bool:
-        """Whether an asynchronous round may yet take this client's work."""
-        return client in self._buffer.engaged
-
-    @property
-    def _round(self) -> int:
-        return self.state.record.round
 
     def _run(self) -> Script[None]:
         try:
@@ -146,8 +95,11 @@ class Server(Exchange):
         self._missed.clear()
         if group is not None:
             self._buffer.release(list(self._buffer.engaged))
-        for retries_left in reversed(range(self._job.cohort.retries + 1)):
+        # Training waits for an evaluation, and the same few idle clients would only be asked again.
+        is_passing = self._job.cohort.asynchronous and task != "update" and group is None
+        for retries_left in reversed(range(1 if is_passing else self._job.cohort.retries + 1)):
             self._sums.missing.clear()
+            self._sums.asked_to_upload.clear()
             try:
                 opened = yield from self._attempt(task, group)
             except FellShort as short:
@@ -155,7 +107,7 @@ class Server(Exchange):
                 self._missed |= self._sums.missing.keys()
                 self._buffer.release(self._sums.missing)
                 if self._plan.uploads_once(task):
-                    self._buffer.release_sealed()
+                    self._buffer.release(self._sums.asked_to_upload)
                 if "spent" in self._sums.missing.values():
                     yield Notice(f"{problem}. It is skipped, as those clients may not send it again.")
                     return
@@ -175,123 +127,6 @@ class Server(Exchange):
             else:
                 yield from self._take(task, opened)
             return
-
-    def _attempt(self, task: m.Task, group: Group) -> Script[Opened]:
-        if masked := self.state.masked:
-            opened = yield from self._open(masked)
-            if masked.manifest.sum != "scale":
-                return opened
-            self._keep_scale(opened)
-
-        yield from self._await_clients()
-        self._change(attempt=self.state.attempt + 1)
-        if self._shortcut:
-            invited = self._call(task, group)
-            yield SaveServer(self.state)
-            total, survivors, size = self._shortcut(self._invite(task, invited), invited, self._sums.missing)
-            return Opened(total, survivors, survivors, size)
-        members, sent = yield from (self._buffered() if self._plan.is_asynchronous(task) else self._ready(task, group))
-
-        if self._plan.layout(task).scaled and self.state.bounds is None:
-            opened = yield from self._sum("scale", members, sent)
-            members = {name: members[name] for name in opened.present}
-            self._keep_scale(opened)
-            yield SaveServer(self.state)
-        return (yield from self._sum(task, members, sent))
-
-    def _await_clients(self) -> Script[None]:
-        pause = Pause(self._job.cohort.timeout)
-        needed = self._plan.blocks.fewest if self._plan.blocks else self._plan.smallest
-        while self._job.cohort.open and len(self._clients) < needed and not pause.timed_out:
-            yield pause
-
-    def _call(self, task: m.Task, group: Group) -> Sequence[str]:
-        if group is not None:
-            return group or self._draw().sample(self._clients, _LARGEST_OPEN_GROUP)
-        size = cohort_size(self._job, len(self._clients))
-        if task != "update":
-            return self._draw().sample(self._clients_but(self._buffer.engaged), size)
-        cohort = self._draw().trainers(self._clients, size, self._missed)
-        self.state = cohorts.with_turns(self._plan, self.state, cohort)
-        return cohort
-
-    def _ready(self, task: m.Task, group: Group) -> Script[tuple[Members, bytes]]:
-        """Those who have done the work in time, and the hash of what they were all sent."""
-        called, deadline = self._call(task, group), self._job.cohort.deadline if group is None else None
-        spare: list[str] = []
-        if deadline and task == "update":
-            spare = self._draw(wave=1).trainers(self._clients_but(set(called)), len(called))
-        invite = self._invite(task, [*called, *spare])
-        blocks = self._plan.blocks if task == "update" else None
-
-        def ask(names: Sequence[str]) -> Script[Members]:
-            yield SaveServer(self.state)
-            replies = yield from self._sums.ask(
-                dict.fromkeys(names, invite),
-                m.Ready,
-                0,
-                lambda _, ready: blocks.is_valid(ready.blocks) if blocks else not ready.blocks,
-                deadline,
-            )
-            return {name: reply.blocks for name, reply in replies.items()}
-
-        ready = yield from ask(called)
-        if spare := self._draw(wave=2).sample(spare, len(called) - len(ready)):
-            self.state = cohorts.with_turns(self._plan, self.state, spare)
-            ready |= yield from ask(spare)
-        require(self._plan.smallest, ready)
-        return dict(sorted(ready.items())), m.hash_sent(invite, m.hash_inputs(invite)) if self._plan.secure else b""
-
-    def _buffered(self) -> Script[tuple[Members, bytes]]:
-        waves = count(1)
-
-        def recruit(busy: Collection[str], places: int) -> Script[tuple[Sequence[str], m.Invite]]:
-            names = self._draw(next(waves)).trainers(self._clients_but(busy), places)
-            if (state := cohorts.with_turns(self._plan, self.state, names)) is not self.state:
-                self.state = state
-                yield SaveServer(state)
-            return names, self._invite("update", names)
-
-        yield SaveServer(self.state)
-        cohort = yield from self._buffer.fill(self._round, len(self._clients), recruit, self._sums.missing)
-        self._change(trained_in=cohort)
-        return dict.fromkeys(cohort, ()), b""
-
-    def _sum(self, name: m.SumName, members: Members, sent: bytes) -> Script[Opened]:
-        plan, blocks = self._plan, tuple[Held, ...]()
-        if plan.blocks and name in ("scale", "update"):
-            assigned = plan.blocks.assign(members)
-            self._sums.missing |= dict.fromkeys(members.keys() - assigned.keys(), "few_in_block")
-            require(plan.blocks.fewest, assigned)
-            members, blocks = assigned, tuple(assigned.values())
-        exponents = plan.layout(name, blocks).exponents(self.state.bounds or {}, len(members))
-        seal = m.Seal(self._tag(name), tuple(members), exponents, blocks)
-        manifest = plan.manifest(seal, sent)
-        if plan.is_robust(name):
-            return (yield from self._sums.robust(seal, manifest, self._job.aggregation))
-        if not plan.secure:
-            return (yield from self._sums.plain(seal, manifest))
-        masked = yield from self._sums.mask(seal, manifest)
-        self._change(masked=masked)
-        yield SaveServer(self.state)
-        return (yield from self._open(masked))
-
-    def _open(self, masked: MaskedSum) -> Script[Opened]:
-        opened = yield from self._sums.open(masked)
-        self._change(masked=None)
-        return opened
-
-    def _invite(self, task: m.Task, invited: Sequence[str]) -> m.Invite:
-        shared = hooks.share(self._job.strategy, self.state.strategy) if task == "update" else {}
-        last = self.state.counted if self._plan.keeps_memory else {}
-        counted = {name: last[name] for name in invited if name in last}
-        clip, bases = (self.state.clip, self.state.bases) if task == "update" else (None, {})
-        model, digest = self.state.model, self._downloads.digest(self.state.model)
-        return m.Invite(self._tag(task), model, shared, self._plan.frozen, counted, clip, bases, digest)
-
-    def _keep_scale(self, opened: Opened) -> None:
-        names, bounds = sorted(self._plan.updates.layout.scaled), opened.total.values[MAGNITUDES].tolist()
-        self._change(bounds=dict(zip(names, bounds, strict=True)))
 
     def _take(self, task: m.Task, opened: Opened) -> Script[None]:
         survivors = opened.survivors
@@ -315,18 +150,6 @@ class Server(Exchange):
     def _start_over(self, problem: str) -> NoReturn:
         # Clients help to unmask a sum once, so a resumed run might ask in vain.
         raise RunError(f"{problem}\nBring more clients back, or lower cohort.min_size, and start a new run.")
-
-    def _draw(self, wave: int = 0) -> cohorts.Draw:
-        return cohorts.Draw(self._plan, self.state, wave)
-
-    def _clients_but(self, names: Collection[str]) -> Sequence[str]:
-        return [name for name in self._clients if name not in names] if names else self._clients
-
-    def _tag(self, name: m.SumName) -> m.Tag:
-        return m.Tag(self._id, self._round, self.state.attempt, name)
-
-    def _change(self, **fields: Any) -> None:
-        self.state = replace(self.state, **fields)
 
     def _note(self, **fields: Any) -> None:
         self._change(record=replace(self.state.record, **fields))

@@ -51,6 +51,7 @@ class Sums:
     def __init__(self, roster: keys.Roster) -> None:
         self._roster = roster
         self.missing: dict[str, str] = {}
+        self.asked_to_upload: set[str] = set()
 
     def ask(
         self,
@@ -152,6 +153,7 @@ class Sums:
         """Adds each upload as it comes and keeps none, so memory does not grow with the cohort."""
         grid, total = manifest.grid, manifest.grid.zeros()
         shape = (grid.packed_length,)
+        self.asked_to_upload.update(requests)
 
         def add(_: str, upload: m.Upload) -> bool:
             if whole := upload.words.dtype == torch.int32 and upload.words.shape == shape:
@@ -160,7 +162,7 @@ class Sums:
 
         survivors = yield from self._ask(Ask(requests, m.Upload, add), manifest.threshold)
         if manifest.has_thin_block(survivors):
-            raise FellShort(f"each block needs {manifest.fewest_in_block} clients, and one kept fewer")
+            raise FellShort(f"each set of blocks needs {manifest.fewest_in_block} clients, and one kept fewer")
         return total, survivors
 
     def _ask(self, ask: Ask, needed: int) -> Script[tuple[str, ...]]:

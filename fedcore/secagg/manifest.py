@@ -58,7 +58,9 @@ class Manifest:
         return Counter(block for name in names if self.blocks for block in self.blocks[self.points[name] - 1])
 
     def has_thin_block(self, names: Iterable[str]) -> bool:
-        return any(count < self.fewest_in_block for count in self.contributors(names).values())
+        """Whether too few of these members share one set of blocks. Sums of blocks could tell those few apart."""
+        sets = Counter(self.blocks[self.points[name] - 1] for name in names if self.blocks)
+        return any(count < self.fewest_in_block for count in sets.values())
 
     @cached_property
     def graph(self) -> Graph:

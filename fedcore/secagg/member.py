@@ -113,7 +113,7 @@ class Member:
         if (fewest := self._graph.thinnest(self._survivors)) < self._graph.quorum:
             raise Violation(f"only {fewest} of one neighbourhood uploaded, and the quorum is {self._graph.quorum}")
         if self._manifest.has_thin_block(self._survivors):
-            raise Violation(f"a block would be summed over fewer than {self._manifest.fewest_in_block} clients")
+            raise Violation(f"a set of blocks would be summed over fewer than {self._manifest.fewest_in_block} clients")
         self._statement = survivors_statement(self._transcript, self._maskers, self._survivors)
         self._next = "reveal"
         self._signature = self._identity.sign(self._statement)

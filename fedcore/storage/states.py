@@ -78,5 +78,6 @@ class ClientStates(MutableMapping[str, ClientState]):
 
 def _size(state: ClientState) -> int:
     memories = [memory for memory in (state.memory, state.next_memory) if memory]
-    parts = [part for each in memories for part in (*each.strategy.values(), each.buffers, *each.app.values())]
+    parts = [part for each in memories for part in (*each.strategy.values(), *each.app.values())]
+    parts += [part for each in memories for part in (each.buffers, each.residual, each.rounding)]
     return sum(tensor.nbytes for part in parts for tensor in part.values())

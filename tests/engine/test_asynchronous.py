@@ -10,6 +10,7 @@ from fedcore.api import InputError
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Charge, Release, Work
 from fedcore.engine.plan import Plan
+from fedcore.engine.state import Outcome
 from tests.support.rig import SCALED, SMALL, Exact, Rig, flat, silent_from
 from tests.support.toy import Toy, toy_job
 
@@ -26,10 +27,10 @@ def records(rig):
 
 
 @pytest.mark.parametrize("hidden", [SMALL, SCALED])
-def test_a_stale_update_counts_by_fedbuffs_formula(hidden):
+def test_a_stale_update_is_discounted(hidden):
     rig = rig_for(2, hidden=hidden).play()
     assert [(each.contributors, each.staleness) for each in records(rig)] == [(rig.names[:3], 0), (rig.names[3:], 1)]
-    expected = rig.mean(rig.names[:3]) + rig.mean(rig.names[3:]) / np.sqrt(2)
+    expected = rig.mean(rig.names[:3]) + rig.mean(rig.names[3:]) / 2
     np.testing.assert_allclose(rig.moved, expected, atol=1e-6)
     assert [release.round for release in rig.emitted("c5", Release)][-1] == 1
 
@@ -66,7 +67,7 @@ def test_a_restart_while_unmasking_keeps_the_sum_and_its_staleness():
 def test_one_piece_of_work_is_opened_once_and_only_while_it_is_fresh():
     rig = rig_for(1, clients=4, max_staleness=2).play()
     seal = m.Seal(m.Tag(rig.run, 2, 1, "update"), tuple(rig.names), ())
-    assert rig.ask("c0", seal).reason == "refused"
+    assert rig.ask("c0", seal).reason == "lost_place"
     assert rig.ask("c3", replace(seal, tag=replace(seal.tag, round=4))).reason == "lost_place"
     assert rig.ask("c3", replace(seal, tag=replace(seal.tag, round=0))).reason == "lost_place"
     assert isinstance(rig.ask("c3", seal), m.Keys)
@@ -89,10 +90,13 @@ def test_a_discount_cannot_outgrow_the_clip():
         Plan(Job(app=Toy(), strategy=Eager(), cohort={"asynchronous": True}))
 
 
+CONSTANTS = [-torch.inf, torch.finfo().min, 1e7, 2.0**-10]
+
+
 class Normalised(Toy):
     def model(self):
         model = nn.Sequential(nn.BatchNorm1d(4, momentum=1.0), nn.Linear(4, 1))
-        model.register_buffer("mask", torch.tensor([-torch.inf, 2.0]))
+        model.register_buffer("mask", torch.tensor(CONSTANTS))
         model[0].running_var.fill_(100.0)
         return model
 
@@ -100,7 +104,7 @@ class Normalised(Toy):
 def test_stale_clients_learn_and_keep_a_variance_positive(tmp_path):
     run = simulate(toy_job(tmp_path, [60] * 9, app=Normalised(), rounds=20, cohort={"asynchronous": True, "size": 3}))
     assert run.metrics["loss"] < run.history[1]["metrics"]["loss"] / 4
-    assert (run.model[0].running_var - 1).abs().max() < 0.6 and run.model.mask.tolist() == [-torch.inf, 2.0]
+    assert (run.model[0].running_var - 1).abs().max() < 0.6 and run.model.mask.tolist() == CONSTANTS
 
 
 def test_each_client_trains_on_the_model_of_its_invitation():
@@ -108,3 +112,19 @@ def test_each_client_trains_on_the_model_of_its_invitation():
     for name in rig.names:
         for work in rig.emitted(name, Work):
             assert np.array_equal(flat(work.model), flat(rig.ended[work.round - 1].state.model))
+
+
+def test_an_evaluation_that_falls_short_does_not_hold_training_up_again():
+    cohort = {"asynchronous": True, "size": 3}
+    rig = Rig(Plan(Job(rounds=2, app=Exact(), cohort=cohort)), 6)
+    rig.play(lambda name, reply: None if (name, reply.tag.round, reply.tag.sum) == ("c0", 1, "evaluation") else reply)
+    assert ["Going on without it" in notice for notice in rig.notices] == [True]
+
+
+def test_work_that_was_never_uploaded_is_not_paid_for_twice():
+    rig = rig_for(2, privacy={"unit": "client", "max_rounds": 2})
+    rig.outcome = lambda name, work: Outcome(
+        {slot: torch.zeros(shape) for slot, shape in rig.plan.layout("update").whole.items()}, noise_key=bytes(32)
+    )
+    rig.play(lambda name, reply: None if name == "c3" and isinstance(reply, m.Keys) else reply)
+    assert rig.record.retries == 1 and len(rig.emitted("c4", Charge)) == 1 and "c4" in rig.record.contributors

@@ -1,14 +1,17 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fedcore import Job, simulate
 from fedcore.aggregation.blocks import Blocks
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Release
 from fedcore.engine.plan import Plan
-from tests.support.rig import Exact, Rig, silent_from
+from tests.support.rig import Exact, Rig, seeded, silent_from
 from tests.support.toy import Deep, toy_job
 
 
@@ -44,6 +47,26 @@ def test_blocks_are_the_items_of_numbered_lists_or_else_layers():
     assert sorted(blocks.in_turn(round)[0] for round in range(1, 6)) == sorted(blocks.in_turn(9)) == list(range(5))
 
 
+BLOCKS = Blocks(Job(app=Deep(), blocks={}), "abcd")
+
+
+@seeded
+@given(st.lists(st.sets(st.integers(0, 3), min_size=1), max_size=14))
+def test_no_set_of_blocks_is_assigned_to_fewer_than_the_minimum(sets):
+    trained = {f"c{number}": tuple(sorted(held)) for number, held in enumerate(sets)}
+    assigned = BLOCKS.assign(trained)
+    assert all(held and set(held) <= set(trained[name]) for name, held in assigned.items())
+    assert min(Counter(assigned.values()).values(), default=3) >= 3
+    if len(sets) >= 3 and all(0 in held for held in sets):
+        assert assigned.keys() == trained.keys()
+
+
+@pytest.mark.parametrize(("large", "small", "keep_both"), [(8, 1, 6), (4, 1, 0), (2, 5, 0), (3, 3, 3), (5, 0, 5)])
+def test_large_clients_give_up_no_more_blocks_than_small_ones_need_for_company(large, small, keep_both):
+    trained = {f"c{number}": (0, 1) if number < large else (1,) for number in range(large + small)}
+    assert list(BLOCKS.assign(trained).values()) == [(0, 1)] * keep_both + [(1,)] * (large + small - keep_both)
+
+
 @pytest.mark.parametrize("method", ["secure", "mean"])
 def test_each_block_is_the_mean_of_those_who_trained_it(method):
     rig = Uneven(4, method).play(silent_from(m.Upload, {"c0", "c8"}))
@@ -71,6 +94,7 @@ def test_a_sum_whose_block_falls_short_is_never_opened_or_sent_again():
     [
         ("c0", [(0, 1)] + [(1,)] * 8),
         ("c5", [(0, 1)] * 9),
+        ("c0", [(0, 1)] * 8 + [(1,)]),
         ("c0", [(1,)] * 8),
         ("c0", []),
         ("c0", [(0, 0, 0, 1)] + [(1,)] * 8),
@@ -97,7 +121,7 @@ def test_members_sign_neither_another_list_of_blocks_nor_survivors_who_leave_a_b
     rig = Uneven(3)
     rig.play(until=lambda: any(isinstance(request, m.Inbox) for _, request in rig.sent))
     assert rig.ask("c8", m.Survivors(seal.tag, tuple(rig.names[1:]))).reason == "refused"
-    assert "a block would be summed over fewer than 3" in rig.effects["c8"][-2].text
+    assert "a set of blocks would be summed over fewer than 3" in rig.effects["c8"][-2].text
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": {"bits": 6, "rank": 2}, "strategy": {"name": "fedprox"}}])

@@ -96,3 +96,22 @@ def test_masks_and_a_restart_change_no_bit(tmp_path):
     resumed = simulate(toy_job(tmp_path, rounds=4, **options), out=tmp_path / "run", resume=True)
     plain = trained(tmp_path, rounds=4, **options)
     torch.testing.assert_close(resumed.model.state_dict(), plain.model.state_dict(), atol=0, rtol=0)
+
+
+class Halved(Deep):
+    def model(self):
+        return super().model().bfloat16()
+
+
+def test_a_model_in_half_precision_is_compressed_and_keeps_its_type():
+    inputs = torch.randn(3, 40, 4, generator=torch.Generator().manual_seed(0)).bfloat16()
+    data = [torch.utils.data.TensorDataset(each, each[:, 0].float()) for each in inputs]
+    run = simulate(Job(rounds=6, app=Halved(), compression={"rank": 2}, aggregation={"method": "mean"}), data=data)
+    assert run.model[2].weight.dtype == torch.bfloat16 and run.metrics["loss"] < run.history[0]["metrics"]["loss"] / 2
+
+
+def test_a_client_cannot_draw_download_after_download():
+    rig = rig_for()
+    rig.play(until=lambda: rig.saved_server.attempt)
+    lacks = m.Lacks(m.Tag(rig.run, 1, 1, "update"), b"")
+    assert sum(len(rig.server.receive("c0", lacks)) for _ in range(50)) == 4

@@ -86,7 +86,7 @@ def assert_right_sum(rig, before, after, record):
             state = states[name]
             kept = state.next_memory or Memory({}, {})
             shown = rig.change(name, state.round)[key] - kept.residual.get(slot, 0)
-            parts.append((shown / np.sqrt(1 + record.round - state.round) - kept.rounding.get(slot, 0)).numpy())
+            parts.append((shown / (1 + record.round - state.round) - kept.rounding.get(slot, 0)).numpy())
         # Only packed tensors remember what was scaled away to fit an earlier attempt's grid.
         if not record.saturated or (rig.plan.updates.layout.packed and key in rig.plan.updates.large):
             expected = np.average(parts, axis=0, weights=[rig.weights[name] for name in names])
@@ -124,8 +124,7 @@ def check_schedule(kind, seed):
             counted[name][state.round] = record.round
 
     for name in rig.names:
-        # After a restart or a late message, even an honest server may ask for a result that has had its look.
-        assert all("already helped to unmask" in notice.text for notice in rig.emitted(name, Notice))
+        assert not rig.emitted(name, Notice)
         assert_each_result_has_one_look(rig.plan, rig.effects[name])
         for work in rig.emitted(name, Work):
             assert np.array_equal(flat(work.model), flat(rig.ended[work.round - 1].state.model))
