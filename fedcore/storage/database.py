@@ -4,27 +4,39 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fedcore.api.errors import InputError, RunError
 
 _BUSY_SECONDS = 30
+_COLUMNS = """
+SELECT tables.name, columns.name, lower(columns.type), columns."notnull" OR columns.pk
+FROM sqlite_master AS tables, pragma_table_info(tables.name) AS columns WHERE tables.type = 'table'
+"""
+
+_sound: dict[Path, tuple[int, ...]] = {}
+"""Each file's stamp when this process last knew it to be sound. It is examined again once anyone else changes it."""
 
 
 @dataclass(frozen=True)
 class Database:
     path: Path
     format: int
+    schema: str
     cure: str
     """What to do when the file is missing or damaged."""
+    faults: tuple[str, ...] = ()
+    """Queries that find no row in a sound file."""
 
-    def create(self, schema: str) -> None:
+    def create(self) -> None:
         """Does nothing to a database that exists."""
         with self._explained():
             self.path.touch(mode=0o600)
         with self._connect("BEGIN IMMEDIATE") as db:
             if db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] == 0:
-                for statement in schema.split(";"):
+                for statement in self.schema.split(";"):
                     db.execute(statement)
                 db.execute(f"PRAGMA user_version = {self.format}")
 
@@ -39,7 +51,30 @@ class Database:
                 )
             if version != self.format:
                 raise InputError(f"{self.path}: this file is empty or damaged.\n{self.cure}")
+            stamp = self._stamp()
+            if _sound.get(self.path) != stamp and not self._is_sound(db):
+                raise InputError(f"{self.path}: this file is damaged, or was edited by hand.\n{self.cure}")
+            _sound[self.path] = stamp
             yield db
+        if write:
+            with self._explained():
+                _sound[self.path] = self._stamp()
+
+    def _stamp(self) -> tuple[int, ...]:
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _is_sound(self, db: sqlite3.Connection) -> bool:
+        """SQLite keeps no checksums, lets a column hold any type, and finds nothing by a damaged index."""
+        columns = _columns(self.schema)
+        if not columns <= set(map(tuple, db.execute(_COLUMNS))):
+            return False
+        mistyped = (
+            f"SELECT 1 FROM {table} WHERE typeof({name}) NOT IN ('{kind}', '{kind if required else 'null'}')"
+            for table, name, kind, required in columns
+        )
+        faults = ("SELECT 1 FROM pragma_integrity_check WHERE integrity_check != 'ok'", *mistyped, *self.faults)
+        return not any(db.execute(query).fetchone() for query in faults)
 
     @contextmanager
     def _connect(self, begin: str) -> Iterator[sqlite3.Connection]:
@@ -57,10 +92,17 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.DatabaseError, OSError) as error:
-            # SQLite calls a missing table or column operational too, but gives it the generic code.
-            generic = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
-            if isinstance(error, sqlite3.OperationalError | OSError) and not generic:
+        except (sqlite3.DatabaseError, OSError, UnicodeDecodeError) as error:
+            # A missing table or garbled text is called operational too, but has the generic code or none.
+            generic = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) == sqlite3.SQLITE_ERROR
+            if isinstance(error, OSError) or (isinstance(error, sqlite3.OperationalError) and not generic):
                 cure = "Make room or fix the permissions, then start again; what was saved before is intact."
                 raise RunError(f"{self.path}: cannot use this file ({error}).\n{cure}") from None
             raise InputError(f"{self.path}: this file is damaged ({error}).\n{self.cure}") from None
+
+
+@cache
+def _columns(schema: str) -> frozenset[tuple[Any, ...]]:
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(schema)
+        return frozenset(db.execute(_COLUMNS))

@@ -26,6 +26,17 @@ CREATE TABLE entries (
 CREATE INDEX entries_by_purpose ON entries (job, entry, round, kind);
 CREATE TABLE refusals (id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, time TEXT NOT NULL, job TEXT NOT NULL)
 """
+# Damage must never pass for budget that is left.
+_FAULTS = (
+    """SELECT 1 FROM jobs WHERE (coalesce(planned, renyi_order, delta, unit) IS NULL OR planned BETWEEN 0 AND 1e100
+    AND renyi_order > 1 AND renyi_order < 1e100 AND delta > 0 AND delta < 1 AND unit IN ('record', 'client')
+    ) IS NOT 1""",
+    """SELECT 1 FROM jobs LEFT JOIN entries ON job = jobs.id GROUP BY jobs.id HAVING (
+    abs(jobs.train - total(entries.train)) + abs(jobs.test - total(entries.test)) < 1e-9 * (1 + jobs.train + jobs.test)
+    ) IS NOT 1""",
+    """SELECT 1 FROM entries WHERE job NOT IN (SELECT id FROM jobs)
+    OR (CASE entry WHEN 'charge' THEN min(train, test) ELSE min(numbers, members) END >= 0) IS NOT 1""",
+)
 
 
 class Ledger:
@@ -33,11 +44,11 @@ class Ledger:
 
     def __init__(self, policy: Policy, client: str) -> None:
         cure = "Restore it from a backup: without it there is no telling what the budget has left."
-        self._database = Database(policy.data.ledger, FORMAT, cure)
+        self._database = Database(policy.data.ledger, FORMAT, _SCHEMA, cure, _FAULTS)
         self._dataset, self._budget, self._client = policy.data.name, policy.budget, client
 
     def create(self) -> None:
-        self._database.create(_SCHEMA)
+        self._database.create()
 
     def check(self, run: bytes, planned: Spend | None) -> None:
         """Raises `Refusal` if the whole job is more than the budget has left."""

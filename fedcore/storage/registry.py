@@ -50,11 +50,11 @@ class Places:
 class Registry:
     def __init__(self, path: Path) -> None:
         self._database = Database(
-            path, FORMAT, "Restore it from a backup, or start a new federation with `server init`."
+            path, FORMAT, _SCHEMA, "Restore it from a backup, or start a new federation with `server init`."
         )
 
     def create(self) -> None:
-        self._database.create(_SCHEMA)
+        self._database.create()
 
     def invite(self, name: str, key: bytes, expires: float, uses: int = 1) -> None:
         """Any earlier invitation for the name is void from now on."""
