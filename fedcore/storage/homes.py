@@ -71,7 +71,7 @@ class Home:
                 )
             record: T = _adapter(kind).validate_python((fields,))[0]  # type: ignore[arg-type]
             return record
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(f"{self.path / name}: this file is damaged.\n{cure}") from None
 
     @contextmanager

@@ -11,6 +11,7 @@ from torch import nn
 from fedcore.api.errors import InputError, RunError, blame
 from fedcore.api.job import Job
 from fedcore.api.options import overrides
+from fedcore.api.tensors import Tensors
 from fedcore.engine.codec import to_safetensors
 from fedcore.storage.files import PARTIAL, replace_file, writing
 
@@ -31,16 +32,26 @@ def to_bytes(model: nn.Module) -> bytes:
 def read_into(path: Path, model: nn.Module) -> None:
     if not path.is_file():
         raise InputError(f"{path}: there is no model here yet.\nFinish the run with --resume.")
+    given = read_tensors(path, f"{path}: this model is cut off or damaged.\nWrite it again with --resume.")
+    try:
+        # Torch would drop the imaginary part, with only a warning.
+        if any(tensor.is_complex() and not model.get_buffer(name).is_complex() for name, tensor in given.items()):
+            raise RuntimeError
+        model.load_state_dict(given)
+    except (RuntimeError, AttributeError):
+        raise InputError(f"{path}: this model does not fit the job beside it.\nRestore the run's job.toml.") from None
+
+
+def read_tensors(path: Path, if_damaged: str) -> Tensors:
     try:
         with safe_open(path, "pt") as file:
             version = (file.metadata() or {}).get(_VERSION_KEY, str(FORMAT))
         if version != str(FORMAT):
             raise InputError(f"{path}: this model has format {version}, from a later release.\nUpgrade fedcore.")
-        model.load_state_dict(safetensors.torch.load_file(path))
-    except (SafetensorError, OSError):
-        raise InputError(f"{path}: this model is cut off or damaged.\nWrite it again with --resume.") from None
-    except RuntimeError:
-        raise InputError(f"{path}: this model does not fit the job beside it.\nRestore the run's job.toml.") from None
+        return safetensors.torch.load_file(path)
+    # The library accepts shapes and types that torch then refuses.
+    except (SafetensorError, OSError, TypeError, ValueError, KeyError, RuntimeError):
+        raise InputError(if_damaged) from None
 
 
 def exports(job: Job) -> bool:

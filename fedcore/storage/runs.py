@@ -89,13 +89,17 @@ class RunFolder:
 
     def history(self) -> list[dict[str, Any]]:
         path, lines = self.path / METRICS, []
+        try:
+            raw = path.read_bytes() if path.exists() else b""
+        except OSError as error:
+            raise InputError(f"{path}: cannot read this file ({error.strerror}).\nRestore or delete it.") from None
         # What follows the last line end is empty, or a line that a crash cut off.
-        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        for number, line in enumerate(raw.split(b"\n")[:-1], 1):
             try:
                 fields = json.loads(line)
-                validate({key: value for key, value in fields.items() if key != "format"}, Record)
-                lines.append(fields)
-            except (ValueError, AttributeError, Malformed):
+                record = validate({key: value for key, value in fields.items() if key != "format"}, Record)
+                lines.append(fields | vars(record))
+            except (ValueError, AttributeError, RecursionError, Malformed):
                 raise InputError(f"{path}, line {number}: this line is damaged.\nRestore or delete it.") from None
         return lines
 
@@ -132,7 +136,7 @@ class RunFolder:
         """False if the summary says that the run is under way, was stopped or has failed."""
         try:
             return bool(json.loads((self.path / SUMMARY).read_bytes())["status"] == "completed")
-        except (OSError, ValueError, LookupError, TypeError):
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
             return True
 
     def write_exhibits(self, exhibits: list[dict[str, Any]]) -> None:

@@ -3,9 +3,7 @@
 import logging
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import nn
 
 from fedcore.aggregation.weights import Weights, build_model
@@ -13,6 +11,7 @@ from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
+from fedcore.storage import models
 from fedcore.storage.runs import JOB, MODEL
 
 log = logging.getLogger("fedcore")
@@ -32,7 +31,9 @@ def read(job: Job) -> nn.Module | None:
     for name, tensor in weights.shared.items():
         if (theirs := found.get(id(tensor))) is None or theirs.shape != tensor.shape:
             raise InputError(f'start: {path} has no tensor "{name}" of the shape {tuple(tensor.shape)}.\n{cure}')
-        if name in weights.trainable and not theirs.isfinite().all():
+        if not theirs.is_floating_point():
+            raise InputError(f'start: "{name}" in {path} holds {theirs.dtype}.\nStart from an unquantised model.')
+        if name in weights.trainable and not theirs.to(tensor.dtype).isfinite().all():
             raise InputError(f'start: "{name}" in {path} holds NaN or infinity.\nStart from another model.')
     for name, tensor in weights.frozen.items():
         if id(tensor) in found and not torch.equal(found[id(tensor)].to(tensor.dtype), tensor):
@@ -48,11 +49,8 @@ def read(job: Job) -> nn.Module | None:
 def _tensors(path: Path) -> Tensors:
     if not path.is_file():
         raise InputError(f"start: there is no model at {path}.\nGive a finished run's folder, or a safetensors file.")
-    try:
-        return safetensors.torch.load_file(path)
-    except (SafetensorError, OSError):
-        cure = "Save the model's state_dict with safetensors; a .pt file is a pickle, which fedcore never opens."
-        raise InputError(f"start: {path} is not a whole safetensors file.\n{cure}") from None
+    cure = "Save the model's state_dict with safetensors; a .pt file is a pickle, which fedcore never opens."
+    return models.read_tensors(path, f"start: {path} is not a whole safetensors file.\n{cure}")
 
 
 def _warn(job: Job, start: Path) -> None:

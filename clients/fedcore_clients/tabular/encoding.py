@@ -32,6 +32,7 @@ class Encoder(nn.Module):
         super().__init__()
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
+        self.register_load_state_dict_pre_hook(_require_same_columns)
 
     def forward(self, inputs: Tensor) -> Tensor:
         cells = inputs[..., self.source]
@@ -39,6 +40,14 @@ class Encoder(nn.Module):
         raw = torch.where(self.level == NUMBER, cells, torch.where(flags, absent, cells == self.level))
         # Once centred, zero is the mean, so this imputes it.
         return ((raw - self.centre) * self.gain).masked_fill(absent & ~flags, 0.0).clamp(-LIMIT, LIMIT)
+
+
+def _require_same_columns(encoder: Encoder, state: Tensors, prefix: str, *_: object) -> None:
+    """These buffers follow from the job alone, and other values would index outside a row."""
+    for name in ("source", "level"):
+        own = encoder.get_buffer(name)
+        if not torch.equal(state.get(prefix + name, own).to(own), own):
+            raise RuntimeError(f"{prefix}{name} was made for other columns.")
 
 
 class Encoding:
