@@ -1,12 +1,13 @@
 """The federation's certificate authority. Keys are P-256, since gRPC's TLS does not take Ed25519."""
 
 import hashlib
+import warnings
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -55,6 +56,17 @@ class Authority:
         return builder.add_extension(x509.ExtendedKeyUsage([use]), critical=False)
 
 
+def load(raw: bytes, *, der: bool = False) -> x509.Certificate:
+    """Raises ValueError for any damage. The library parses most parts only when they are first used."""
+    try:
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            certificate = (x509.load_der_x509_certificate if der else x509.load_pem_x509_certificate)(raw)
+            _ = key_of(certificate), certificate.subject, certificate.not_valid_after_utc
+    except (x509.InvalidVersion, UnsupportedAlgorithm, UserWarning, TypeError, KeyError) as error:
+        raise ValueError("a damaged certificate") from error
+    return certificate
+
+
 def signing_request(key: Key) -> bytes:
     request = x509.CertificateSigningRequestBuilder(_name("a client")).sign(key, hashes.SHA256())
     return request.public_bytes(serialization.Encoding.DER)
@@ -84,7 +96,7 @@ def key_id(key: PublicKey) -> bytes:
 def is_issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
     try:
         certificate.verify_directly_issued_by(authority)
-    except (ValueError, TypeError, InvalidSignature):
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
         return False
     return True
 

@@ -7,6 +7,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from fedcore.api.errors import InputError
+from fedcore.network import certificates
 from fedcore.storage.homes import Home
 
 K = TypeVar("K")
@@ -24,6 +25,6 @@ def read_key(home: Home, name: str, kind: type[K], cure: str) -> K:
 
 def read_certificate(home: Home, name: str, cure: str) -> x509.Certificate:
     try:
-        return x509.load_pem_x509_certificate(home.read(name, cure))
+        return certificates.load(home.read(name, cure))
     except ValueError:
         raise InputError(f"{home.path / name}: this certificate is damaged.\n{cure}") from None

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedcore.api.errors import InputError
-from fedcore.network.certificates import Key, pem
+from fedcore.network.certificates import Key, load, pem
 from fedcore.network.channels import Credentials
 
 _PREFIX = "fedcore1-"
@@ -65,10 +65,10 @@ class Invitation:
             match fields:
                 case [str(address), str(name), int(expires), bytes(authority), bytes(own), bytes(secret), bool(many)]:
                     key = ec.derive_private_key(int.from_bytes(secret), ec.SECP256R1())
-                    load = x509.load_der_x509_certificate
-                    return cls(address, name, expires, load(authority), load(own), key, many)
+                    if expires >= 0:
+                        return cls(address, name, expires, load(authority, der=True), load(own, der=True), key, many)
             raise ValueError("wrong fields")
-        except (ValueError, zlib.error, x509.InvalidVersion):
+        except (ValueError, zlib.error):
             cure = f'Copy all of it again; it starts with "{_PREFIX}". Put it in quotes if it has line breaks.'
             raise InputError(f"TOKEN: this invitation is cut off or mangled.\n{cure}") from None
 

@@ -51,6 +51,10 @@ class Trust:
     unused_seen: int = 0
     """How many jobs that released nothing it held then."""
 
+    def __post_init__(self) -> None:
+        if any(len(bytes.fromhex(key)) != 32 for key in self.peers.values()) or set(self.roster) - self.peers.keys():
+            raise ValueError("a peer has no key")
+
 
 @dataclass(frozen=True)
 class Pending:
@@ -103,7 +107,7 @@ class ClientHome(Home):
     def renew(self, pem: bytes) -> None:
         """Takes a newer certificate, unless it would lock the client out."""
         with suppress(ValueError):
-            newer = x509.load_pem_x509_certificate(pem)
+            newer = certificates.load(pem)
             if (
                 certificates.is_issued_by(newer, self.authority)
                 and newer.public_key() == self.certificate().public_key()
