@@ -17,6 +17,9 @@ from fedcore.api.errors import InputError
 from fedcore.api.options import UNKNOWN_KEY
 
 MAX_BYTES = 4 * 2**20
+_MAX_DEPTH, _MISTAKES_SHOWN = 50, 100
+# tomllib takes time and memory by the square of a key's parts, so such a key must be found without it.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){200}""")
 
 # An override replaces the file's other ways of saying the same thing.
 _RIVALS = {
@@ -83,7 +86,7 @@ def read_text(path: Path) -> str:
 
 def parse(text: str, source: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        return _loads(text)
     except RecursionError:
         raise InputError(f"{source}: values are nested too deeply.\nCheck that this is the TOML file.") from None
     except ValueError as error:
@@ -98,9 +101,23 @@ def parse(text: str, source: str) -> dict[str, Any]:
 def parse_value(text: str) -> Any:
     """A value typed on the command line: TOML if it is, and otherwise plain text."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except ValueError:
+        return _loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
         return text
+
+
+def _loads(text: str) -> dict[str, Any]:
+    """Raises `RecursionError` for values so deep that whatever walks them later might."""
+    if _LONG_KEY.search(text):
+        raise RecursionError
+    table = tomllib.loads(text)
+    level: list[Any] = [table]
+    for _ in range(_MAX_DEPTH):
+        nested = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in nested for item in items if isinstance(item, dict | list)]
+    if level:
+        raise RecursionError
+    return table
 
 
 def explain(
@@ -112,7 +129,7 @@ def explain(
 ) -> str:
     """One line for each mistake. Given `kind`, it also finds the right table for a key in the wrong one."""
     lines = []
-    for detail in error.errors():
+    for detail in error.errors()[:_MISTAKES_SHOWN]:
         parts = [str(part) for part in detail["loc"]]
         key = ".".join(parts)
         if any(f"{other}.".startswith(f"{key}.") or key.startswith(f"{other}.") for other in overrides or {}):
@@ -124,6 +141,8 @@ def explain(
         if kind and problem.startswith(UNKNOWN_KEY) and (home := _home_of(parts[-1], kind)):
             problem = f"{UNKNOWN_KEY} {home}"
         lines.append(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
+    if (more := error.error_count() - _MISTAKES_SHOWN) > 0:
+        lines.append(f"{source}: and {more:,} more.")
     return "\n".join(dict.fromkeys(lines))
 
 
@@ -168,7 +187,7 @@ def _line_of(parts: list[str], text: str) -> int | None:
     for number, line in enumerate(text.split("\n"), 1):
         if header := re.match(r"\s*\[([^\[\]]+)\]\s*(#|$)", line):
             key = table = _split_key(header[1])
-        elif assignment := re.match(r"\s*([^#=]+)=", line):
+        elif assignment := re.match(r"([^#=]+)=", line):
             key = table + _split_key(assignment[1])
         else:
             continue
@@ -195,6 +214,8 @@ def _syntax_cure(line: str) -> str:
 
 def _override(table: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = _split_key(key) or [key]
+    if len(parents) > _MAX_DEPTH:
+        raise InputError(f"Cannot set {key[:60]}...: no table is nested so deeply.\nCheck the key.")
     for parent in parents:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):

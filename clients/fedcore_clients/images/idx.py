@@ -67,7 +67,7 @@ def labels(path: Path) -> Bytes:
 
 def targets(path: Path, classes: Sequence[str]) -> list[int]:
     """Classes that are all numbers are matched to the labels by value; any others by their place, from 0."""
-    numbered = all(name.isdecimal() for name in classes)
+    numbered = all(name.isdecimal() and len(name) < 20 for name in classes)
     places = {int(name) if numbered else place: place for place, name in enumerate(classes)}
     found: list[int] = labels(path).tolist()
     if unknown := set(found) - places.keys():

@@ -6,7 +6,7 @@ from enum import Flag, auto
 
 from fedcore_clients.tables.spelling import READS_TWO_WAYS, tidy
 
-_WITH_POINT = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_WITH_POINT = re.compile(r"[+-]?(\d++\.?\d*+|\.\d++)([eE][+-]?\d+)?")
 _WITH_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 # Groups of two are the Indian lakh and crore.
 _GROUPED = re.compile(

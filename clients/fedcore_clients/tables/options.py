@@ -75,7 +75,7 @@ class Reading(Options):
         None, description="The decimal mark in numbers such as 1,234 and 1.234, which can be read two ways."
     )
     sheet: str | None = Field(None, description="The name of the workbook's sheet that holds the table.")
-    header: int | None = Field(None, ge=1, description="The line that names the columns, counting from 1.")
+    header: int | None = Field(None, ge=1, le=10_000, description="The line that names the columns, counting from 1.")
     footer: int | None = Field(None, ge=0, le=1000, description="How many rows at the end are not data.")
     short_rows: bool | None = Field(
         None, description="Reads the cells that a short row lacks as empty ones at its end, instead of refusing it."

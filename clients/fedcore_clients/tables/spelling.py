@@ -9,8 +9,9 @@ from decimal import Decimal
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad"))
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _PLAINER = _INVISIBLE | _FULL_WIDTH
-# An exponent needs its sign here, because "12E3" is far more often a code than a number.
-_NUMERAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+|\d+,(?!\d{3}$)\d+)(e[+-]\d{1,2})?", re.ASCII)
+# An exponent needs its sign here, because "12E3" is far more often a code than a number. Digits are never given back
+# (++), or a long run of them would take time by its square.
+_NUMERAL = re.compile(r"[+-]?(\d++\.?\d*+|\.\d++|\d++,(?!\d{3}$)\d++)(e[+-]\d{1,2})?", re.ASCII)
 _MISSING = re.compile(
     r"|\?+|[-\u2010-\u2015\u2212]+|\.+|n/?a|n\.a\.?|<na>|-?nan|nat|\(?null\)?|none|nil|\\n|missing|unknown|\(blank\)"
     r"|#n/?[adv]|#[^\W\d][\w/]*[!?]"  # A spreadsheet's errors, which it translates: #NULL!, #DIV/0!, #BOŞ!

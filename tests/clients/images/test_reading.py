@@ -175,3 +175,9 @@ def test_fashion_mnist_has_a_thousand_test_images_of_each_of_ten_classes():
     path = FASHION / "t10k-images-idx3-ubyte.gz"
     inputs, targets = Images().complete([path])[0].load(path).examples.tensors
     assert inputs.shape == (10_000, 1, 28, 28) and targets.bincount().tolist() == [1000] * 10
+
+
+def test_classes_with_too_many_digits_for_a_label_go_by_their_place(tmp_path):
+    path = write_idx(tmp_path, np.zeros((2, 16, 16), np.uint8), np.array([1, 0], np.uint8))
+    data = Images(classes=["1", "9" * 5000], size=16, channels=1).load(path)
+    assert data.examples.tensors[1].tolist() == [1, 0]

@@ -146,3 +146,9 @@ def test_a_files_missing_cells_share_one_note_under_its_short_name(reader, tmp_p
         'lab.csv: read as missing, in 5 cells: "?" in x (1), other (3); empty cells in x (1).',
         'lab.csv: has no value in any row of "other".',
     ]
+
+
+def test_a_cell_of_very_many_digits_takes_no_time_by_its_square(reader):
+    """At the square, these few cells would take many minutes."""
+    with pytest.raises(InputError, match="is not a number"):
+        values(reader([f"{'9' * 130_000}{letter}" for letter in "abc"]))
