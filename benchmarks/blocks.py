@@ -120,11 +120,10 @@ def federate(options: dict[str, Any], folder: Path, apart: Callable[..., Any]) -
         at(name, open_site, options, name, folder)
     effects = deque(server.start())
     while not isinstance(effect := effects.popleft(), RunEnded):
-        if isinstance(effect, RoundEnded):
-            record = effect.record
+        if isinstance(effect, RoundEnded) and (record := effect.record).status == "updated":
             trained = ", ".join(name.removeprefix("network.transformer.") for name in record.blocks) or "everything"
             estimate = estimate_for(sites[NAMES[1]].worker, list(record.blocks))
-            print(f"  Round {record.round}: {record.status}, {trained}; estimated {estimate:,} MB", flush=True)
+            print(f"  Round {record.round}: {trained}; estimated {estimate:,} MB", flush=True)
         for name, request in effect.requests.items() if isinstance(effect, Send) else ():
             head, tensors = m.encode(request)
             # A new file, since a client may still have the last one mapped.

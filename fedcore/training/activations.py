@@ -52,19 +52,18 @@ class Activations:
 
 
 def _trace(app: ClientApp, model: nn.Module, form: Form, rows: int) -> Trace:
-    seen = {StorageWeakRef(tensor.untyped_storage()) for tensor in (*model.parameters(), *model.buffers())}
-    sizes: list[int] = []
+    own = {StorageWeakRef(tensor.untyped_storage()) for tensor in (*model.parameters(), *model.buffers())}
+    saves: list[tuple[StorageWeakRef, int]] = []
     first_use: dict[Tensor, int] = {}
 
     def count(tensor: Tensor) -> None:
         """It returns nothing for autograd to keep, so the pass itself needs little room."""
-        if tensor.layout is torch.strided and (key := StorageWeakRef(tensor.untyped_storage())) not in seen:
-            seen.add(key)
-            sizes.append(tensor.untyped_storage().nbytes())
+        if tensor.layout is torch.strided and (key := StorageWeakRef(tensor.untyped_storage())) not in own:
+            saves.append((key, tensor.untyped_storage().nbytes()))
 
     def enter(params: list[nn.Parameter], *_: object) -> None:
         for param in params:
-            first_use.setdefault(param, len(sizes))
+            first_use.setdefault(param, len(saves))
 
     with ExitStack() as stack:
         for layer in model.modules():
@@ -74,5 +73,7 @@ def _trace(app: ClientApp, model: nn.Module, form: Form, rows: int) -> Trace:
                 stack.enter_context(layer.register_forward_pre_hook(partial(enter, params)))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)))
         losses(app, model, *(torch.zeros(rows, *shape, dtype=dtype) for shape, dtype in form))
-    after = {name: sum(sizes[first_use.get(param, 0) :]) for name, param in Weights.of(model).trainable.items()}
-    return Trace(after, max(sizes, default=0))
+    # Two layers may keep one tensor.
+    since = {start: sum(dict(saves[start:]).values()) for start in {0, *first_use.values()}}
+    after = {name: since[first_use.get(param, 0)] for name, param in Weights.of(model).trainable.items()}
+    return Trace(after, max((size for _, size in saves), default=0))
