@@ -31,7 +31,7 @@ def cut(encoded: Encoded, size: int) -> Iterator[wire.Frame]:
     yield wire.Frame(parcel=wire.Parcel(head_size=len(encoded.head), tensors_size=len(encoded.tensors)))
     for part in encoded:
         for start in range(0, len(part), size):
-            yield wire.Frame(chunk=part[start : start + size])
+            yield wire.Frame(chunk=bytes(part[start : start + size]))
 
 
 class Staging:

@@ -18,8 +18,9 @@ OPEN_ROSTER = (
     "clients can isolate anyone, so masks and distributed noise protect only against one that is curious but honest."
 )
 UNEQUAL_MODELS = (
-    "The rounds are ASYNCHRONOUS: clients cannot check that they all got the same model. A server that cheats can "
-    "send the others one that learns nothing, and so read one client's change from the sum."
+    "The rounds are ASYNCHRONOUS: clients cannot check that they all got the same model. The server chooses each "
+    "one's model and how stale it counts as, so a server that cheats can read one client's change from the sum. "
+    "Only noise then protects it."
 )
 
 

@@ -24,7 +24,7 @@ def charts(run: RunRecord) -> list[Chart]:
     target = run.summary.clock.target if run.summary.clock else None
     name = target.metric if target else next(iter(run.summary.metrics), "")
     timed = [(line.clock, line.metrics[name]) for line in run.history if line.clock and name in line.metrics]
-    if len(timed) > 1:
+    if run.summary.clock and len(timed) > 1:
         found.append(Chart("On the virtual clock", "Seconds", write.metric(name), [Line("", timed)]))
     return found
 
@@ -46,7 +46,7 @@ def _compression(run: RunRecord) -> str:
     ways += [f"numbers were rounded to {bits} bits"] * bool(bits)
     if not ways:
         return ""
-    return f"Changes to the model were compressed: {write.listing(ways)}. Small tensors were sent whole."
+    return f"Changes to the model were compressed, where that saved bytes: {write.listing(ways)}."
 
 
 def _staleness(run: RunRecord) -> str:

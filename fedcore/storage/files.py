@@ -10,7 +10,7 @@ from fedcore.api.errors import RunError
 PARTIAL = ".partial"
 
 
-def replace_file(path: Path, *parts: bytes, mode: int = 0o666) -> None:
+def replace_file(path: Path, *parts: bytes | memoryview, mode: int = 0o666) -> None:
     """Afterwards `path` durably holds the parts; after a failure, what it held before."""
     partial = path.with_name(path.name + PARTIAL)
     with writing(path):

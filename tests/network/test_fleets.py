@@ -1,14 +1,18 @@
 """Deployed runs that are open, asynchronous, compressed or block-wise."""
 
+import threading
+
 import pytest
 
 from fedcore import simulate
 from fedcore.api.errors import InputError
+from fedcore.engine import messages as m
 from fedcore.engine.downloads import Downloads
 from fedcore.network.client import last_model
+from fedcore.network.client.participation import Participation
 from fedcore.network.server import driver, hosting
 from fedcore.network.server.lobby import Lobby
-from tests.support.deployment import APP, Pause, until
+from tests.support.deployment import APP, PATIENCE, Pause, until
 
 OPEN = {"jobs.allow_open": True}
 WIDE = APP | {"hidden": [48, 48]}
@@ -108,6 +112,28 @@ def test_an_asynchronous_run_goes_on_without_a_client_that_has_gone(federation, 
     assert any(line["staleness"] for line in federation.history())
     assert "e" not in contributors(federation)[-1]
     assert [client.result() for client in clients] == [None] * 4
+
+
+def test_a_client_that_misses_the_deadline_skips_the_rounds_that_have_gone_by(federation, monkeypatch):
+    asked, free = [], threading.Event()
+
+    def answer(part, request, real=Participation.answer):
+        if threading.current_thread() in slow and isinstance(request, m.Invite) and request.tag.sum == "update":
+            asked.append(request.tag.round)
+            free.wait(PATIENCE)
+        return real(part, request)
+
+    monkeypatch.setattr(Participation, "answer", answer)
+    federation.enrol(*"abcd")
+    slow, pause = federation.attend("d"), Pause(3)
+    job = federation.job(rounds=4, cohort={"deadline": 0.5, "retries": 100}, evaluation={"every": 4})
+    server, _ = federation.serve(job, progress=pause), federation.attend(*"abc")
+    pause.wait()
+    free.set()
+    pause.go.set()
+    assert server.result()["test_clients"] == 4
+    assert [line["left_out"] for line in federation.history()[:3]] == [{"d": "silent"}] * 3
+    assert asked[0] == 1 and 2 not in asked
 
 
 @pytest.mark.parametrize("options", [{"compression": {"bits": 4, "rank": 2}}, {"blocks": {"most": 1}}])
