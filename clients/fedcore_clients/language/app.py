@@ -112,7 +112,7 @@ class Language(ClientApp):
                 "app.record: record-level DP must know what a record is. In running text, one more word would shift "
                 'every later window.\nUnder [app], add record = "line" or record = "paragraph".'
             )
-        lr = 0.001 if self.lora else 0.00005 if self.pretrained else 0.005
+        lr = 0.00005 if self.pretrained and not self.lora else 0.003
         return {"optimizer": "adam", "lr": lr} | ({} if private else {"batch_size": 8})
 
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:

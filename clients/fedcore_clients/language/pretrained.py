@@ -1,7 +1,9 @@
 """Loads and saves a Hugging Face causal model: from a folder on this machine, as safetensors, and with no code."""
 
 import inspect
+import json
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -20,6 +22,8 @@ from fedcore_clients.language.windows import Tokenizer, Tokens
 _SAFELY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 # The tokenizer holds hundreds of bytes for each token of a call, so a long text goes to it in pieces.
 _PIECE = re.compile(r".{1,65536}(?:\Z|(?=\s))|.{65536}", re.DOTALL)
+# transformers patches its own classes while it loads, and two loads at once leave them patched for good.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class PretrainedScorer(Scorer):
@@ -57,7 +61,7 @@ def tokenizer(folder: Path) -> Tokenizer:
 
 
 def save(network: Any, source: Path, folder: Path) -> None:
-    with _quiet():
+    with _ONE_AT_A_TIME, _quiet():
         network.save_pretrained(folder, state_dict=lora.merged_state(network))
     save_tokenizer(source, folder)
 
@@ -75,6 +79,7 @@ def _network(folder: Path, context: int) -> Any:
             raise InputError(f"app.pretrained: {folder} is quantised, or no causal language model.\nChoose another.")
         if context > (longest := getattr(config, "max_position_embeddings", None) or context) > 0:
             raise InputError(f"app.context: {folder} takes at most {longest:,} tokens.\nSet app.context = {longest}.")
+        _require_safetensors(folder, config)
         kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         network, found = kind.from_pretrained(
             folder,
@@ -83,11 +88,23 @@ def _network(folder: Path, context: int) -> Any:
             # Named here, because a config may name a kernel to fetch and run.
             attn_implementation="sdpa" if kind._supports_sdpa else "eager",
             output_loading_info=True,
-            local_files_only=True,
+            **_SAFELY,
         )
     if missing := found["missing_keys"]:
         raise InputError(f'app.pretrained: {folder} has no weights for "{min(missing)}".\nChoose a whole causal model.')
     return network
+
+
+def _require_safetensors(folder: Path, config: Any) -> None:
+    """Whatever it is told, transformers opens the files that a config or an index names."""
+    index = folder / "model.safetensors.index.json"
+    named = [*json.loads(index.read_bytes())["weight_map"].values()] if index.is_file() else []
+    named.append(getattr(config, "transformers_weights", None) or "model.safetensors")
+    if not all(name.endswith(".safetensors") for name in named):
+        raise InputError(
+            f"app.pretrained: {folder} names weights that are not safetensors, and may be a pickle.\n"
+            "Save it again with `save_pretrained`."
+        )
 
 
 def _tokenizer(folder: Path) -> Any:
@@ -110,7 +127,7 @@ def _tokenizer_as_of(folder: Path, changed: tuple[int, ...]) -> Any:
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     try:
-        with _quiet():
+        with _ONE_AT_A_TIME, _quiet():
             yield
     except InputError:
         raise
