@@ -1,9 +1,10 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share, and the form of every command's help."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_type_hints
 
 import typer
+from typer.core import TyperCommand
 
 JobArgument = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
 SetOption = Annotated[
@@ -19,7 +20,31 @@ ServerOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+class _Command(TyperCommand):
+    """Mends the help of typer 0.20, the newest that flwr allows.
+
+    Click 8.5 wipes the help that typer gives an argument, and typer escapes brackets for rich even when it is not used.
+    """
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        hints, arguments, options = get_type_hints(self.callback, include_extras=True), [], []
+        for param in self.get_params(ctx):
+            if (row := param.get_help_record(ctx)) and param.param_type_name == "argument":
+                arguments.append((row[0], hints[str(param.name)].__metadata__[0].help or ""))
+            elif row:
+                options.append((row[0], row[1].replace("\\[", "[")))
+        for title, rows in (("Arguments", arguments), ("Options", options)):
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+
+class _Group(typer.Typer):
+    def command(self, name: str | None = None, **options: Any) -> Any:
+        return super().command(name, cls=_Command, **options)
+
+
 def command_group(summary: str) -> typer.Typer:
-    return typer.Typer(
+    return _Group(
         help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
     )
