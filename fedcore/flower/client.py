@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common import Code, serde
-from flwr.compat.common import recorddict_compat as older
-from flwr.proto.recorddict_pb2 import RecordDict as StoredRecords
 
 from fedcore.api.errors import InputError
 from fedcore.api.tensors import Bundle
 from fedcore.flower.arrays import Arrays
 from fedcore.flower.grid import RUN_ID, claim_identity
+from fedcore.flower.internals import Code, StoredRecords, serde
+from fedcore.flower.internals import recorddict_compat as older
 from fedcore.flower.node import Node
 from fedcore.flower.options import FirstMessage
 from fedcore.flower.project import Config

@@ -2,19 +2,33 @@
 
 import copy
 import itertools
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from unittest import mock
 
 from flwr.app import Context, Message, RecordDict
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid, ServerApp
-from flwr.supercore.run import Run, RunNotRunningException
-from flwr.supercore.task_identity import TaskIdentity
 
+from fedcore.flower.internals import (
+    SUPERLINK_NODE_ID,
+    Run,
+    RunNotRunningException,
+    SimpleClientManager,
+    TaskIdentity,
+    strategy_utils,
+)
 from fedcore.flower.project import Config
 
 RUN_ID = 1
 FIRST_NODE = SUPERLINK_NODE_ID + 1
+
+
+class TooFewNodes(Exception):
+    def __init__(self, wanted: int) -> None:
+        super().__init__(f"the strategy waits for {wanted} nodes")
+        self.wanted = wanted
 
 
 def claim_identity() -> None:
@@ -35,10 +49,11 @@ class LocalGrid(Grid):
         self._is_closed = False
 
     def serve(self, app: ServerApp, run_config: Config) -> None:
-        """Runs the ServerApp to its end."""
+        """Runs the ServerApp to its end. Raises `TooFewNodes` where Flower would wait for more."""
         claim_identity()
         try:
-            app(self, Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), dict(run_config)))
+            with _never_waiting(len(self._nodes)):
+                app(self, Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), dict(run_config)))
         finally:
             self.close()
 
@@ -86,3 +101,23 @@ class LocalGrid(Grid):
     def _require_open(self) -> None:
         if self._is_closed:
             raise RunNotRunningException
+
+
+@contextmanager
+def _never_waiting(nodes: int) -> Iterator[None]:
+    """Both generations of strategy wait for more nodes, and here none will come."""
+
+    def wait_for(_: object, num_clients: int, timeout: float = 0) -> bool:
+        if num_clients > nodes:
+            raise TooFewNodes(num_clients)
+        return True
+
+    def sleep(_: float) -> None:
+        # Only `sample_nodes` sleeps. It also logs the number, but an app may have silenced that.
+        raise TooFewNodes(sys._getframe(1).f_locals["min_available_nodes"])
+
+    with (
+        mock.patch.object(SimpleClientManager, "wait_for", wait_for),
+        mock.patch.object(strategy_utils, "sleep", sleep),
+    ):
+        yield

@@ -7,20 +7,19 @@ from unittest import mock
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.constant import MessageTypeLegacy
 from flwr.serverapp import ServerApp
-from flwr.supercore.run import RunNotRunningException
 from pydantic import ValidationError
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.flower.arrays import Arrays
-from fedcore.flower.grid import FIRST_NODE, RUN_ID, LocalGrid
+from fedcore.flower.grid import FIRST_NODE, RUN_ID, LocalGrid, TooFewNodes
+from fedcore.flower.internals import MessageTypeLegacy, RunNotRunningException
 from fedcore.flower.options import FirstMessage
 from fedcore.flower.project import Config, Project
 
 _NODES = 1000
-"""Enough that no strategy waits for more."""
+"""More than a strategy is likely to wait for."""
 _CURE = "Use `fedcore flower run`, or send one ArrayRecord and one ConfigRecord, as Flower's FedAvg does."
 
 
@@ -64,6 +63,9 @@ def _intercept(project: Project, run_config: Config) -> Message:
         # Flower would announce rounds that never happen, and standard output is for results.
         with mock.patch.object(logging.getLogger("flwr"), "disabled", True), redirect_stdout(sys.stderr):
             grid.serve(server, run_config)
+    except TooFewNodes as error:
+        cure = f"Lower its minimum to {_NODES:,} or less. A job takes its own from cohort.min_size."
+        raise InputError(f"the ServerApp waits for {error.wanted:,} nodes.\n{cure}") from None
     except (Exception, SystemExit, RunNotRunningException) as error:
         if not caught:
             if isinstance(error, InputError):

@@ -3,19 +3,15 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from unittest import mock
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
-from flwr.server import SimpleClientManager
 from flwr.serverapp import ServerApp
 
 from fedcore.api.errors import FedcoreError, InputError, RunError
-from fedcore.flower.grid import FIRST_NODE, RUN_ID, LocalGrid
+from fedcore.flower.grid import FIRST_NODE, RUN_ID, LocalGrid, TooFewNodes
+from fedcore.flower.internals import ErrorCode
 from fedcore.flower.project import Config, Project
 
 log = logging.getLogger("fedcore")
@@ -26,8 +22,10 @@ def run(project: Project, nodes: int, run_config: Config, node_config: Config) -
     fleet = _Fleet(project, nodes, run_config, node_config)
     log.warning("This runs as Flower would, with NONE of fedcore's privacy: the ServerApp sees every reply.")
     try:
-        with _never_waiting(nodes):
-            LocalGrid(nodes, fleet.answer).serve(server, run_config)
+        LocalGrid(nodes, fleet.answer).serve(server, run_config)
+    except TooFewNodes as error:
+        problem = f"The ServerApp waits for {error.wanted} nodes, and has {nodes}."
+        raise InputError(f"{problem}\nAdd --nodes {error.wanted}.") from None
     except FedcoreError:
         raise
     except Exception as error:
@@ -79,26 +77,3 @@ class _Fleet:
             f"The ClientApp failed on {self._failed[kind]} of {self._sent[kind]} {kind} messages, first with {reason}."
             for kind, reason in self._first_reasons.items()
         ]
-
-
-@contextmanager
-def _never_waiting(nodes: int) -> Iterator[None]:
-    """Both generations of strategy wait for more nodes, and here none will come."""
-
-    def require(wanted: int) -> bool:
-        if wanted > nodes:
-            raise InputError(f"The ServerApp waits for {wanted} nodes, and has {nodes}.\nAdd --nodes {wanted}.")
-        return True
-
-    def watch(record: logging.LogRecord) -> bool:
-        if record.funcName == "sample_nodes" and isinstance(record.args, tuple) and record.args:
-            return require(int(str(record.args[-1])))
-        return True
-
-    flowers = logging.getLogger("flwr")
-    flowers.addFilter(watch)
-    try:
-        with mock.patch.object(SimpleClientManager, "wait_for", lambda _, num_clients, timeout=0: require(num_clients)):
-            yield
-    finally:
-        flowers.removeFilter(watch)
