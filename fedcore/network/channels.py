@@ -54,6 +54,7 @@ def server_settings(clients: int, keepalive: float = KEEPALIVE_SECONDS) -> Setti
     return [
         *_keepalive(keepalive),
         # Left to itself, gRPC lets every client send megabytes ahead of the reader. They share one allowance instead.
+        # The price is that one client uploads only about `lookahead_bytes` in each round trip.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", 2 * chunk_size(clients)),
         # Under the clients' interval, or the server would hang up on them for pinging too often.
