@@ -1,6 +1,7 @@
 """Keeps the record of a run as its rounds end, and leaves the folder whole however the run stops."""
 
 from contextlib import suppress
+from copy import copy
 from dataclasses import asdict
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -74,7 +75,8 @@ class Journal:
                 self._conclude()
 
     def record(self, ended: RoundEnded, checkpoint: object) -> None:
-        line = {"format": FORMAT} | asdict(ended.record)
+        # `asdict` would copy each contributor's name deeply, which a fast simulated round would notice.
+        line = {"format": FORMAT} | {key: copy(value) for key, value in vars(ended.record).items()}
         # The line goes first: a resume drops one that is ahead of the checkpoint, but could not make up a lost one.
         if ended.record.round:
             self.history.append(line)
