@@ -1,7 +1,6 @@
 """`audit`: tosses the coins, runs the job on the canaries, and marks the attacks' guesses."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -11,15 +10,15 @@ from torch import Tensor
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job, fitted_to
 from fedcore.api.options import overrides
-from fedcore.api.randomness import derive_seed, expand
+from fedcore.api.randomness import derive_seed
 from fedcore.audit import attacks
 from fedcore.audit.bound import lower_bound
 from fedcore.audit.staging import Stage
 from fedcore.audit.view import Observer
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
-from fedcore.secagg.keys import digest
 from fedcore.simulation import population
+from fedcore.simulation.entropy import simulated_entropy
 
 CANARIES = {"record": 18_000, "client": 1_000}
 FEWEST_CANARIES = 20
@@ -148,9 +147,7 @@ def _stage(job: Job, canaries: int) -> Stage:
 
 
 def _coins(job: Job, count: int) -> Tensor:
-    seeded = job.simulation and job.simulation.seeded_noise
-    entropy = expand(digest("seeded coins", job.seed)) if seeded else os.urandom
-    return torch.frombuffer(bytearray(entropy(count)), dtype=torch.uint8) < 128
+    return torch.frombuffer(bytearray(simulated_entropy(job, "coins")(count)), dtype=torch.uint8) < 128
 
 
 def _separation(scores: Tensor, present: Tensor, plan: Plan) -> Separation | None:

@@ -5,9 +5,8 @@ from typing import Any
 
 from fedcore.aggregation.weights import outline
 from fedcore.api.randomness import Entropy
-from fedcore.api.tensors import Tensors
 from fedcore.engine import messages as m
-from fedcore.engine import uploads
+from fedcore.engine import seals, uploads
 from fedcore.engine.downloads import Version, catch_up
 from fedcore.engine.effects import Answer, Charge, ClientEffect, KeepModel, Notice, Release, SaveClient, Work
 from fedcore.engine.plan import Plan
@@ -37,6 +36,8 @@ class _Sum:
 
 
 class Client:
+    """An `Invite` leads to `Work`, and then `Ready`. A `Seal` puts that work into a sum, whose stages follow."""
+
     def __init__(
         self,
         plan: Plan,
@@ -53,11 +54,10 @@ class Client:
         self._plan, self._run, self._entropy = plan, run, entropy
         self._name, self._identity, self._roster = name, identity, roster
         self._outcome = state.outcome
-        self._invited: tuple[m.Tag, bytes] | None = None
+        self._invited: seals.Invited | None = None
         self._working: tuple[Work, m.Invite, bytes] | None = None
         self._sum: _Sum | None = None
         self._sent_plain: set[m.Seal] = set()
-        self._bases: Tensors = {}
         self._scaled_in: tuple[int, int] | None = None
         """The round and attempt whose scale sum holds this client's magnitudes."""
 
@@ -96,9 +96,9 @@ class Client:
         if outcome.memory is not None:
             self._change(next_memory=outcome.memory, next_memory_round=work.round)
         self._outcome = replace(outcome, memory=None)
-        kept = self._outcome if self._plan.noise == "local" else None
-        self._change(round=work.round, task=work.task, inputs=inputs, outcome=kept)
-        return [*effects, SaveClient(self.state), self._report(invite, self._outcome)]
+        to_resend = self._outcome if self._plan.noise == "local" else None
+        self._change(round=work.round, task=work.task, inputs=inputs, outcome=to_resend)
+        return [*effects, SaveClient(self.state), self._ready(invite, self._outcome)]
 
     def end_round(self) -> ClientState:
         """Lets go of what only a retry could need. Under DP the client then sits out any retry of its last task."""
@@ -120,7 +120,7 @@ class Client:
         if tag.sum == "scale" or tag.sum not in tasks:
             raise Violation(f"the job plans no {tag.sum} then")
         asked, done = (tag.round, m.TASKS.index(tag.sum)), (state.round, m.TASKS.index(state.task))
-        overtaken = self._invited and asked == done and tag.attempt < self._invited[0].attempt
+        overtaken = self._invited and asked == done and tag.attempt < self._invited.tag.attempt
         if asked < done or overtaken:
             raise _SitOut("lost_place")
         if invite.frozen != self._plan.frozen or outline(invite.model) != outline(self._plan.weights.shared):
@@ -135,7 +135,7 @@ class Client:
             if self._plan.uploads_once(tag.sum) and tag.sum in state.opened:
                 raise _SitOut("spent")
             if self._outcome is not None and (self._plan.budget or not self._outcome.failure):
-                return [self._report(invite, self._outcome)]
+                return [self._ready(invite, self._outcome)]
             if self._plan.noise == "local":
                 raise _SitOut("lost_place")
         elif tag.sum == "update" and state.turns >= self._plan.turns:
@@ -151,11 +151,11 @@ class Client:
         self._working = (work, invite, inputs)
         return [work]
 
-    def _report(self, invite: m.Invite, outcome: Outcome) -> Answer:
+    def _ready(self, invite: m.Invite, outcome: Outcome) -> Answer:
         if outcome.failure:
             return Answer(m.Decline(invite.tag, outcome.failure))
         sent = b"" if self._plan.is_asynchronous(invite.tag.sum) else m.hash_sent(invite, self.state.inputs)
-        self._invited, self._bases = (invite.tag, sent), invite.bases
+        self._invited = seals.Invited(invite.tag, sent, invite.bases, outcome.blocks)
         return Answer(m.Ready(invite.tag, outcome.blocks))
 
     def _step(self, request: m.Request) -> list[ClientEffect]:
@@ -199,28 +199,19 @@ class Client:
         return [*effects, Answer(reply)]
 
     def _join(self, seal: m.Seal) -> list[ClientEffect]:
-        tag, members = seal.tag, seal.members
-        if self._invited is None or not self._follows(tag, self._invited[0]):
+        if self._invited is None or not seals.follows(self._plan, seal.tag, self._invited.tag):
             raise _SitOut("lost_place")
-        invited, sent = self._invited
-        if tag.sum != invited.sum and not (tag.sum == "scale" and self._plan.layout(invited.sum).scaled):
-            raise Violation(f"the job plans no {tag.sum} then")
-        if self._name not in members or list(members) != sorted(self._roster.keys() & members):
-            raise Violation("the cohort leaves out this client, or has a member twice or from outside the roster")
-        if len(members) < self._plan.smallest:
-            raise Violation(f"the cohort has {len(members)} members, and the job promises {self._plan.smallest}")
-        self._check_blocks(seal)
-        if len(seal.exponents) != len(self._plan.layout(tag.sum, seal.blocks).scaled):
-            raise Violation("the grid does not fit the model")
-        manifest = self._plan.manifest(seal, sent)
-        if manifest.has_thin_block(members):
-            raise Violation(f"a set of blocks has fewer than {manifest.fewest_in_block} clients")
-        if not self._plan.secure:
-            release = [] if seal in self._sent_plain else [self._release(tag, manifest.grid)]
-            self._sent_plain.add(seal)
-            before, upload = self.state, _upload(tag, manifest.grid, self._encode(tag, manifest))
-            return [*self._saved_since(before), *release, Answer(upload)]
+        manifest = seals.checked(self._plan, seal, self._invited, self._name, self._roster)
+        return self._advertise(seal, manifest) if self._plan.secure else self._upload_plain(seal, manifest)
 
+    def _upload_plain(self, seal: m.Seal, manifest: Manifest) -> list[ClientEffect]:
+        release = [] if seal in self._sent_plain else [self._release(seal.tag, manifest.grid)]
+        self._sent_plain.add(seal)
+        before, upload = self.state, _upload(seal.tag, manifest.grid, self._encode(seal.tag, manifest))
+        return [*self._saved_since(before), *release, Answer(upload)]
+
+    def _advertise(self, seal: m.Seal, manifest: Manifest) -> list[ClientEffect]:
+        tag = seal.tag
         place = (tag.round, tag.attempt, int(tag.sum != "scale"))
         if place <= self.state.sealed:
             raise _SitOut("lost_place")
@@ -235,25 +226,8 @@ class Client:
         self._sum = _Sum(tag, manifest, member, {m.Seal: (seal, reply)})
         return [SaveClient(self.state), Answer(reply)]
 
-    def _follows(self, tag: m.Tag, invited: m.Tag) -> bool:
-        """Whether a sum may hold the work of this invitation."""
-        if self._plan.is_asynchronous(invited.sum):
-            return invited.round <= tag.round <= invited.round + self._plan.job.cohort.max_staleness
-        return (tag.round, tag.attempt) == (invited.round, invited.attempt)
-
-    def _check_blocks(self, seal: m.Seal) -> None:
-        """Each member vouches for its own blocks, and all sign the whole list."""
-        assert self._outcome is not None
-        blocks = self._plan.blocks
-        if not (seal.blocks or self._outcome.blocks):
-            return
-        if not (blocks and len(seal.blocks) == len(seal.members) and all(map(blocks.is_valid, seal.blocks))):
-            raise Violation("the blocks do not fit the model or the cohort")
-        if not set(seal.blocks[seal.members.index(self._name)]) <= set(self._outcome.blocks):
-            raise Violation("this client is listed for a block that it did not train")
-
     def _encode(self, tag: m.Tag, manifest: Manifest) -> Vector:
-        assert self._outcome is not None
+        assert self._outcome is not None and self._invited is not None
         plan, grid, attempt = self._plan, manifest.grid, (tag.round, tag.attempt)
         blocks = manifest.blocks[manifest.points[self._name] - 1] if manifest.blocks else ()
         outcome = uploads.as_sealed(plan, self._outcome, tag.round - self.state.round, blocks)
@@ -261,7 +235,7 @@ class Client:
         if tag.sum == "scale":
             self._scaled_in = attempt
         elif plan.layout(tag.sum).packed and self.state.next_memory:
-            rounding = uploads.rounding(plan, grid, outcome, vector, self._bases)
+            rounding = uploads.rounding(plan, grid, outcome, vector, self._invited.bases)
             self._change(next_memory=replace(self.state.next_memory, rounding=rounding))
         return vector
 
