@@ -3,7 +3,7 @@
 import math
 
 from fedcore.api.errors import InputError
-from fedcore.api.job import Job, fitted_to, loose_delta, too_few
+from fedcore.api.job import Job, cohort_size, fitted_to, loose_delta, too_few
 from fedcore.cli.closing import print_table
 from fedcore.cli.console import out, plain
 from fedcore.engine import forecast
@@ -32,7 +32,7 @@ def explain(job: Job, clients: int | None, rows: int | None) -> None:
     cells = [[each.release, each.times, f"{each.share:.1%}", each.multiplier] for each in lines]
     print_table({"title": "", "columns": ["Release", "Times", "Of the budget", "Noise"], "rows": cells, "note": note})
 
-    cohort = min(job.cohort.size or clients, clients)
+    cohort = cohort_size(job, clients)
     sentences = [f"The budget is a Rényi cost of {plan.budget.whole:.4g} at order {plan.budget.order:g}."]
     if plan.noise == "distributed":
         sentences.append(f"In a cohort of {cohort}, each client adds 1/{plan.sharers(cohort)} of the noise's variance.")

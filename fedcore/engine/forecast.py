@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fedcore.aggregation.client_level import UNCLIPPED
 from fedcore.aggregation.survey import ROWS, sensitivity
+from fedcore.api.job import cohort_size
 from fedcore.engine.plan import Plan
 from fedcore.privacy.schedule import Schedule, weight_of
 
@@ -61,7 +62,7 @@ def releases(plan: Plan, units_per_client: float) -> list[Line]:
 def noise_to_clip(plan: Plan, clients: int, units: int) -> float:
     """The norm of the noise in a unit's mean contribution, averaged over the whole run, as a part of the clip."""
     assert plan.budget is not None
-    cohort = min(plan.job.cohort.size or clients, clients)
+    cohort = cohort_size(plan.job, clients)
     size = sum(map(math.prod, plan.updates.shapes.values()))
     each_round = math.sqrt(plan.budget.order / (2 * plan.budget.update.train))
     return each_round * math.sqrt(size * plan.noises(cohort, cohort) / plan.job.rounds) / (units * cohort / clients)
@@ -75,7 +76,7 @@ def too_small(plan: Plan, clients: int, units: int) -> str | None:
     cures = ["a larger privacy.epsilon", "a smaller model"]
     if plan.noise == "local" and plan.secure and clients > 3:
         cures.append('privacy.noise = "distributed"')
-    if (plan.job.cohort.size or clients) < clients:
+    if cohort_size(plan.job, clients) < clients:
         cures.append("a larger cohort.size")
     needed = float(f"{units * ratio / DROWNED[privacy.unit]:.2g}")
     return (

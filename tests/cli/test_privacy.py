@@ -121,3 +121,10 @@ def test_privacy_refuses_what_it_cannot_explain(project, settings, more, words):
 def test_a_run_closes_with_what_its_guarantee_rests_on(project, settings, words):
     status, text = run("simulate", settings, "--out", "run")
     assert status == 0 and all(each in text for each in words)
+
+
+def test_the_forecast_for_asynchronous_rounds_is_for_their_buffer_and_not_for_every_client(project):
+    settings, size = [DISTRIBUTED, "cohort.asynchronous=true"], ("--clients", "100", "--rows", "10000")
+    status, text = run("privacy", settings, *size)
+    assert status == 0 and "In a cohort of 10," in text
+    assert text == run("privacy", [DISTRIBUTED, "cohort.size=10", "evaluation.every=1000"], *size)[1]
