@@ -85,8 +85,8 @@ def not_guaranteed(run: RunRecord) -> list[str]:
         )
     if run.is_asynchronous:
         found.append(
-            "The rounds were asynchronous, so clients could not check that they all got the same model. The server chose"
-            " each one's model and staleness, so a server that cheats could read one client's change from the sum."
+            "The rounds were asynchronous, so clients could not check that they all got the same model. The server"
+            " chose each one's model and staleness, so one that cheats could read one client's change from the sum."
         )
     if run.is_block_wise:
         found.append("The server saw which blocks each client trained, and so roughly how much memory it has.")
