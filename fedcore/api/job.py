@@ -116,13 +116,13 @@ class Job(Options):
     def _check(self) -> Self:
         if clashes := dict(pairings.clashes(self)):
             raise mistakes(clashes)
+        if self.blocks and self.cohort.size and (self.blocks.min_clients or 0) > self.cohort.size:
+            raise mistakes({"blocks.min_clients": f"is more than the {self.cohort.size} of cohort.size. Lower it."})
         if self.cohort.size is not None and (problem := too_few(self, self.cohort.size)):
             raise mistakes({"cohort.size": problem})
         fewest = self.cohort.size or smallest_sum(self)
         if (self.cohort.concurrency or fewest) < fewest:
             raise mistakes({"cohort.concurrency": f"could never fill a round of {fewest} clients. Raise it."})
-        if self.blocks and self.cohort.size and (self.blocks.min_clients or 0) > self.cohort.size:
-            raise mistakes({"blocks.min_clients": f"is more than the {self.cohort.size} of cohort.size. Lower it."})
         return self
 
     @field_serializer("app", "strategy")
@@ -186,6 +186,9 @@ def held_out(job: Job) -> float:
 def too_few(job: Job, clients: int) -> str | None:
     """Why this many clients can never complete a round of the job, if so."""
     if clients >= smallest_sum(job):
+        in_block = job.blocks.min_clients if job.blocks and job.task == "train" else None
+        if in_block and clients < in_block:
+            return f"blocks.min_clients is {in_block}, and there are only {clients}. Use more clients, or lower it."
         return None
     cures = [f"cohort.min_size = {clients}"] if clients < job.cohort.min_size else []
     reason = f"cohort.min_size is {job.cohort.min_size}"

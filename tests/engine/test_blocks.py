@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from fedcore import Job, simulate
 from fedcore.aggregation.blocks import Blocks
+from fedcore.api import InputError
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Release
 from fedcore.engine.plan import Plan
@@ -131,3 +132,8 @@ def test_a_model_learns_a_block_at_a_time_with_less_traffic(tmp_path, options):
     assert [list(line["blocks"]) for line in run.history[:4]] == [["4"], ["2"], ["0"], ["4"]]
     assert run.metrics["loss"] < 1.3 * whole.metrics["loss"]
     assert all(run.summary["traffic"][way] < 0.5 * whole.summary["traffic"][way] for way in ("bytes_up", "bytes_down"))
+
+
+def test_a_job_with_too_few_clients_for_any_block_is_refused_before_it_starts(tmp_path):
+    with pytest.raises(InputError, match=r"blocks\.min_clients is 6, and there are only 4"):
+        simulate(toy_job(tmp_path, app=Deep(), blocks={"min_clients": 6}))
