@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 
+from fedcore.merge.likeness import Likeness
 from fedcore.merge.lineup import Lineup
-from fedcore.merge.survey import Likeness
 
 RELATED = 0.2
 """The least correlation that counts as a shared base. benchmarks/merging.py measures both sides of it."""

@@ -19,7 +19,7 @@ class Likeness:
     """NaN where either tensor is constant."""
 
 
-def survey(lineup: Lineup, names: Iterable[str]) -> dict[str, Likeness]:
+def likeness_of(lineup: Lineup, names: Iterable[str]) -> dict[str, Likeness]:
     """The likeness of each floating-point tensor that has values."""
     found = {}
     for name in names:
