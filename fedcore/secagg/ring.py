@@ -34,12 +34,11 @@ class Vector:
         self._narrow += words[: len(self._narrow)]
         self._wide += words[len(self._narrow) :]
 
-    def add_mask(self, seed: bytes, sign: int) -> None:
-        """Adds (+1) or subtracts (−1) the uniform vector that a 256-bit seed stands for."""
-        self.add_masks([(seed, sign)])
-
     def add_masks(self, masks: Iterable[tuple[bytes, int]]) -> None:
-        """Many at a time, so that each part of the vector is in the processor's cache for all of them."""
+        """Adds (+1) or subtracts (−1) the uniform vector that each 256-bit seed stands for.
+
+        It takes many at a time, so that each part of the vector is in the processor's cache for all of them.
+        """
         streams = ((keystream(seed), np.add if sign > 0 else np.subtract) for seed, sign in masks)
         # The cipher wants room for one block more than it writes.
         buffer = np.empty(min(_CHUNK, len(self._words)) + 4, dtype="<u4")

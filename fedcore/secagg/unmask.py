@@ -23,8 +23,7 @@ def unmask(
     revealed: Mapping[str, Mapping[str, bytes]],
 ) -> None:
     """Removes, in place, the survivors' self masks and their masks with the maskers who never uploaded."""
-    if len(revealed) < manifest.threshold:
-        raise UnmaskingFailed(f"{len(revealed)} clients helped to unmask, and {manifest.threshold} are needed")
+    require_helpers(manifest, revealed)
     uploaded = set(survivors)
     secrets = dict(_recover(manifest, peers, maskers, uploaded, revealed))
     bound = mask_transcript(manifest, transcript(manifest, peers), maskers)
@@ -40,6 +39,21 @@ def unmask(
                 yield pair_mask(name, key, survivor, peers[survivor], bound)
 
     total.add_masks(masks())
+
+
+def require_helpers(manifest: Manifest, helpers: Collection[str]) -> None:
+    if len(helpers) < manifest.threshold:
+        raise UnmaskingFailed(f"{len(helpers)} clients helped to unmask, and {manifest.threshold} are needed")
+
+
+def holders_of(manifest: Manifest, name: str, helpers: Collection[str]) -> list[str]:
+    """The helpers who hold a share of this member's secret. Raises `UnmaskingFailed` if they are too few."""
+    holders, quorum = manifest.graph.around(name, helpers), manifest.graph.quorum
+    if len(holders) < quorum:
+        raise UnmaskingFailed(
+            f"{len(holders)} of one neighbourhood helped to unmask, and {quorum} are needed (see cohort.dropout)"
+        )
+    return holders
 
 
 def _recover(
@@ -62,11 +76,7 @@ def _recover(
         return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw() == peers[name].mask
 
     for name in maskers:
-        holders = manifest.graph.around(name, revealed)[: quorum + 1]
-        if len(holders) < quorum:
-            raise UnmaskingFailed(
-                f"{len(holders)} of one neighbourhood helped to unmask, and {quorum} are needed (see cohort.dropout)"
-            )
+        holders = holders_of(manifest, name, revealed)[: quorum + 1]
         # With a holder to spare, leaving out each in turn gets past one whose shares are corrupt.
         likeliest = sorted(holders, key=lambda each: (each == suspect, each), reverse=True)
         for out in likeliest if holders[quorum:] else [None]:

@@ -61,7 +61,7 @@ def test_a_colluder_who_respells_an_honest_mask_key_cannot_cancel_a_third_member
     revealed = [member.reveal(confirmations)["c1"] for member in members.values()]
 
     # c1 sorts between the two, so it adds one mask and subtracts the other.
-    vectors["c1"].add_mask(shamir.combine(revealed, shamir.lagrange_weights([1, 2, 3])), -1)
+    vectors["c1"].add_masks([(shamir.combine(revealed, shamir.lagrange_weights([1, 2, 3])), -1)])
     assert not (vectors["c1"].words() == GRID.encode(secret, 1).words()).any()
 
 

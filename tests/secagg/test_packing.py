@@ -26,9 +26,9 @@ def summed(layout, cohort, bounds, reserved):
     total = grid.zeros()
     for number, (weight, values) in enumerate(cohort):
         vector = grid.encode(values, weight, reserved)
-        vector.add_mask(bytes([number]) * 32, 1)
+        vector.add_masks([(bytes([number]) * 32, 1)])
         total.add(grid.unpack(grid.pack(vector.words())))
-        total.add_mask(bytes([number]) * 32, -1)
+        total.add_masks([(bytes([number]) * 32, -1)])
     return grid, grid.decode(total.words())
 
 

@@ -39,14 +39,14 @@ def test_a_mask_is_the_aes_256_counter_stream_of_its_whole_seed(row, seed, sign)
     stream = aes_stream(seed, sum(SIZES))
     mask = [int.from_bytes(part, "little") for part in (stream[:4], stream[4:8], stream[8:32], stream[32:])]
     vector = Vector(to_words(row), 2)
-    vector.add_mask(seed, sign)
+    vector.add_masks([(seed, sign)])
     assert np.array_equal(vector.words(), to_words(n + sign * add for n, add in zip(row, mask, strict=True)))
 
 
 @pytest.mark.parametrize("length", [0, 1, 2**15 - 1, 2**15, 2**16 + 3])
 def test_a_long_mask_runs_on_across_chunks_and_comes_off_again(length):
     seed, vector = bytes(range(32)), Vector(np.zeros(length + 6, dtype=np.uint32), length)
-    vector.add_mask(seed, 1)
+    vector.add_masks([(seed, 1)])
     assert vector.words().tobytes() == aes_stream(seed, 4 * (length + 6))
-    vector.add_mask(seed, -1)
+    vector.add_masks([(seed, -1)])
     assert not vector.words().any()
