@@ -98,6 +98,14 @@ def parse(text: str, source: str) -> dict[str, Any]:
         raise InputError(f"{source}, line {place[1]}: not valid TOML ({problem}).\n{_syntax_cure(line)}") from None
 
 
+def parse_assignment(text: str, example: str = "train.lr=0.05") -> tuple[str, Any]:
+    """The key and the value of one `--set`."""
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise InputError(f'--set "{text}": this is not KEY=VALUE.\nWrite it as in --set {example}.')
+    return key.strip(), parse_value(value.strip())
+
+
 def parse_value(text: str) -> Any:
     """A value typed on the command line: TOML if it is, and otherwise plain text."""
     try:

@@ -52,7 +52,8 @@ def draft_from(folder: Path, data: Path, named: Mapping[str, str | None], assign
         raise InputError(f"{path} exists, and is never overwritten.\nChoose another folder, or delete it first.")
     given: dict[str, Any] = {"name": folder.resolve().name[:200] or "job", "app": {"name": _DEFAULT_APP}}
     given["simulation"] = {"data": _as_seen_from(folder, data)}
-    for key, value in [*named.items(), *map(_assignment, assignments or [])]:
+    assigned = [jobfile.parse_assignment(text, "app.reading.sheet=Patients") for text in assignments or []]
+    for key, value in [*named.items(), *assigned]:
         if value is not None:
             _set(given, key, value)
     with _on_the_command_line():
@@ -81,13 +82,6 @@ def _as_seen_from(folder: Path, data: Path) -> str:
     """Relative if the two are likely to be moved together."""
     folder, data = folder.resolve(), data.resolve()
     return Path(os.path.relpath(data, folder) if data.is_relative_to(folder.parent) else data).as_posix()
-
-
-def _assignment(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not (equals and key.strip()):
-        raise InputError(f'--set "{text}": this is not KEY=VALUE.\nWrite it as in --set app.reading.sheet=Patients.')
-    return key.strip(), jobfile.parse_value(value.strip())
 
 
 def _set(table: dict[str, Any], key: str, value: Any) -> None:

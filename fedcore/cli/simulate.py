@@ -7,9 +7,8 @@ from typing import Any
 
 import typer
 
-from fedcore.api.errors import InputError
 from fedcore.api.job import Job
-from fedcore.api.jobfile import parse_value
+from fedcore.api.jobfile import parse_assignment
 from fedcore.cli import console
 from fedcore.cli.closing import print_closing
 from fedcore.cli.progress import show_progress
@@ -27,13 +26,7 @@ def load_job(path: Path, assignments: list[str] | None, preset: Mapping[str, Any
 
 
 def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:
-    overrides = {}
-    for assignment in assignments or []:
-        key, equals, value = assignment.partition("=")
-        if not (equals and key.strip()):
-            raise InputError(f'--set "{assignment}": this is not KEY=VALUE.\nWrite it as in --set train.lr=0.05.')
-        overrides[key.strip()] = parse_value(value.strip())
-    return overrides
+    return dict(map(parse_assignment, assignments or []))
 
 
 def run_simulation(job: Job, out: Path | None, baselines: bool, resume: bool, tensorboard: bool = False) -> Run:
