@@ -23,6 +23,8 @@ def read_parquet(raw: bytes, request: Request) -> Table:
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
         check_bytes(request.path, sum(group.total_byte_size for group in groups))
         columns = {name: _cells(file.read([stored[position]]).column(0)) for name, position in positions.items()}
+        if rows < 0 or any(len(cells.codes) != rows for cells in columns.values()):
+            raise ValueError("its columns are not as long as it says")
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{request.path}: this Parquet file is damaged ({error}).\nSave or copy it again.") from None
     return Table(columns, np.arange(2, rows + 2), findings)

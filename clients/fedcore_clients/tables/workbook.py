@@ -20,6 +20,8 @@ from fedcore_clients.tables.spelling import listing, quote, spell
 from fedcore_clients.tables.table import Request, Table
 from fedcore_clients.tables.vocabulary import Vocabulary
 
+_LAST_ROW = 2**20
+_LATE_ROW = re.compile(rb'row r="(\d{7,})"')
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 # A formula whose result is empty text is marked t="str", and has been calculated.
 _UNCALCULATED = re.compile(rb'<c r="([A-Z]+\d+)"(?![^>]*t="str")[^>]*><f[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>')
@@ -83,6 +85,9 @@ def _rows(sheet: Any) -> Iterator[Row]:
 
 def _as_shown(rows: Iterator[Row], xml: bytes, request: Request) -> Iterator[Row]:
     """Fills in the cells that are stored empty without being so: openpyxl's streaming mode reports neither kind."""
+    # openpyxl would make up every empty row above such a one.
+    if any(int(row) > _LAST_ROW for row in _LATE_ROW.findall(xml)):
+        raise ValueError(f"it has a row below a sheet's last, {_LAST_ROW:,}")
     merged: dict[int, list[tuple[int, int]]] = {}
     for area in _MERGED.findall(xml):
         column, top, _, bottom = range_boundaries(area.decode())

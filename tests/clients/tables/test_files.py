@@ -208,3 +208,18 @@ def test_with_no_job_an_absent_column_lists_all_the_others_and_proposes_no_sidec
     (path := tmp_path / "wide.csv").write_text(",".join(f"lab {n}" for n in range(50)) + "\n" + "1," * 49 + "1\n")
     with pytest.raises(InputError, match=r'"lab 49"\. Correct the name\.$'):
         read_table(path, ["outcome"], everything=True).findings.raise_problems()
+
+
+def test_a_parquet_file_that_miscounts_its_rows_is_damaged(read):
+    # The footer has the count as a field of two bytes, ahead of the list of row groups.
+    assert SAVED["parquet"].count(b"\x16\x06\x19\x1c") == 1
+    with pytest.raises(InputError, match="Parquet file is damaged"):
+        read(SAVED["parquet"].replace(b"\x16\x06\x19\x1c", b"\x16\x08\x19\x1c"))
+
+
+def test_a_row_below_the_end_of_a_sheet_is_refused_without_going_there(read):
+    with zipfile.ZipFile(io.BytesIO(SAVED["xlsx"])) as sound, zipfile.ZipFile(spoilt := io.BytesIO(), "w") as archive:
+        for name in sound.namelist():
+            archive.writestr(name, sound.read(name).replace(b'<row r="4"', b'<row r="9999999"'))
+    with pytest.raises(InputError, match="below a sheet's last"):
+        read(spoilt.getvalue())
