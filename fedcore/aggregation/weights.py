@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.api.app import ClientApp
-from fedcore.api.errors import PluginError, blame
+from fedcore.api.errors import PluginError, RunError, blame
 from fedcore.api.randomness import derive_seed
 from fedcore.api.tensors import Tensors
 
@@ -50,7 +50,11 @@ class Weights:
         targets = self.shared | self.local
         with torch.no_grad():
             for name, value in values.items():
-                targets[name].copy_(value)
+                try:
+                    targets[name].copy_(value)
+                except (KeyError, RuntimeError) as error:
+                    cure = "Restore the client app's code, or start a new run."
+                    raise RunError(f'The saved tensor "{name}" has no place in the model.\n{cure}') from error
 
 
 def build_model(app: ClientApp, seed: int, *, copied: bool = True) -> nn.Module:

@@ -132,3 +132,7 @@ def test_a_column_that_the_app_rounded_gains_no_decimals(stats, tmp_path):
 @pytest.mark.parametrize(("spent", "shown"), [(0.9999999, "1"), (1.0, "1"), (1.001, "1.01"), (0.12341, "0.124")])
 def test_epsilon_is_rounded_up(spent, shown):
     assert notation.epsilon(spent) == shown
+
+
+def test_an_epsilon_too_small_to_round_is_shown_as_it_is():
+    assert float(notation.epsilon(5e-324)) == 5e-324

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from fedcore import Job
-from fedcore.aggregation.weights import build_model
-from fedcore.api import InputError
+from fedcore.aggregation.weights import Weights, build_model
+from fedcore.api import InputError, RunError
 from fedcore.engine.effects import Charge, Release
 from fedcore.privacy.budget import Cost
 from fedcore.privacy.composition import Spend
@@ -124,3 +124,9 @@ def test_a_model_with_the_right_shapes_and_impossible_values_does_not_fit(tmp_pa
     save_file(model.state_dict() | change, path := tmp_path / "model")
     with pytest.raises(InputError, match="does not fit"):
         models.read_into(path, model)
+
+
+@pytest.mark.parametrize("name", ["bias", "other"])
+def test_a_saved_tensor_that_has_no_place_in_the_model_is_named(name):
+    with pytest.raises(RunError, match=f'"{name}" has no place'):
+        Weights.of(Toy().model()).load({name: torch.ones(2)})
