@@ -12,7 +12,7 @@ class FedOpt(Strategy):
 
     lr: float = Field(0.03, gt=0, description="The server's learning rate, η.")
     beta1: float = Field(0.9, ge=0, lt=1, description="Decay of the first moment.")
-    tau: float = Field(1e-3, gt=0, le=1e12, description="Adaptivity: the larger, the closer to plain momentum.")
+    tau: float = Field(1e-3, gt=0, le=1_000_000, description="Adaptivity: the larger, the closer to plain momentum.")
 
     @abstractmethod
     def second_moment(self, v: Tensor, squared: Tensor) -> Tensor:
