@@ -1,7 +1,6 @@
 """`fedcore predict`."""
 
 import csv
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from fedcore.api.errors import PluginError, blame
 from fedcore.api.job import Job
 from fedcore.cli.console import say
 from fedcore.storage.runs import RunFolder
+from fedcore.storage.spreadsheets import as_text
 
 
 def read_trained(run: Path) -> tuple[Job, nn.Module]:
@@ -35,12 +35,9 @@ def print_predictions(run: Path, table: Path) -> None:
     for note in notes:
         say(note, "yellow")
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_as_text, columns))
-    writer.writerows(map(_as_text, row) for row in zip(*cells, strict=True))
+    writer.writerow(map(_cell, columns))
+    writer.writerows(map(_cell, row) for row in zip(*cells, strict=True))
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula; an apostrophe in front keeps it text."""
-    if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[+-]?[\d.]*|[+-]+", cell):
-        return f"'{cell}"
-    return cell
+def _cell(cell: Any) -> Any:
+    return as_text(cell) if isinstance(cell, str) else cell

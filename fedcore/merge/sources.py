@@ -44,8 +44,7 @@ def open_source(path: Path) -> Source:
         raise unreadable(path, error) from None
     if not tensors:
         raise InputError(f"{file}: this holds no tensors.\nGive a trained model.")
-    if (version := metadata.get("fedcore_format", str(models.FORMAT))) != str(models.FORMAT):
-        raise InputError(f"{file}: this model has format {version}, from a later release.\nUpgrade fedcore.")
+    models.require_format(file, metadata)
     return Source(path, tensors, metadata, _settings(path) if path.is_dir() else {})
 
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedcore.api.errors import InputError
-from fedcore.storage.files import PARTIAL, writing
+from fedcore.storage.files import replacing, writing
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 INTEGERS = {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
@@ -86,18 +86,11 @@ def in_file_order(tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 def write(path: Path, like: dict[str, Stored], metadata: dict[str, str], pieces: Iterable[Tensor]) -> None:
     """Afterwards `path` holds the pieces, as tensors of those types and shapes; after a failure, what it held."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(_header(like, metadata))
-                file.writelines(piece.view(torch.uint8).numpy().data for piece in pieces)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with replacing(path, writer=f".{os.getpid()}") as file:
+        file.write(_header(like, metadata))
+        file.writelines(piece.view(torch.uint8).numpy().data for piece in pieces)
 
 
 def unreadable(path: Path, error: OSError) -> InputError:

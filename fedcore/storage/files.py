@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from fedcore.api.errors import RunError
 
@@ -11,13 +12,22 @@ PARTIAL = ".partial"
 
 
 def replace_file(path: Path, *parts: bytes | memoryview, mode: int = 0o666) -> None:
-    """Afterwards `path` durably holds the parts; after a failure, what it held before."""
-    partial = path.with_name(path.name + PARTIAL)
+    with replacing(path, mode) as file:
+        file.writelines(parts)
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666, writer: str = "") -> Iterator[BinaryIO]:
+    """Afterwards `path` durably holds what was written; after a failure, what it held before.
+
+    Where no lock keeps a second process out, each must give a `writer` of its own.
+    """
+    partial = path.with_name(path.name + writer + PARTIAL)
     with writing(path):
         try:
             partial.unlink(missing_ok=True)
             with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode), "wb") as file:
-                file.writelines(parts)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

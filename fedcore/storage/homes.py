@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 from pydantic import ConfigDict, TypeAdapter
 
 from fedcore.api.errors import InputError
-from fedcore.storage.files import replace_file, writing
+from fedcore.storage.files import PARTIAL, replace_file, writing
+from fedcore.storage.locks import LOCK
 
 FORMAT = 1
-_LOCK = ".lock"
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Home:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            (path / _LOCK).stat()
+            (path / LOCK).stat()
         except PermissionError:
             raise InputError(f"{path}: this folder is another user's.\nRun the command as its owner.") from None
         except OSError:
@@ -37,7 +37,7 @@ class Home:
         if not self.path.exists():
             return True
         return self.path.is_dir() and all(
-            entry.name.removesuffix(".partial") in {*names, _LOCK} for entry in self.path.iterdir()
+            entry.name.removesuffix(PARTIAL) in {*names, LOCK} for entry in self.path.iterdir()
         )
 
     def make(self) -> None:
@@ -77,7 +77,7 @@ class Home:
     @contextmanager
     def running(self, role: str) -> Iterator[None]:
         """Keeps a second process out. The lock goes with the process, however that ends."""
-        lock = FileLock(self.path / _LOCK, mode=0o600)
+        lock = FileLock(self.path / LOCK, mode=0o600)
         try:
             # Long enough to outwait another command's `is_running`.
             with writing(self.path), _refusing(f"{self.path}: this {role} is running already.\nStop it first."):
@@ -88,10 +88,10 @@ class Home:
 
     def is_running(self) -> bool:
         # A lock file made by an administrator's command would keep the folder's owner out.
-        if not (self.path / _LOCK).exists():
+        if not (self.path / LOCK).exists():
             return False
         try:
-            with FileLock(self.path / _LOCK, mode=0o600).acquire(blocking=False):
+            with FileLock(self.path / LOCK, mode=0o600).acquire(blocking=False):
                 return False
         except Timeout:
             return True

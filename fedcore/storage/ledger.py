@@ -53,12 +53,12 @@ class Ledger:
     def check(self, run: bytes, planned: Spend | None) -> None:
         """Raises `Refusal` if the whole job is more than the budget has left."""
         with self._database.transaction() as db:
-            self._require_room(db, run, planned)
+            self._require_budget(db, run, planned)
 
     def admit(self, run: bytes, name: str, planned: Spend | None) -> None:
         """Like `check`, and sets the job's budget aside until `close`. The client's other jobs are closed."""
         with self._database.transaction(write=True) as db:
-            self._require_room(db, run, planned)
+            self._require_budget(db, run, planned)
             terms = (
                 (planned.rdp, planned.order, planned.delta, planned.unit, planned.assumes) if planned else [None] * 5
             )
@@ -94,7 +94,7 @@ class Ledger:
                 " WHERE id = ?",
                 (*cost, entry.lastrowid, job["id"]),
             )
-            self._require_room(db, run, _spend(self._job(db, run)))
+            self._require_budget(db, run, _spend(self._job(db, run)))
 
     def release(self, run: bytes, release: Release) -> None:
         with self._database.transaction(write=True) as db:
@@ -167,7 +167,7 @@ class Ledger:
             "other_datasets": [row["dataset"] for row in others],
         }
 
-    def _require_room(self, db: sqlite3.Connection, run: bytes, wanted: Spend | None) -> None:
+    def _require_budget(self, db: sqlite3.Connection, run: bytes, wanted: Spend | None) -> None:
         if wanted and wanted.assumes:
             self._require_alone(db, run)
         if self._budget.epsilon is None or wanted is None:

@@ -45,13 +45,17 @@ def read_into(path: Path, model: nn.Module) -> None:
 def read_tensors(path: Path, if_damaged: str) -> Tensors:
     try:
         with safe_open(path, "pt") as file:
-            version = (file.metadata() or {}).get(_VERSION_KEY, str(FORMAT))
-        if version != str(FORMAT):
-            raise InputError(f"{path}: this model has format {version}, from a later release.\nUpgrade fedcore.")
+            require_format(path, file.metadata() or {})
         return safetensors.torch.load_file(path)
     # The library accepts shapes and types that torch then refuses.
     except (SafetensorError, OSError, TypeError, ValueError, KeyError, RuntimeError):
         raise InputError(if_damaged) from None
+
+
+def require_format(path: Path, metadata: dict[str, str]) -> None:
+    """A file from another program names none."""
+    if (version := metadata.get(_VERSION_KEY, str(FORMAT))) != str(FORMAT):
+        raise InputError(f"{path}: this model has format {version}, from a later release.\nUpgrade fedcore.")
 
 
 def exports(job: Job) -> bool:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from filelock import FileLock, Timeout
 from torch import nn
 
 from fedcore.aggregation.weights import build_model, outline
@@ -20,6 +19,7 @@ from fedcore.engine.codec import Malformed, T, validate
 from fedcore.engine.state import Record
 from fedcore.storage import checkpoint, models
 from fedcore.storage.files import PARTIAL, append_line, replace_file, writing
+from fedcore.storage.locks import LOCK, locked
 
 FORMAT = 1
 JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
@@ -31,7 +31,7 @@ JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
 )
 EXHIBITS, REPORT = "exhibits.json", "report.html"
 PERSONAL_MODEL, PERSONAL_FOLDER = "personal.safetensors", "personal"
-_LOCK = ".lock"
+_IN_USE = "this folder is in use by another run.\nWait for it to end, or choose another --out."
 
 
 @dataclass
@@ -50,15 +50,15 @@ class RunFolder:
         """Refuses a folder that a run may not write to. It changes nothing."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path}: this is a file, not a folder.\nChoose another --out.")
-        if (self.path / _LOCK).exists():
-            with self._locked():
+        if (self.path / LOCK).exists():
+            with locked(self.path, _IN_USE):
                 pass
         self._check_contents(resume)
 
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
         """Holds the folder against other processes. The lock goes with the process, however that ends."""
-        with self._locked():
+        with locked(self.path, _IN_USE):
             self._check_contents(resume)
             yield
 
@@ -174,25 +174,9 @@ class RunFolder:
         if CHECKPOINT in held and not resume:
             raise InputError(f"{self.path}: this folder already holds a run.\nAdd --resume, or choose another --out.")
         # A run writes its checkpoint first, so a folder that has files but none is someone else's or has lost it.
-        if CHECKPOINT not in held and held - {_LOCK, CHECKPOINT + PARTIAL}:
+        if CHECKPOINT not in held and held - {LOCK, CHECKPOINT + PARTIAL}:
             problem = "has no checkpoint to resume from" if resume else "is not empty"
             raise InputError(f"{self.path}: this folder {problem}.\nChoose a new or empty folder for --out.")
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / _LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            cure = "Wait for it to end, or choose another --out."
-            raise InputError(f"{self.path}: this folder is in use by another run.\n{cure}") from None
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot write here ({error.strerror}).\nChoose another --out.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
 
 def require_same_job(path: Path, saved: str, job: Job, rounds_done: int) -> None:

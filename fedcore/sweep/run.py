@@ -6,14 +6,13 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from fedcore.api.errors import InputError, RunError
 from fedcore.report.board import charting, require_tensorboard
 from fedcore.report.notation import count
 from fedcore.simulation.run import run
 from fedcore.storage.files import PARTIAL, replace_file, writing
 from fedcore.storage.journal import Progress
+from fedcore.storage.locks import LOCK, locked
 from fedcore.storage.runs import CHECKPOINT, REPORT, RunFolder
 from fedcore.sweep.grid import Trial, naming
 from fedcore.sweep.results import Results, collect
@@ -22,7 +21,6 @@ from fedcore.sweep.spending import Account, Charge, cost_of
 log = logging.getLogger("fedcore")
 
 ACCOUNT, TABLE = "sweep.json", "results.csv"
-_LOCK = ".lock"
 
 
 class SweepProgress(Progress):
@@ -41,7 +39,7 @@ def run_sweep(trials: Sequence[Trial], out: Path, tensorboard: bool, progress: S
         for trial in fresh:
             with naming(trial.setting):
                 _check(trial)
-        with _locked(out):
+        with locked(out, "another sweep is running here.\nWait for it, or choose another --out."):
             account = _open_account(out)
             account.save(out / ACCOUNT)
             # Begun runs go first: if the job or the data has changed, that is found before anything new is trained.
@@ -136,25 +134,9 @@ def _open_account(out: Path) -> Account:
         raise InputError(f"{out}: cannot use this as a folder ({error.strerror}).\nChoose another --out.") from None
     if ACCOUNT in held:
         return Account.read(out / ACCOUNT)
-    if held - {_LOCK, ACCOUNT + PARTIAL}:
+    if held - {LOCK, ACCOUNT + PARTIAL}:
         raise InputError(f"{out}: this folder is not empty, and has no {ACCOUNT}.\nChoose a new folder for --out.")
     return Account(format=1, charges=[])
-
-
-@contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    lock = FileLock(out / _LOCK)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"{out}: another sweep is running here.\nWait for it, or choose another --out.") from None
-    except OSError as error:
-        raise InputError(f"{out}: cannot write here ({error.strerror}).\nChoose another --out.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @contextmanager
