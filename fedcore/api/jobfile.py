@@ -19,7 +19,11 @@ from fedcore.api.options import UNKNOWN_KEY
 MAX_BYTES = 4 * 2**20
 _MAX_DEPTH, _MISTAKES_SHOWN = 50, 100
 # tomllib takes time and memory by the square of a key's parts, so such a key must be found without it.
-_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){200}""")
+_LONG_KEY = re.compile(r"(?:\.[ \t]*+[\w-]++[ \t]*+){50}")
+_STRING_OR_COMMENT = re.compile(
+    r'"{3}(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?' r"|'{3}(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*",
+    re.DOTALL,
+)
 
 # An override replaces the file's other ways of saying the same thing.
 _RIVALS = {
@@ -116,7 +120,7 @@ def parse_value(text: str) -> Any:
 
 def _loads(text: str) -> dict[str, Any]:
     """Raises `RecursionError` for values so deep that whatever walks them later might."""
-    if _LONG_KEY.search(text):
+    if _LONG_KEY.search(_STRING_OR_COMMENT.sub("x", text)):
         raise RecursionError
     table = tomllib.loads(text)
     level: list[Any] = [table]

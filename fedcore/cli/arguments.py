@@ -1,12 +1,24 @@
 """Arguments that several commands share, and the form of every command's help."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
 from typer.core import TyperCommand
 
-JobArgument = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
+
+def require_toml(path: Path | None) -> Path | None:
+    """Finds a slip in a job file before the command spends seconds on loading torch."""
+    from fedcore.api import jobfile
+
+    # A pipe can be read only once.
+    if path and not (os.access(path, os.R_OK) and (path.is_fifo() or path.is_char_device())):
+        jobfile.parse(jobfile.read_text(path), str(path))
+    return path
+
+
+JobArgument = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", callback=require_toml)]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job option, as in train.lr=0.05.")
 ]

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli.arguments import JsonOption, ResumeOption, SetOption, command_group
+from fedcore.cli.arguments import JsonOption, ResumeOption, SetOption, command_group, require_toml
 from fedcore.cli.console import log_with_times, say
 
 app = command_group("Coordinate a federation.")
@@ -89,6 +89,7 @@ def run(
     if (job or out or resume or overrides) and not (job and out):
         raise InputError("A run needs both a job and a folder.\nWrite: fedcore server run DIR JOB --out RUN")
     home = ServerHome(folder)
+    require_toml(job)
 
     from fedcore.cli.simulate import following, load_job, print_result
     from fedcore.network.server import hosting

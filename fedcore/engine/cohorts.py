@@ -35,12 +35,22 @@ class Draw:
         job, called, turns = self.plan.job, set(self.state.called), self.state.turns
         if not _counts_turns(self.plan):
             return self._select(clients, size)
+        if not (called or missed or overrides(job.strategy, "select")) and (fresh := self._fresh(clients, size)):
+            return fresh
         able = [name for name in clients if name in called or turns.get(name, 0) < self.plan.turns]
         if overrides(job.strategy, "select"):
             return self._select(able, size)
         self._random().shuffle(able)
         able.sort(key=lambda name: (name in missed, name not in called, turns.get(name, 0)))
         return sorted(able[:size])
+
+    def _fresh(self, clients: Sequence[str], size: int) -> list[str]:
+        """So many who have had no turn, or none if they are too rare to be found without reading every name."""
+        turns = self.state.turns
+        tries = (2 * size + 20) * len(clients) // max(len(clients) - len(turns), 1)
+        drawn = self._random().sample(clients, tries) if 2 * tries < len(clients) else []
+        fresh = [name for name in drawn if name not in turns]
+        return sorted(fresh[:size]) if len(fresh) >= size else []
 
     def _select(self, clients: Sequence[str], size: int) -> list[str]:
         job, state = self.plan.job, self.state

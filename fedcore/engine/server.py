@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NoReturn
 
 from torch import nn
@@ -74,7 +75,7 @@ class Server(Attempts):
         if not self.state.turns:
             return False
         able = (self.state.turns.get(name, 0) < self._plan.turns or self.is_engaged(name) for name in self._roster)
-        return sum(able) < self._plan.smallest
+        return sum(islice(filter(None, able), self._plan.smallest)) < self._plan.smallest
 
     def _has_no_reserves(self) -> bool:
         """Whether a round fell short because all who could have stood in for the missing are out of turns."""

@@ -180,8 +180,12 @@ class TimedFederation(Federation):
         return len(self._devices) - len(self._away) >= self._plan.smallest
 
     def _take_attendance(self) -> None:
-        if self._job.cohort.open:
-            self._effects += self._server.attend({n: key for n, key in self._roster.items() if n not in self._away})
+        if not self._job.cohort.open:
+            return
+        effects = self._server.attend({name: key for name, key in self._roster.items() if name not in self._away})
+        # If mere coming and going put the timeout off, a hopeless run would never end.
+        if not all(isinstance(effect, Wait) for effect in effects):
+            self._effects += effects
 
     def _review_after_grace(self) -> Process:
         yield self._now + self._grace

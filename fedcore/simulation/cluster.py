@@ -209,7 +209,7 @@ def _compact(data: Split) -> Split:
 
     def own(examples: Examples) -> Examples:
         if examples.opaque or type(examples.source) is not TensorDataset:
-            return examples
+            return replace(examples, rows=examples.rows.clone())  # A pickled view takes all its storage along.
         rows = torch.arange(len(examples))
         units = None if examples.units is None else [examples.units[row] for row in examples.rows.tolist()]
         return Examples(TensorDataset(*examples.batch(rows)), rows, units)

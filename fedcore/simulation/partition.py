@@ -11,11 +11,13 @@ from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
 from fedcore.api.sections import Simulation
-from fedcore.training.examples import Examples, Split
+from fedcore.training.examples import Examples, Split, pooled
 
 CLIENTS = 5
 _QUANTILES = 10
 _DRAWS = 100
+_DRAWN_SHARES = 1_000_000
+"""For a class, over all draws. Among very many clients, one draw starves as few as another."""
 _DRAWN_CLIENTS = 100
 _DRAWN_LABELS = 25
 
@@ -24,26 +26,26 @@ Indices = NDArray[np.int64]
 
 def deal(examples: Examples, options: Simulation, seed: int) -> dict[str, Examples]:
     """A person's examples go to one client together."""
-    units, clients = examples.by_unit, options.clients or CLIENTS
-    if len(units) < clients:
+    units, clients = _units(examples), options.clients or CLIENTS
+    firsts = np.unique(units, return_index=True)[1]
+    if len(firsts) < clients:
         raise InputError(
-            f"{options.data or 'data'}: {len(units)} rows cannot fill {clients} clients.\nLower simulation.clients."
+            f"{options.data or 'data'}: {len(firsts)} rows cannot fill {clients} clients.\nLower simulation.clients."
         )
     random = np.random.default_rng(derive_seed(seed, "partition"))
-    order = random.permutation(len(units))
+    order, owners = random.permutation(len(firsts)), np.empty_like(firsts)
     if options.partition in (None, "iid"):
-        hands = np.array_split(order, clients)
+        owners[order] = _runs(len(order), clients)
     else:
-        labels, _ = _labels(examples.select(torch.tensor([units[unit][0] for unit in order])))
+        labels, _ = _labels(examples.select(torch.from_numpy(firsts[order])))
         if options.partition == "shards":
-            positions = _shards(labels, clients, random)
+            owners[order] = _shards(labels, clients, random)
         else:
-            positions = _dirichlet(labels, clients, options.alpha, random)
-        hands = [order[hand] for hand in positions]
+            owners[order] = _dirichlet(labels, clients, options.alpha, random)
+    rows = examples.rows[torch.from_numpy(np.argsort(owners[units], kind="stable"))]
+    hands, digits = rows.split(np.bincount(owners[units], minlength=clients).tolist()), len(str(clients))
     return {
-        f"client-{number:0{len(str(clients))}}": examples.select(
-            torch.tensor(sorted(position for unit in hand for position in units[unit]), dtype=torch.int64)
-        )
+        f"client-{number:0{digits}}": Examples(examples.source, hand, examples.units, examples.opaque)
         for number, hand in enumerate(hands, 1)
     }
 
@@ -56,23 +58,22 @@ def describe(job: Job, clients: Mapping[str, Split]) -> dict[str, Any]:
     """
     if job.task != "train" or job.simulation is None or job.simulation.partition is None:
         return {}
-    hands = [torch.cat([data.train.rows, data.test.rows]) for data in clients.values()]
-    source, *others = (data.train.source for data in clients.values())
-    if any(other is not source for other in others):
+    sides = [side for data in clients.values() for side in (data.train, data.test)]
+    if any(side.source is not sides[0].source for side in sides):
         return {}  # The caller gave each client its own data, so nothing was dealt.
-    labels, names = _labels(Examples(source, torch.cat(hands)))
-    sizes = np.array([len(hand) for hand in hands])
-    by_client = np.split(labels, sizes.cumsum()[:-1])
-    commonest = [np.bincount(own, minlength=1).argmax() for own in by_client]
-    skews = [np.mean(own == label) if len(own) else 0.0 for own, label in zip(by_client, commonest, strict=True)]
-    order = np.lexsort((np.negative(skews), commonest))
+    labels, names = _labels(pooled(sides))
+    sizes = np.array([len(side) for side in sides]).reshape(-1, 2).sum(axis=1)
+    starts = sizes.cumsum() - sizes
+    commonest, skews = _commonest(labels, sizes)
+    order = np.lexsort((-skews, commonest))
     drawn = order[np.linspace(0, len(order) - 1, min(len(order), _DRAWN_CLIENTS)).round().astype(int)]
     totals = np.bincount(labels)
     kept = np.sort(np.argsort(-totals, kind="stable")[:_DRAWN_LABELS])
+    hands = [labels[starts[client] :][: sizes[client]] for client in drawn]
     picture = {
         "labels": [names[label] for label in kept],
         "more_labels": len(totals) - len(kept),
-        "counts": [np.bincount(by_client[client], minlength=len(totals))[kept].tolist() for client in drawn],
+        "counts": [np.bincount(hand, minlength=len(totals))[kept].tolist() for hand in hands],
         "rows": sizes[drawn].tolist(),
         "fewest_rows": int(sizes.min()),
         "most_rows": int(sizes.max()),
@@ -80,6 +81,27 @@ def describe(job: Job, clients: Mapping[str, Split]) -> dict[str, Any]:
         "commonest_share_pooled": float(totals.max() / totals.sum()),
     }
     return {"partition": picture}
+
+
+def _commonest(labels: Indices, sizes: Indices) -> tuple[Indices, NDArray[np.float64]]:
+    """Each client's commonest label, and its share. `labels` has one client's after another's."""
+    kinds = labels.max() + 1
+    pairs, counts = np.unique(np.repeat(np.arange(len(sizes)), sizes) * kinds + labels, return_counts=True)
+    ranked = np.argsort(-counts, kind="stable")
+    owners, tops = np.unique(pairs[ranked] // kinds, return_index=True)
+    commonest, shares = np.zeros_like(sizes), np.zeros(len(sizes))
+    commonest[owners], shares[owners] = pairs[ranked[tops]] % kinds, counts[ranked[tops]] / sizes[owners]
+    return commonest, shares
+
+
+def _units(examples: Examples) -> Indices:
+    """Whose each example is, with the units numbered in the order in which they first appear."""
+    keys = examples.rows.numpy()
+    if examples.units is not None:
+        numbers: dict[str, int] = {}
+        return np.array([numbers.setdefault(examples.units[row], len(numbers)) for row in keys.tolist()], np.int64)
+    _, firsts, units = np.unique(keys, return_index=True, return_inverse=True)
+    return np.asarray(firsts.argsort().argsort()[units])
 
 
 def _labels(examples: Examples) -> tuple[Indices, list[str]]:
@@ -94,23 +116,37 @@ def _labels(examples: Examples) -> tuple[Indices, list[str]]:
     return np.asarray(labels, dtype=np.int64), names
 
 
-def _shards(labels: Indices, clients: int, random: np.random.Generator) -> list[Indices]:
-    """Two runs of the label-sorted data for each client (McMahan et al., 2017)."""
-    shards = np.array_split(np.argsort(labels, kind="stable"), 2 * clients)
-    return [np.concatenate([shards[a], shards[b]]) for a, b in random.permutation(2 * clients).reshape(-1, 2)]
+def _runs(length: int, count: int) -> Indices:
+    """Cuts a sequence into even runs, the longer ones first, and gives each item's."""
+    return np.repeat(np.arange(count), length // count + (np.arange(count) < length % count))
 
 
-def _dirichlet(labels: Indices, clients: int, alpha: float, random: np.random.Generator) -> list[Indices]:
+def _shards(labels: Indices, clients: int, random: np.random.Generator) -> Indices:
+    """Each unit's client, who gets two runs of the label-sorted data (McMahan et al., 2017)."""
+    takers = random.permutation(2 * clients).argsort() // 2
+    return _by_label(labels, takers[_runs(len(labels), 2 * clients)])
+
+
+def _dirichlet(labels: Indices, clients: int, alpha: float, random: np.random.Generator) -> Indices:
     """Each class is divided in proportions drawn from Dirichlet(α). Draws that starve a client are redone a while."""
-    classes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    sizes = np.unique(labels, return_counts=True)[1]
     fair = max(min(10, len(labels) // (2 * clients)), 1)
-    best: list[Indices] = []
-    for _ in range(_DRAWS):
-        cuts = [(random.dirichlet([alpha] * clients).cumsum()[:-1] * len(members)).astype(int) for members in classes]
-        pieces = [np.split(members, cut) for members, cut in zip(classes, cuts, strict=True)]
-        hands = [np.concatenate(hand) for hand in zip(*pieces, strict=True)]
-        if not best or min(map(len, hands)) > min(map(len, best)):
-            best = hands
-        if min(map(len, best)) >= fair:
+    best, most = labels, -1
+    for _ in range(max(min(_DRAWS, _DRAWN_SHARES // clients), 1)):
+        takers = []
+        for size in sizes:
+            cuts = (random.dirichlet(np.full(clients, alpha)).cumsum()[:-1] * size).astype(int)
+            takers.append(np.repeat(np.arange(clients), np.diff(cuts, prepend=0, append=size)))
+        drawn = np.concatenate(takers)
+        if (fewest := np.bincount(drawn, minlength=clients).min()) > most:
+            best, most = drawn, fewest
+        if most >= fair:
             break
-    return best
+    return _by_label(labels, best)
+
+
+def _by_label(labels: Indices, takers: Indices) -> Indices:
+    """Each unit's client, given those of the units when sorted by label."""
+    owners = np.empty_like(takers)
+    owners[np.argsort(labels, kind="stable")] = takers
+    return owners

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -49,9 +50,7 @@ def load(job: Job, data: Any = None) -> Population:
     """`data` is as `simulate` takes it, in place of the files of `[simulation]`."""
     with blame(job.app, "load"):
         clients = _read(job, _options(job)) if data is None else _take(job, data)
-        population = {
-            name: examples.split(rows, held_out(job), job.seed, name) for name, rows in sorted(clients.items())
-        }
+        population = examples.split_each(dict(sorted(clients.items())), held_out(job), job.seed)
     empty = [name for name, data in population.items() if not len(data.train if job.task == "train" else data.test)]
     if problem := too_few(job, len(population) - len(empty)):
         idle = f" ({len(empty)} more have no training rows: {', '.join(empty[:5])})" if empty else ""
@@ -75,11 +74,11 @@ def training_units(job: Job, population: Population) -> int:
 def fingerprint(population: Population) -> bytes:
     """Changes if any client's examples do."""
     state = hashlib.sha256()
+    hashes = examples.contents_of(side for data in population.values() for side in (data.train, data.test))
     for name, data in population.items():
         for side in (data.train, data.test):
             state.update(repr((name, len(side), side.unit_count)).encode())
-            for content in examples.contents(side):
-                state.update(content)
+            state.update(b"" if side.opaque else b"".join(islice(hashes, len(side))))
     return state.digest()
 
 

@@ -106,9 +106,10 @@ class Registry:
         with self._database.transaction() as db:
             return bool(db.execute("SELECT 1 FROM members WHERE fleet = ? AND NOT revoked", (name,)).fetchone())
 
-    def members(self) -> dict[str, Member]:
+    def members(self, only: str | None = None) -> dict[str, Member]:
+        query, names = ("WHERE name = ?", [only]) if only else ("ORDER BY name", [])
         with self._database.transaction() as db:
-            rows = db.execute("SELECT * FROM members ORDER BY name").fetchall()
+            rows = db.execute(f"SELECT * FROM members {query}", names).fetchall()
         return {row["name"]: Member(row["name"], row["key"], row["identity"], bool(row["revoked"])) for row in rows}
 
     def invited(self) -> dict[str, Places]:

@@ -23,11 +23,11 @@ class Trace:
 
     after: dict[str, int]
     """For each trainable tensor: from its first use to the loss."""
-    largest: int
+    passing: int
+    """What one layer's backward step holds besides."""
 
     def peak(self, names: Collection[str]) -> int:
-        """A layer's backward step also holds the gradients of its input and of its output."""
-        return max(self.after[name] for name in names) + 2 * self.largest
+        return max(self.after[name] for name in names) + self.passing
 
 
 @dataclass(frozen=True)
@@ -76,4 +76,6 @@ def _trace(app: ClientApp, model: nn.Module, form: Form, rows: int) -> Trace:
     # Two layers may keep one tensor.
     since = {start: sum(dict(saves[start:]).values()) for start in {0, *first_use.values()}}
     after = {name: since[first_use.get(param, 0)] for name, param in Weights.of(model).trainable.items()}
-    return Trace(after, max((size for _, size in saves), default=0))
+    # The gradients of a layer's input and output, and for a convolution a copy in the processor's own layout.
+    copies = 2 + any(isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) for layer in model.modules())
+    return Trace(after, copies * max((size for _, size in saves), default=0))

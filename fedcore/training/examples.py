@@ -1,11 +1,10 @@
 """A client's examples: batches of them, and their split into training and test rows."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -121,18 +120,49 @@ def unpack(app: ClientApp, loaded: Any) -> tuple[Examples, Sequence[str]]:
 
 
 def split(examples: Examples, test_fraction: float, seed: int, client: str) -> Split:
+    return split_each({client: examples}, test_fraction, seed)[client]
+
+
+def split_each(clients: Mapping[str, Examples], test_fraction: float, seed: int) -> dict[str, Split]:
     """Decides each unit's side from a hash of that unit alone, so that adding one moves no other.
 
     Copies of one row are told apart by their number: one more copy adds one hash and changes none.
     """
-    if examples.opaque:
-        return Split(train=examples, test=examples)
-    if not (test_fraction and len(examples)):
-        return Split(train=examples, test=Examples(examples.source, examples.rows[:0], examples.units))
-    salt = derive_seed(seed, "split", client).to_bytes(8)
-    draws = (int.from_bytes(hashlib.blake2b(key, digest_size=8, salt=salt).digest()) for key in _keys(examples))
-    is_test = torch.tensor([draw < test_fraction * 2**64 for draw in draws])
-    return Split(train=examples.select(~is_test), test=examples.select(is_test))
+    tested = {name: each for name, each in clients.items() if test_fraction and len(each) and not each.opaque}
+    splits = _tested(tested, test_fraction, seed) if tested else {}
+    none = torch.arange(0)
+    return {
+        name: splits.get(name) or Split(each, each if each.opaque else Examples(each.source, none, each.units))
+        for name, each in clients.items()
+    }
+
+
+def _tested(clients: Mapping[str, Examples], test_fraction: float, seed: int) -> dict[str, Split]:
+    """Every call to torch serves all the clients, of whom there may be a million."""
+    hashes = contents_of(each for each in clients.values() if each.units is None)
+    is_test, trains, tests = bytearray(), [], []
+    for name, each in clients.items():
+        salt = derive_seed(seed, "split", name).to_bytes(8)
+        draws = (hashlib.blake2b(key, digest_size=8, salt=salt).digest() for key in _keys(each, hashes))
+        sides = [int.from_bytes(draw) < test_fraction * 2**64 for draw in draws]
+        is_test.extend(sides)
+        trains.append(sides.count(False))
+        tests.append(sides.count(True))
+    rows, mask = torch.cat([each.rows for each in clients.values()]), torch.frombuffer(is_test, dtype=torch.bool)
+    parts = zip(clients.items(), rows[~mask].split(trains), rows[mask].split(tests), strict=True)
+    return {
+        name: Split(Examples(each.source, train, each.units), Examples(each.source, test, each.units))
+        for (name, each), train, test in parts
+    }
+
+
+def contents_of(parts: Iterable[Examples]) -> Iterator[bytes]:
+    """The `contents` of one after another. Those that share a table are read together."""
+    for _, group in groupby(parts, lambda part: id(part.source)):
+        sharers = list(group)
+        is_table = type(sharers[0].source) is TensorDataset and not sharers[0].opaque
+        for part in [pooled(sharers)] if is_table else sharers:
+            yield from contents(part)
 
 
 def contents(examples: Examples) -> Iterator[bytes]:
@@ -161,11 +191,12 @@ class _Steady(Dataset[Any]):
             torch.set_rng_state(before)
 
 
-def _keys(examples: Examples) -> Iterator[bytes]:
+def _keys(examples: Examples, hashes: Iterator[bytes]) -> Iterator[bytes]:
+    """Examples without units take their own from the front of `hashes`."""
     if examples.units is not None:
         yield from (str(examples.units[row]).encode() for row in examples.rows.tolist())
         return
-    copies: Counter[bytes] = Counter()
-    for content in contents(examples):
-        copies[content] += 1
+    copies: dict[bytes, int] = {}
+    for content in islice(hashes, len(examples)):
+        copies[content] = copies.get(content, 0) + 1
         yield content + copies[content].to_bytes(8)

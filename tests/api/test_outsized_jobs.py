@@ -12,6 +12,11 @@ def test_deep_nesting_is_refused_however_it_is_written(line):
         jobfile.parse(line, "The job")
 
 
+@pytest.mark.parametrize("line", ['a = "\\"{}"', "'{}' = 1", "a = 1 # {}", 'a = """\n"{}""""', "a = '''\n{}'''"])
+def test_dots_in_text_are_not_nesting(line):
+    assert len(jobfile.parse(line.format("a." * 500), "The job")) == 1
+
+
 def test_deep_nesting_on_the_command_line_is_text_or_refused(tmp_path):
     assert jobfile.parse_value("[" * 5000) == "[" * 5000
     (path := tmp_path / "job.toml").write_text(JOB)

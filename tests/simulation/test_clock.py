@@ -132,6 +132,12 @@ def test_only_a_closed_cohort_calls_devices_that_are_off(tmp_path, is_open):
     assert times(run) == pytest.approx([0 if is_open else 30] * 3, abs=1e-6)
 
 
+def test_an_open_run_ends_if_no_device_stays_long_enough_for_a_message(tmp_path):
+    cohort = {"asynchronous": True, "open": True, "timeout": 100, "retries": 1}
+    with pytest.raises(RunError, match="fell short"):
+        simulate(timed(tmp_path, devices={"latency": 50, "availability": 0.9, "stay": 1}, cohort=cohort))
+
+
 def test_a_run_with_every_mishap_repeats_from_its_seed(tmp_path):
     devices = {"speed": [1, 10], "latency": [0.1, 1], "availability": 0.7, "stay": 60}
     cohort = {"asynchronous": True, "open": True, "size": 4, "max_staleness": 3}

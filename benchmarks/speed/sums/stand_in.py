@@ -1,11 +1,10 @@
-"""A client that speaks the real protocol over gRPC, but trains nothing and keeps nothing on disk."""
+"""Clients that speak the real protocol over gRPC, but train nothing and keep nothing on disk."""
 
+import asyncio
 import os
-import queue
-import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
-import numpy as np
-import torch
+import grpc
 
 from fedcore.engine import messages as m
 from fedcore.engine.codec import Encoded
@@ -20,92 +19,93 @@ PATIENCE = 1800
 
 
 class StandIns:
-    """They share one update, and read the model that they are sent only once between them."""
+    """Each has its own connection and keys. They read the model that they are sent only once between them."""
 
-    def __init__(self, plan: Plan, update: Outcome, address: str, count: int, at_end) -> None:
+    def __init__(self, plan: Plan, homes: Sequence[ClientHome], at_end: Callable[[], None]) -> None:
         """`at_end` is called when all have the last model, before the server can exit."""
-        self._plan, self._update, self._address = plan, update, address
+        self._plan, self._homes, self._at_end = plan, homes, at_end
         self._invitations: dict[bytes, tuple[m.Tag, bytes] | None] = {}
-        self._together, self._finished = threading.Barrier(count), threading.Barrier(count, at_end)
-        self._computing = threading.Lock()
+        self._together = asyncio.Barrier(len(homes))
 
-    def attend(self, name: str, home: ClientHome) -> None:
-        outbox = queue.Queue()
-        try:
-            with channels.dial(self._address, "127.0.0.1", home.credentials()) as channel:
-                session = channel.stream_stream(
-                    f"/{frames.SERVICE}/Session", wire.Frame.SerializeToString, wire.Frame.FromString
-                )
-                said = (frame for each in iter(outbox.get, None) for frame in each)
-                call = session(said, timeout=PATIENCE, wait_for_ready=True)
-                self._converse(name, home, call, outbox.put)
-                outbox.put(None)
-                for _ in call:
-                    pass
-        except BaseException:
-            self._together.abort()
-            self._finished.abort()
-            outbox.put(None)
-            raise
+    async def attend(self, updates: Iterable[Outcome]) -> None:
+        """Each sends its update in every round."""
+        async with asyncio.timeout(PATIENCE), asyncio.TaskGroup() as tasks:
+            for home, update in zip(self._homes, updates, strict=True):
+                tasks.create_task(self._attend(home, update))
 
-    def _converse(self, name: str, home: ClientHome, call, say) -> None:
-        say([wire.Frame(hello=wire.Hello(protocol=frames.PROTOCOL, name=name))])
-        offer = next(frame.offer for frame in call if frame.HasField("offer"))
-        say([wire.Frame(decision=wire.Decision(run=offer.run, answer=wire.Decision.ACCEPTED))])
-        while (frame := next(call)).HasField("parcel"):
-            head = b"".join(_chunks(call, frame.parcel.head_size))
-            if frame.parcel.tensors_size:
-                tag, sent = self._read_invitation(head, _chunks(call, frame.parcel.tensors_size))
-                say(frames.parcel(m.encode(m.Ready(tag))))
-                continue
-            match request := m.decode_request(Encoded(head, b"")):
+    async def _attend(self, home: ClientHome, update: Outcome) -> None:
+        own, settings = home.credentials(), channels.client_settings("127.0.0.1")
+        tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+        async with grpc.aio.secure_channel(home.settings.address, tls, settings) as channel:
+            session = channel.stream_stream(
+                f"/{frames.SERVICE}/Session", wire.Frame.SerializeToString, wire.Frame.FromString
+            )
+            call = session(wait_for_ready=True)
+            await call.write(wire.Frame(hello=wire.Hello(protocol=frames.PROTOCOL, name=home.settings.name)))
+            while not (frame := await call.read()).HasField("offer"):
+                pass
+            run = frame.offer.run
+            await call.write(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.ACCEPTED)))
+            ending = await self._take_part(call, home, dict(frame.offer.roster), update)
+            if not ending.completed:
+                raise RuntimeError(ending.summary)
+            async for _ in _chunks(call, ending.model_size):
+                pass
+            if not await self._together.wait():
+                self._at_end()
+            await call.write(wire.Frame(receipt=wire.Receipt(run=run)))
+            await call.done_writing()
+            await call.code()
+
+    async def _take_part(self, call, home: ClientHome, roster: dict[str, bytes], update: Outcome) -> wire.Ending:
+        name, identity = home.settings.name, home.identity()
+        while (frame := await call.read()).HasField("parcel"):
+            head = b"".join([chunk async for chunk in _chunks(call, frame.parcel.head_size)])
+            size = frame.parcel.tensors_size
+            match request := None if size else m.decode_request(Encoded(head, b"")):
+                case None:
+                    tag, sent = await self._read_invitation(head, _chunks(call, size))
+                    reply = m.encode(m.Ready(tag))
                 case m.Seal():
                     manifest = self._plan.manifest(request, sent)
-                    member = Member(name, home.identity(), dict(offer.roster), manifest, os.urandom)
+                    member = Member(name, identity, roster, manifest, os.urandom)
                     reply = m.encode(m.Keys(request.tag, member.advertise()))
                 case m.Peers():
                     reply = m.encode(m.Shares(request.tag, member.share(request.keys)))
                 case m.Inbox():
-                    reply = self._upload(request, member, manifest.grid)
+                    reply = self._upload(request, member, manifest.grid, update)
                     # All at once, which is the worst case for the server.
-                    self._together.wait(PATIENCE)
+                    await self._together.wait()
                 case m.Survivors():
                     reply = m.encode(m.Confirmation(request.tag, member.confirm(request.names)))
                 case m.Unmask():
                     reply = m.encode(m.Reveal(request.tag, member.reveal(request.confirmations)))
-            say(frames.parcel(reply, len(offer.roster)))
-        if not frame.ending.completed:
-            raise RuntimeError(frame.ending.summary)
-        for _ in _chunks(call, frame.ending.model_size):
-            pass
-        self._finished.wait(PATIENCE)
-        say([wire.Frame(receipt=wire.Receipt(run=offer.run))])
+            for part in frames.parcel(reply, len(roster)):
+                await call.write(part)
+        return frame.ending
 
-    def _read_invitation(self, head: bytes, chunks) -> tuple[m.Tag, bytes]:
-        with self._computing:
-            is_first = head not in self._invitations
-            self._invitations.setdefault(head, None)
-        if is_first:
-            invite = m.decode_request(Encoded(head, b"".join(chunks)))
+    async def _read_invitation(self, head: bytes, chunks: AsyncIterator[bytes]) -> tuple[m.Tag, bytes]:
+        if head not in self._invitations:
+            self._invitations[head] = None
+            invite = m.decode_request(Encoded(head, b"".join([chunk async for chunk in chunks])))
             self._invitations[head] = invite.tag, m.hash_sent(invite, m.hash_inputs(invite))
-        for _ in chunks:
+        async for _ in chunks:
             pass
-        self._together.wait(PATIENCE)
+        await self._together.wait()
         return self._invitations[head]
 
-    def _upload(self, inbox: m.Inbox, member: Member, grid) -> Encoded:
-        values, weight = self._update.values, self._update.weight
-        with self._computing:
-            if inbox.tag.sum == "scale":
-                peaks = self._plan.updates.layout.magnitudes(values)
-                values, weight = {name: weight * peak for name, peak in peaks.items()}, 1.0
-            vector = grid.encode(values, weight)
-            member.mask(inbox.shares, vector, inbox.absent)
-            return m.encode(m.Upload(inbox.tag, torch.from_numpy(vector.words().view(np.int32))))
+    def _upload(self, inbox: m.Inbox, member: Member, grid, update: Outcome) -> Encoded:
+        values, weight = update.values, update.weight
+        if inbox.tag.sum == "scale":
+            peaks = self._plan.updates.layout.magnitudes(values)
+            values, weight = {name: weight * peak for name, peak in peaks.items()}, 1.0
+        vector = grid.encode(values, weight)
+        member.mask(inbox.shares, vector, inbox.absent)
+        return m.encode(m.Upload(inbox.tag, m.as_tensor(vector.words())))
 
 
-def _chunks(call, size: int):
+async def _chunks(call, size: int) -> AsyncIterator[bytes]:
     while size:
-        chunk = next(call).chunk
+        chunk = (await call.read()).chunk
         size -= len(chunk)
         yield chunk

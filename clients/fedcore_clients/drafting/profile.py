@@ -108,7 +108,8 @@ def profile(name: str, cells: Cells, missing: Sequence[Value], patients: NDArray
     if patients is not None:
         people = np.unique(np.stack([held, patients[rows >= 0]]), axis=1)[0]
     rows_of, people_of = (np.bincount(each, minlength=len(indices)) for each in (held, people))
-    return Profile(name, list(indices), spellings, rows, rows_of, people_of, np.array(list(map(_number, spellings))))
+    numbers = np.array(list(map(_number, spellings))).clip(-MAX_NUMBER, MAX_NUMBER)  # "1e999" reads as infinity.
+    return Profile(name, list(indices), spellings, rows, rows_of, people_of, numbers)
 
 
 def kind_of(column: Profile) -> Kind:

@@ -32,7 +32,7 @@ class Encoder(nn.Module):
         super().__init__()
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
-        self.register_load_state_dict_pre_hook(_require_same_columns)
+        self.register_load_state_dict_pre_hook(_require_same_columns)  # type: ignore[no-untyped-call]
 
     def forward(self, inputs: Tensor) -> Tensor:
         cells = inputs[..., self.source]

@@ -5,10 +5,11 @@ import errno
 import os
 import queue
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import grpc
@@ -23,6 +24,8 @@ from fedcore.network.server.home import ServerHome
 from fedcore.network.server.sessions import Event, Limits, Sessions
 
 _FAREWELL_SECONDS = 1.0
+_OPEN_FILES = (10_240, 1 << 20)
+"""What macOS allows at most, and Linux."""
 
 
 class Gateway:
@@ -44,6 +47,7 @@ class Gateway:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        _allow_open_files()
         started: Future[None] = Future()
         thread = threading.Thread(target=self._loop.run_until_complete, args=[self._serve(started)], daemon=True)
         thread.start()
@@ -99,6 +103,18 @@ class Gateway:
     def _cannot_listen(self, reason: str) -> InputError:
         cure = f'Free the port, or change "bind" in {self._home.path / "server.json"} to an address of this machine.'
         return InputError(f"Cannot listen on {self._home.settings.bind}: {reason}.\n{cure}")
+
+
+def _allow_open_files() -> None:
+    """Each client takes one for its connection and one for a large upload, and a shell allows 1,024 or fewer."""
+    if sys.platform != "win32":
+        import resource
+
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in _OPEN_FILES:
+            if 0 <= allowed < wanted:
+                with suppress(ValueError, OSError):
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if most < 0 else min(wanted, most), most))
 
 
 def _obstacle(bind: str) -> OSError | None:

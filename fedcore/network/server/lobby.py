@@ -129,7 +129,7 @@ class Lobby:
         match event.what:
             case Connected():
                 log.info("%s is connected.", name)
-                self._read_registry()
+                self.members |= self.home.registry.members(only=name)
                 self._leave(name)
                 self.connected.add(name)
                 self.hand_out(name)

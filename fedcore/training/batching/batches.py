@@ -39,7 +39,7 @@ def in_one_table(clients: Mapping[str, Examples]) -> Mapping[str, Examples]:
     """Joins the clients' tables once, if the copy is small, so that no round has to."""
     tables = {id(each.source): each.source for each in clients.values()}.values()
     if (
-        not tables
+        len(tables) < 2
         or sum(tensor.nbytes for table in tables for tensor in cast(TensorDataset, table).tensors) > _LARGEST_COPY
     ):
         return clients

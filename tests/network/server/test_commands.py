@@ -10,14 +10,21 @@ from tests.support.commands import files_under
 from tests.support.deployment import PATIENCE, until
 
 
-def test_the_light_commands_do_not_import_torch(tmp_path):
+def test_light_commands_and_a_jobs_syntax_errors_do_not_import_torch(tmp_path):
     script = """
-import sys
+import sys, pytest
+from fedcore.api import InputError
 from fedcore.cli.main import app
 for words in ("init s --address 127.0.0.1:8443", "invite s lyon", "status s", "revoke s lyon"):
     app(["server", *words.split()], standalone_mode=False)
+app(["--help"], standalone_mode=False)
+for words in ("check", "simulate --out r", "server run s --out r", "privacy", "stats", "audit", "sweep --out r"):
+    for job, said in (("slip.toml", "line 2: not valid TOML"), ("absent.toml", "cannot read")):
+        with pytest.raises(InputError, match=said):
+            app([*words.split(), job], standalone_mode=False)
 sys.exit("torch" in sys.modules)
 """
+    (tmp_path / "slip.toml").write_text("[app]\nname = tabular\n")
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=PATIENCE, capture_output=True)
 
 
