@@ -26,9 +26,10 @@ from fedcore.aggregation.weights import build_model, snapshot
 from fedcore.api import ClientApp, Job
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
-from fedcore.training.dpsgd import clipped_sum, per_example_gradients
+from fedcore.training.dpsgd import clipped_sum
 from fedcore.training.examples import Examples, Split
 from fedcore.training.isolation import Isolation
+from fedcore.training.per_example import per_example_gradients
 from fedcore.training.worker import Worker
 
 ROWS, BATCH, CLIP, LR, TARGET = 6400, 64, 1.0, 0.05, 4

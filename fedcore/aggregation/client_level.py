@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
-from fedcore.aggregation.integers import Part
 from fedcore.aggregation.layout import Shapes
+from fedcore.aggregation.noisy_sum import Part
 from fedcore.api.sections import Privacy
 from fedcore.api.tensors import Tensors
 from fedcore.privacy.clipping import clip_rows

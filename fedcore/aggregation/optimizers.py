@@ -71,10 +71,6 @@ class Optimizer:
         )
 
 
-def build(train: Train, params: list[Tensor], lr: float) -> Optimizer:
-    return Optimizer(train, params, lr)
-
-
 def rate_in(job: Job, round: int) -> float:
     """The learning rate of a round. It is `lr` in the first after the warm-up, and `decay_to` × `lr` in the last."""
     train = job.train
@@ -106,7 +102,7 @@ def step_on_server(
     """
     local = local_for(job, round, params, shared, memory={})
     moved = {name: param.clone() for name, param in params.items()}
-    optimizer = build(job.train, list(moved.values()), local.lr)
+    optimizer = Optimizer(job.train, list(moved.values()), local.lr)
     typed = {name: grads[name].to(param.dtype) for name, param in params.items()}
     for name, grad in hooks.correct(job.strategy, typed, params, local).items():
         moved[name].grad = grad.to(moved[name].dtype)

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from fedcore.aggregation.integers import Part
 from fedcore.aggregation.layout import Layout
+from fedcore.aggregation.noisy_sum import Part
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.options import overrides

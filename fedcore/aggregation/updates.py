@@ -64,8 +64,8 @@ class Updates:
         self._losses = [] if job.privacy else [LOSS, HAS_LOSS] if overrides(job.app, "fit") else [LOSS]
 
         params = self.params(weights.trainable)
-        self.keeps_memory = overrides(job.strategy, "report")
-        if self.keeps_memory or (not for_client and any(overrides(job.strategy, hook) for hook in _TRIED)):
+        self.has_report = overrides(job.strategy, "report")
+        if self.has_report or (not for_client and any(overrides(job.strategy, hook) for hook in _TRIED)):
             upload = _try_strategy(job, params)
         else:
             upload = {"delta": params}
@@ -118,7 +118,7 @@ class Updates:
         require_finite(delta)
         upload, memory = hooks.report(self._strategy, delta, trained.local)
         values = widen(_flatten(upload))
-        if self.keeps_memory:
+        if self.has_report:
             values = hooks.like(self._strategy, "report", values, _flatten(self._template))
             require_finite_from(self._strategy, "report", values | _flatten(memory))
         for name, now in widen({name: trained.weights.buffers[name] for name in self._buffers}).items():

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from fedcore.aggregation import client_level, personal
 from fedcore.aggregation.blocks import Blocks
-from fedcore.aggregation.integers import NoisySum, Part
 from fedcore.aggregation.layout import Layout
+from fedcore.aggregation.noisy_sum import NoisySum, Part
 from fedcore.aggregation.survey import HOOKS, PERSONAL, ROWS_SHARE, Survey, declare
 from fedcore.aggregation.updates import Updates
 from fedcore.aggregation.weights import Weights, build_model, snapshot
@@ -43,7 +43,7 @@ class Plan:
         """The names of the tensors that each client trains for itself. The server holds their first values."""
         self.updates = Updates(job, self.weights, self.personal, for_client)
         self.keeps_memory = bool(
-            self.updates.keeps_memory or self.weights.local or self.personal or overrides(job.app, "fit")
+            self.updates.has_report or self.weights.local or self.personal or overrides(job.app, "fit")
         ) or bool(job.compression)
         self.keeps_model = self.trains and bool(job.compression or job.blocks)
         """Whether a client keeps its last model, and downloads only what it lacks."""

@@ -7,7 +7,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fedcore.report import conduct, coupling, guarantees, notation, overview, partition, results
+from fedcore.report import adaptations, conduct, guarantees, notation, overview, partition, results
 from fedcore.report.comparison import Comparison
 from fedcore.report.easel import Easel
 from fedcore.report.grids import exhibit_grid
@@ -23,7 +23,7 @@ def run_page(run: RunRecord) -> str:
         results=results,
         guarantees=guarantees,
         conduct=conduct,
-        coupling=coupling,
+        adaptations=adaptations,
         partition=partition.picture(run),
         curves=[results.exhibit_chart(curve) for curve in run.curves],
         tables=[exhibit_grid(table) for table in run.tables],

@@ -24,7 +24,7 @@ FEWEST_BATCHED = 8
 
 
 @dataclass(frozen=True)
-class Path:
+class ChosenPath:
     perform: Perform | None
     """None where every message is sent."""
     summary: dict[str, Any]
@@ -38,7 +38,7 @@ def check(job: Job) -> None:
 
 
 @contextmanager
-def chosen(plan: Plan, population: Population, faulty: Collection[str]) -> Iterator[Path]:
+def chosen(plan: Plan, population: Population, faulty: Collection[str]) -> Iterator[ChosenPath]:
     job, options = plan.job, plan.job.simulation or Simulation()
     is_spread = bool(options.workers or options.scheduler)
     batches = options.batching and plan.trains and (job.cohort.size or len(population)) >= FEWEST_BATCHED
@@ -47,12 +47,12 @@ def chosen(plan: Plan, population: Population, faulty: Collection[str]) -> Itera
             log.info(
                 'A job with %s sends every message, masks included. aggregation.method = "mean" has none.', feature
             )
-        yield Path(None, {"batching": None})
+        yield ChosenPath(None, {"batching": None})
         return
     if not (is_spread or not options.masks or (batches and not plan.secure)):
         if batches:
             log.info("Clients train one at a time, for the masks' sake. simulation.masks = false is much faster.")
-        yield Path(None, {"batching": None})
+        yield ChosenPath(None, {"batching": None})
         return
 
     batching = None
@@ -64,9 +64,9 @@ def chosen(plan: Plan, population: Population, faulty: Collection[str]) -> Itera
     summary = {"batching": batching.name if batching else None} | ({"masks_skipped": True} if plan.secure else {})
     if is_spread:
         with cluster.connected(job, population, set(faulty), batching) as workers:
-            yield Path(workers.perform, summary)
+            yield ChosenPath(workers.perform, summary)
     else:
-        yield Path(Shard(plan, population, set(faulty), batching).perform, summary)
+        yield ChosenPath(Shard(plan, population, set(faulty), batching).perform, summary)
 
 
 def _needs_messages(job: Job) -> str | None:

@@ -25,7 +25,7 @@ from fedcore.simulation.population import Population
 from fedcore.training.batching.batches import in_one_table
 from fedcore.training.batching.stacks import Mapped
 from fedcore.training.batching.trainer import Trainer
-from fedcore.training.channels import allows_channels_last, channels_last
+from fedcore.training.channels_last import allows_channels_last, channels_last
 from fedcore.training.examples import Examples, Split, pooled
 from fedcore.training.worker import Stepped, Worker
 

@@ -16,11 +16,10 @@ from fedcore.privacy.schedule import Schedule
 from fedcore.training.examples import Examples
 from fedcore.training.factors import Factors
 from fedcore.training.isolation import Isolation
-from fedcore.training.per_example import Factored, example_gradients, factored
-from fedcore.training.per_example import per_example_gradients as per_example_gradients
+from fedcore.training.per_example import Factored, example_gradients, factored, per_example_gradients
 
-_GRADIENT_VALUES = 1 << 23  # held at once, over all the examples of a pass
-_FACTORED_EXAMPLES = 128  # factors take little room, but the rest of a pass still needs its own
+GRADIENT_VALUES = 1 << 23  # held at once, over all the examples of a pass
+FACTORED_EXAMPLES = 128  # factors take little room, but the rest of a pass still needs its own
 
 
 class PrivateGradients:
@@ -113,4 +112,4 @@ class Clipped:
 def _at_once(model: nn.Module, params: Tensors, layers: Factored) -> int:
     whole = sum(param.numel() for param in params.values())
     saved = sum(model.get_submodule(name).get_parameter("weight").numel() - held for name, held in layers.items())
-    return max(_GRADIENT_VALUES // whole, min(_GRADIENT_VALUES // (whole - saved), _FACTORED_EXAMPLES), 1)
+    return max(GRADIENT_VALUES // whole, min(GRADIENT_VALUES // (whole - saved), FACTORED_EXAMPLES), 1)

@@ -27,7 +27,7 @@ def descend(job: Job, params: Tensors, gradients: Iterable[Tensors], local: Loca
 
     The strategy corrects the tensors in `local.start`, and sees no others.
     """
-    optimizer = optimizers.build(job.train, list(params.values()), local.lr)
+    optimizer = optimizers.Optimizer(job.train, list(params.values()), local.lr)
     current = {name: params[name].detach() for name in local.start}
     corrects = bool(current) and overrides(job.strategy, "correct")
     for step, grads in enumerate(gradients):

@@ -40,7 +40,7 @@ class _Refusal(PluginError):
     """A verdict on the app, unlike an error that made-up values may have caused."""
 
 
-def check_app(plan: Plan, examples: Examples) -> None:
+def probe_app(plan: Plan, examples: Examples) -> None:
     """Raises `PluginError` for an app that DP cannot protect. `examples` must not be empty.
 
     It tries the tensors that now train in `plan.model`, and settles which layers keep their gradients as factors.

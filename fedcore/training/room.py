@@ -17,7 +17,7 @@ from fedcore.api.options import overrides
 from fedcore.engine.plan import Plan
 from fedcore.privacy.schedule import LARGEST_DEFAULT_BATCH
 from fedcore.training.activations import Activations, Form
-from fedcore.training.dpsgd import _FACTORED_EXAMPLES, _GRADIENT_VALUES
+from fedcore.training.dpsgd import FACTORED_EXAMPLES, GRADIENT_VALUES
 from fedcore.training.examples import Examples
 from fedcore.training.loop import BATCH_SIZE
 
@@ -39,7 +39,7 @@ class NoRoom(InputError):
 class Room:
     def __init__(self, plan: Plan, activations: Activations | None) -> None:
         self._job, self._activations = plan.job, activations
-        self._reports = plan.updates.keeps_memory
+        self._reports = plan.updates.has_report
         self._model = sum(tensor.nbytes for tensor in (*plan.model.parameters(), *plan.model.buffers()))
         outlines = widen({name: tensor.to("meta") for name, tensor in plan.weights.trainable.items()})
         self._sizes = {name: tensor.nbytes for name, tensor in outlines.items()}
@@ -63,8 +63,8 @@ class Room:
             return state + step + self._kept_for_backward(names, job.train.batch_size or BATCH_SIZE)
         # A sample's size is random.
         sample = 2 * (job.train.batch_size or LARGEST_DEFAULT_BATCH)
-        unfactored = max(_GRADIENT_VALUES * 4 // trained, 1)
-        rows = min(sample, max(unfactored, _FACTORED_EXAMPLES))
+        unfactored = max(GRADIENT_VALUES * 4 // trained, 1)
+        rows = min(sample, max(unfactored, FACTORED_EXAMPLES))
         # Sums and clipped gradients are in float64, and so are the copies of a factored layer's input and output.
         examples = 5 * trained * min(sample, unfactored) + 3 * self._kept_for_backward(names, rows)
         return state + step + 5 * trained + examples

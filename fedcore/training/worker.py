@@ -28,13 +28,14 @@ from fedcore.privacy.noise import Noise
 from fedcore.privacy.schedule import weight_of
 from fedcore.training import own_loop, tally
 from fedcore.training.blocks import choose_blocks, only
-from fedcore.training.devices import moved, placed
-from fedcore.training.dpsgd import PrivateGradients, clipped_sum, per_example_gradients
+from fedcore.training.dpsgd import PrivateGradients, clipped_sum
 from fedcore.training.examples import Examples, Split
+from fedcore.training.gpu import moved, placed
 from fedcore.training.isolation import Isolation
 from fedcore.training.loop import PlainGradients, descend
-from fedcore.training.probe import check_app
-from fedcore.training.room import NoRoom
+from fedcore.training.per_example import per_example_gradients
+from fedcore.training.probe import probe_app
+from fedcore.training.room import CannotStage
 
 _REASONS: dict[type, Reason] = {NotFinite: "not_finite", MadeNotFinite: "not_finite", own_loop.TooFewRows: "no_rows"}
 
@@ -59,7 +60,7 @@ class Worker:
     """The client's own limit, in megabytes."""
 
     def require_room(self) -> None:
-        """Raises `NoRoom`, which says how much is needed, unless the job or some block of it fits the limit."""
+        """Raises `CannotStage`, which says how much is needed, unless the job or some block of it fits the limit."""
         self._choose(1)
 
     def perform(self, work: Work, entropy: Entropy, complain: Callable[[Exception], None]) -> Outcome:
@@ -74,7 +75,7 @@ class Worker:
             blocks = self._choose(work.round)
         except FedcoreError as error:
             complain(error)
-            return Outcome(failure="no_room" if isinstance(error, NoRoom) else "error")
+            return Outcome(failure="no_room" if isinstance(error, CannotStage) else "error")
         noise, count = Noise(entropy), work.count
         if plan.budget and plan.noise == "local" and count is None and work.task != plan.closing:
             count = float(noise.add(torch.tensor(self.data.train.unit_count), plan.budget.sigma(plan.budget.count)))
@@ -115,7 +116,7 @@ class Worker:
         isolation = Isolation(plan.job.app, plan.model)
         with only(plan, blocks, work.model), torch.random.fork_rng(devices=[]), blame(plan.job.app, "load"):
             if privacy and privacy.unit == "record":
-                check_app(plan, self._examples)
+                probe_app(plan, self._examples)
                 # Dropout from a known seed goes by place in the batch, so one more unit would change the others.
                 noise.seed(torch.default_generator)
             else:
@@ -157,7 +158,7 @@ class Worker:
         local = local_for(job, work.round, start, work.shared, memory.strategy)
         if overrides(job.app, "fit"):
             result = self._fit(self._turn(work))
-            if plan.updates.keeps_memory and not result.steps:
+            if plan.updates.has_report and not result.steps:
                 raise PluginError(job.app, "fit", "gave no `steps`, which the strategy needs. Add them to its Result.")
         elif self.stepped:
             plan.weights.load(self.stepped.params)

@@ -14,7 +14,7 @@ from tests.support.forks import Fork
 def test_the_steps_and_the_state_are_those_of_torchs_classes_to_the_bit(options, reference, weight_decay):
     draw, train = torch.Generator().manual_seed(0), Train(weight_decay=weight_decay, **options)
     ours, theirs = ([torch.ones(3, 2, requires_grad=True), torch.ones(4).double()] for _ in range(2))
-    optimizer = optimizers.build(train, ours, 0.05)
+    optimizer = optimizers.Optimizer(train, ours, 0.05)
     peer = reference(theirs, 0.05, weight_decay=weight_decay, **({"momentum": 0.9} if train.momentum else {}))
     for moving in (1, 2, 2, 1, 2):
         for own, other in zip(ours[:moving], theirs, strict=False):
@@ -35,7 +35,7 @@ from fedcore.aggregation import optimizers
 from fedcore.api.sections import Train
 (param := torch.ones(1)).grad = torch.ones(1)
 for name in ("sgd", "adam"):
-    optimizers.build(Train(optimizer=name), [param], 0.1).step()
+    optimizers.Optimizer(Train(optimizer=name), [param], 0.1).step()
 sys.exit("torch._dynamo" in sys.modules)
 """
     assert Fork(tmp_path / "log", [], code).wait(120) == 0, (tmp_path / "log").read_text()

@@ -8,7 +8,7 @@ from torch.utils.data import Dataset, TensorDataset, random_split
 
 from fedcore import ClientApp, Job, simulate
 from fedcore.api import InputError, Total
-from fedcore.training import devices
+from fedcore.training import gpu
 from fedcore_clients.images import Images
 from tests.support.toy import Toy, toy_job
 
@@ -170,12 +170,12 @@ def test_another_device_gives_the_cpus_model(tmp_path, monkeypatch, stand_in, op
 
     job = toy_job(tmp_path, [20] * 3, app=Watched(), rounds=2, simulation={"seeded_noise": True}, **options)
     expected = simulate(job).model.state_dict()
-    monkeypatch.setenv(devices.VARIABLE, stand_in)
+    monkeypatch.setenv(gpu.VARIABLE, stand_in)
     torch.testing.assert_close(simulate(job).model.state_dict(), expected)
     assert stand_in in seen
 
 
 def test_a_device_that_is_not_there_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv(devices.VARIABLE, "cuda:99")
+    monkeypatch.setenv(gpu.VARIABLE, "cuda:99")
     with pytest.raises(InputError, match='no device "cuda:99"'):
         simulate(toy_job(tmp_path))

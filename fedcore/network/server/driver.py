@@ -17,7 +17,7 @@ from fedcore.network import wire_pb2 as wire
 from fedcore.network.channels import CHUNK
 from fedcore.network.server import heap
 from fedcore.network.server.lobby import TICK, Lobby
-from fedcore.network.server.sessions import Connected, Disconnected, Limits, NoRoom
+from fedcore.network.server.sessions import CannotStage, Connected, Disconnected, Limits
 from fedcore.storage.runs import Traffic
 
 log = logging.getLogger("fedcore")
@@ -90,7 +90,7 @@ class Driver:
                 return self._receive(name, event.what)
             case Disconnected(rejected=True):
                 return self._server.give_up(name, "malformed")
-            case NoRoom(reason):
+            case CannotStage(reason):
                 # Going on would blame one client after another, and spend their budgets on rounds that cannot end.
                 cure = "Make room, then resume; what was saved before is intact."
                 raise RunError(f"{self._lobby.home.path}: cannot hold an upload from {name} ({reason}).\n{cure}")

@@ -26,7 +26,7 @@ from fedcore.network.server.driver import GRACE_SECONDS, OPEN_GRACE_SECONDS, lim
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.lobby import Lobby
-from fedcore.network.server.training import Checkpoint, Terms, Training
+from fedcore.network.server.rounds import Checkpoint, Rounds, Terms
 from fedcore.storage import start
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
@@ -95,11 +95,11 @@ def host(
                 saved = replace(saved, clients=accepted, refused=dict(lobby.refused))
                 folder.write_checkpoint(saved)
                 lobby.admit_only(accepted)
-        training = Training(lobby, plan, folder, saved, progress)
+        rounds = Rounds(lobby, plan, folder, saved, progress)
         # The first model must not outlive the first round.
         del first, saved
-        summary = training.run()
-        _hand_out(lobby, plan, folder, training.saved)
+        summary = rounds.run()
+        _hand_out(lobby, plan, folder, rounds.saved)
     return summary
 
 

@@ -45,7 +45,7 @@ class Disconnected:
 
 
 @dataclass(frozen=True)
-class NoRoom:
+class CannotStage:
     """The server could not stage what the client sent."""
 
     reason: str
@@ -54,7 +54,7 @@ class NoRoom:
 @dataclass(frozen=True)
 class Event:
     client: str
-    what: Connected | Disconnected | NoRoom | wire.Decision | wire.Receipt | Staging
+    what: Connected | Disconnected | CannotStage | wire.Decision | wire.Receipt | Staging
     handled: Future[None] = field(default_factory=Future)
     """The client's next message is not read until this is set, so no client can fill the queue or the disk."""
 
@@ -158,7 +158,7 @@ class Sessions:
             try:
                 what = await self._next_message(context)
             except OSError as error:
-                self._post(Event(name, NoRoom(str(error.strerror))))
+                self._post(Event(name, CannotStage(str(error.strerror))))
                 raise
             self._home.registry.authenticate(session.key)
 

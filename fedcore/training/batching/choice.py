@@ -17,8 +17,8 @@ from fedcore.training.batching.batches import Batch
 from fedcore.training.batching.chains import Chain
 from fedcore.training.batching.matmuls import Matmuls
 from fedcore.training.batching.stacks import Mapped
-from fedcore.training.devices import device_for
 from fedcore.training.examples import Examples
+from fedcore.training.gpu import device_for
 from fedcore.training.loop import losses
 
 _SIZES = (16, 11)

@@ -46,7 +46,7 @@ class Checkpoint:
     """Why others of the roster did not."""
 
 
-class Training:
+class Rounds:
     """It holds one model at a time, the latest."""
 
     def __init__(self, lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progress: Progress) -> None:
