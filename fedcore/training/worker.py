@@ -35,7 +35,7 @@ from fedcore.training.isolation import Isolation
 from fedcore.training.loop import PlainGradients, descend
 from fedcore.training.per_example import per_example_gradients
 from fedcore.training.probe import probe_app
-from fedcore.training.room import CannotStage
+from fedcore.training.room import NoRoom
 
 _REASONS: dict[type, Reason] = {NotFinite: "not_finite", MadeNotFinite: "not_finite", own_loop.TooFewRows: "no_rows"}
 
@@ -60,7 +60,7 @@ class Worker:
     """The client's own limit, in megabytes."""
 
     def require_room(self) -> None:
-        """Raises `CannotStage`, which says how much is needed, unless the job or some block of it fits the limit."""
+        """Raises `NoRoom`, which says how much is needed, unless the job or some block of it fits the limit."""
         self._choose(1)
 
     def perform(self, work: Work, entropy: Entropy, complain: Callable[[Exception], None]) -> Outcome:
@@ -75,7 +75,7 @@ class Worker:
             blocks = self._choose(work.round)
         except FedcoreError as error:
             complain(error)
-            return Outcome(failure="no_room" if isinstance(error, CannotStage) else "error")
+            return Outcome(failure="no_room" if isinstance(error, NoRoom) else "error")
         noise, count = Noise(entropy), work.count
         if plan.budget and plan.noise == "local" and count is None and work.task != plan.closing:
             count = float(noise.add(torch.tensor(self.data.train.unit_count), plan.budget.sigma(plan.budget.count)))
