@@ -7,16 +7,17 @@ from dataclasses import dataclass
 import torch
 
 from fedcore.aggregation import hooks
+from fedcore.aggregation.finiteness import NotFinite, require_finite, require_finite_from
 from fedcore.aggregation.layout import Layout, Shapes
-from fedcore.aggregation.optimizers import local_for
 from fedcore.aggregation.sketch import Sketch
+from fedcore.aggregation.trial import upload_of
 from fedcore.aggregation.weights import Weights, widen
-from fedcore.api.errors import FedcoreError, PluginError
+from fedcore.api.errors import PluginError
 from fedcore.api.job import Job
 from fedcore.api.options import overrides
 from fedcore.api.strategy import Aggregate, Local
 from fedcore.api.tensors import Bundle, Tensors
-from fedcore.secagg.grid import Sum, magnitude
+from fedcore.secagg.grid import Sum
 
 LOSS = "loss"
 HAS_LOSS = "has loss"
@@ -27,16 +28,6 @@ SMALL_UPDATE = 512
 
 SMALL_TENSOR = 32
 """Up to this many numbers are never compressed."""
-
-_TRIED = ("init", "share", "first_memory", "correct", "update", "measure")
-
-
-class NotFinite(FedcoreError):
-    """Some tensor holds NaN or infinity."""
-
-
-class MadeNotFinite(PluginError, NotFinite):
-    """A hook made NaN or infinity out of finite numbers."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +42,7 @@ class Trained:
 
 
 class Updates:
-    """Building one tries the strategy on a zero update: that finds the shapes, and most mistakes.
-
-    The trial takes several times the model's memory. A client leaves it to the server, unless it needs the shapes.
-    """
+    """A client calls `report` and `compress`, and the server `mean` and `apply`. Building one tries the strategy."""
 
     def __init__(self, job: Job, weights: Weights, personal: Collection[str] = (), for_client: bool = False) -> None:
         self._strategy, is_stale = job.strategy, job.cohort.asynchronous
@@ -65,11 +53,7 @@ class Updates:
 
         params = self.params(weights.trainable)
         self.has_report = overrides(job.strategy, "report")
-        if self.has_report or (not for_client and any(overrides(job.strategy, hook) for hook in _TRIED)):
-            upload = _try_strategy(job, params)
-        else:
-            upload = {"delta": params}
-            _require_sound(job, reports=False, remembers=bool(hooks.first_memory(job.strategy, dict(params))))
+        upload = upload_of(job, params, for_client)
         self._template = {group: widen({n: t.to("meta") for n, t in part.items()}) for group, part in upload.items()}
 
         self._outright = {name for name in self._buffers if is_stale and name.endswith(("running_mean", "running_var"))}
@@ -181,70 +165,6 @@ def mean_loss(total: Sum) -> float | None:
 def delta_slot(name: str) -> str:
     """Where a trainable tensor's change goes in the sum, for a strategy that has no `report` of its own."""
     return _slot("delta", name)
-
-
-def _try_strategy(job: Job, params: Tensors) -> Bundle:
-    """Returns what it uploads."""
-    zeros = {name: torch.zeros_like(param) for name, param in params.items()}
-    model = {"params": params}
-    with hooks.unchanged(job.strategy, "init", model):
-        state = hooks.init(job.strategy, dict(params))
-    with hooks.unchanged(job.strategy, "share", state):
-        shared = hooks.share(job.strategy, state)
-    with hooks.unchanged(job.strategy, "first_memory", model):
-        memory = hooks.first_memory(job.strategy, dict(params))
-    local = local_for(job, 1, params, shared, memory)
-    with hooks.unchanged(job.strategy, "correct", model, shared, memory):
-        hooks.correct(job.strategy, zeros, params, local)
-    with hooks.unchanged(job.strategy, "report", model, shared, memory):
-        upload, kept = hooks.report(job.strategy, zeros, local)
-    if not overrides(job.strategy, "update"):
-        if "delta" not in upload:
-            raise PluginError(job.strategy, "report", 'uploads no "delta". Add it, or define `update`.')
-        hooks.like(job.strategy, "report", upload["delta"], params)
-    _require_sound(job, reports=overrides(job.strategy, "report"), remembers=bool(memory or kept))
-    mean = {group: widen(part) for group, part in upload.items()}
-    aggregate = Aggregate(mean=mean, weight=1.0, clients=1, population=1, round=1)
-    with hooks.unchanged(job.strategy, "update", model, state):
-        hooks.update(job.strategy, params, state, aggregate)
-    with hooks.unchanged(job.strategy, "measure", model, state):
-        hooks.measure(job.strategy, params, state, aggregate)
-    return upload
-
-
-def _require_sound(job: Job, reports: bool, remembers: bool) -> None:
-    if job.task != "train":
-        return
-    if job.aggregation.is_robust and remembers:
-        problem = f"a client's memory assumes that the server takes the mean, and not {job.aggregation.method}"
-        cure = 'Use a strategy such as fedavg or fedadam, or set aggregation.method = "secure".'
-        raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
-    if job.cohort.asynchronous and remembers:
-        problem = "a client's memory assumes that its upload counted whole, and a stale one is discounted"
-        cure = "Use a strategy such as fedbuff or fedadam, or set cohort.asynchronous = false."
-        raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
-    if job.privacy is None:
-        return
-    cure = 'Use a strategy such as fedavg or fedadam, or set privacy.unit = "record" and privacy.noise = "local".'
-    if job.privacy.is_pooled_gradient and (reports or remembers):
-        problem = "with distributed noise a client sends only its clipped gradients, so it can report and keep nothing"
-        raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
-    if job.privacy.unit == "client" and remembers:
-        problem = "a client's memory assumes that its upload arrived whole, and client-level DP clips it"
-        raise PluginError(job.strategy, "report", f"{problem}.\n{cure}")
-
-
-def require_finite(tensors: Tensors, source: str = "") -> None:
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not math.isfinite(magnitude(tensor)):
-            raise NotFinite(f'{source}"{name}" holds NaN or infinity')
-
-
-def require_finite_from(plugin: object, hook: str, tensors: Tensors) -> None:
-    try:
-        require_finite(tensors)
-    except NotFinite as error:
-        raise MadeNotFinite(plugin, hook, f"{error}. Look for a division by zero.") from None
 
 
 def _flatten(upload: Bundle) -> Tensors:

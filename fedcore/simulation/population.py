@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fedcore.aggregation import hooks
-from fedcore.aggregation.updates import NotFinite
+from fedcore.aggregation.finiteness import NotFinite
 from fedcore.api.app import Data
 from fedcore.api.errors import InputError, PluginError, blame
 from fedcore.api.job import Job, cohort_size, held_out, loose_delta, too_few

@@ -27,7 +27,8 @@ from fedcore.training.batching.stacks import Mapped
 from fedcore.training.batching.trainer import Trainer
 from fedcore.training.channels_last import allows_channels_last, channels_last
 from fedcore.training.examples import Examples, Split, pooled
-from fedcore.training.worker import Stepped, Worker
+from fedcore.training.updating import Stepped
+from fedcore.training.worker import Worker
 
 
 @dataclass

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from fedcore.aggregation.updates import NotFinite
+from fedcore.aggregation.finiteness import NotFinite
 from fedcore.aggregation.weights import Weights
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import Job

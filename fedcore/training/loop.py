@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fedcore.aggregation import hooks, optimizers
-from fedcore.aggregation.updates import MadeNotFinite, NotFinite, require_finite_from
+from fedcore.aggregation.finiteness import MadeNotFinite, NotFinite, require_finite_from
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.job import Job

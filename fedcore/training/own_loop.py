@@ -19,6 +19,7 @@ from fedcore.api.job import Job
 from fedcore.api.tensors import Bundle, Tensors
 from fedcore.api.turns import Result, Turn
 from fedcore.engine.codec import fingerprint
+from fedcore.engine.effects import Work
 from fedcore.training.examples import Examples
 
 
@@ -36,6 +37,17 @@ def turn(job: Job, client: str, round: int, memory: Bundle) -> Turn:
         steps=job.train.steps,
         memory={group: snapshot(part) for group, part in memory.items()},
     )
+
+
+def turn_for(job: Job, client: str, work: Work) -> Turn:
+    return turn(job, client, work.round, work.memory.app if work.memory else {})
+
+
+def fit(job: Job, model: nn.Module, examples: Examples, turn: Turn, min_rows: int) -> Result:
+    """`min_rows` holds only for data that the app keeps to itself. Any other was counted when it was read."""
+    result = call(job, "fit", model.train(), examples, turn)
+    require_rows(result, min_rows if examples.opaque else 0)
+    return result
 
 
 def call(job: Job, hook: str, model: nn.Module, examples: Examples, turn: Turn) -> Result:

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from fedcore import ClientApp, Job, Strategy, simulate
 from fedcore.api import Histogram, Total
 from fedcore.storage import states
-from fedcore.training import worker
+from fedcore.training import updating
 from fedcore.training.batching import trainer
 from fedcore.training.batching.matmuls import Matmuls
 
@@ -121,8 +121,8 @@ def test_batched_clients_match_the_plain_loop(seed, monkeypatch):
         strategy = [{"name": "fedprox", "mu": 0.5}, {"name": "scaffold"}, Clipping(), {"name": "fedavg"}][seed % 4]
         train |= draw.choice([{"momentum": 0.5, "weight_decay": 0.1}, {"schedule": "cosine"}])
     monkeypatch.setattr(trainer, "_VALUES", draw.choice([1, 40_000, 2**22]))
-    alone, descend = [], worker.descend
-    monkeypatch.setattr(worker, "descend", lambda job, *rest: (alone.append(job), descend(job, *rest)))
+    alone, descend = [], updating.descend
+    monkeypatch.setattr(updating, "descend", lambda job, *rest: (alone.append(job), descend(job, *rest)))
     run = both(clients(seed, 10), app=App(kind=kind), train=train, strategy=strategy, cohort={"size": 8}, seed=seed)
     assert run.summary["batching"] == ("vmap" if kind == "normed" else "batched matmuls")
     assert sum(job.simulation.batching for job in alone) == 1  # The rehearsal.
@@ -132,8 +132,8 @@ def test_batched_clients_match_the_plain_loop(seed, monkeypatch):
 @pytest.mark.parametrize("train", [{"batch_size": 5}, {"batch_size": 7, "epochs": 2, "momentum": 0.5}])
 def test_a_chain_of_relus_matches_the_plain_loop_without_autograd(kind, train, monkeypatch):
     monkeypatch.delattr(Matmuls, "factors")
-    alone, descend = [], worker.descend
-    monkeypatch.setattr(worker, "descend", lambda job, *rest: (alone.append(job), descend(job, *rest)))
+    alone, descend = [], updating.descend
+    monkeypatch.setattr(updating, "descend", lambda job, *rest: (alone.append(job), descend(job, *rest)))
     assert both(clients(), app=App(kind=kind), train=train).summary["batching"] == "batched matmuls"
     assert sum(job.simulation.batching for job in alone) == 1  # The rehearsal.
 
