@@ -27,7 +27,7 @@ def job(folder, app, **options):
     return Job(**{"app": Language(**app), "rounds": 1, "train": {"steps": 2}, "simulation": {"files": files}} | options)
 
 
-def save_pretrained(folder, kind):
+def save_pretrained(folder, kind, positions=32):
     """A random model. The Llama's tokenizer starts every input with a special token, and the others' does not."""
     import tokenizers
     import transformers
@@ -49,7 +49,7 @@ def save_pretrained(folder, kind):
         intermediate_size=24,
         num_hidden_layers=2,
         num_attention_heads=2,
-        max_position_embeddings=32,
+        max_position_embeddings=positions,
         initializer_range=0.2,
         bos_token_id=0,
         eos_token_id=0,
