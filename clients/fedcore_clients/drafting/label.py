@@ -3,8 +3,9 @@
 import numpy as np
 
 from fedcore.api import InputError
-from fedcore_clients.drafting.profile import NO_YES, RARE, Kind, Profile, kind_of
+from fedcore_clients.drafting.profile import RARE, Kind, Profile, kind_of
 from fedcore_clients.tables import natural_order
+from fedcore_clients.tables.spelling import NO_YES
 
 _MOST_CODES = 10
 _NEGATIVE = {*NO_YES[0], "-", "neg", "negative", "absent", "none", "alive", "living", "survived", "censored"}

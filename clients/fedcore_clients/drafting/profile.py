@@ -13,12 +13,11 @@ from fedcore_clients.drafting import names
 from fedcore_clients.tables import Value, natural_order, spell
 from fedcore_clients.tables.limits import MAX_NUMBER
 from fedcore_clients.tables.numerals import TwoWays, parse
-from fedcore_clients.tables.spelling import is_usual_mark, key, tidy
+from fedcore_clients.tables.spelling import NO_YES, is_usual_mark, key, tidy
 from fedcore_clients.tables.table import Cells
 
 RARE = 5
 """A category that fewer people have is not written into a job."""
-NO_YES = (("0", "no", "n", "false"), ("1", "yes", "y", "true"))
 
 _MOST_CODES, _LARGEST_CODE = 8, 12
 _FEW_VALUES, _MOST_VALUES, _LONGEST_VALUE = 12, 100, 60

@@ -14,14 +14,14 @@ from torch.utils.data import TensorDataset
 from fedcore.api import ClientApp, Curve, Data, Histogram, InputError, Table, Total, Totals
 from fedcore_clients.images import folders, idx, networks, pixels
 from fedcore_clients.images.pixels import Shape
+from fedcore_clients.scores.classes import accuracy, class_intervals, class_sums, mean_loss
+from fedcore_clients.scores.diagnostics import confusion
+from fedcore_clients.scores.uncertainty import Interval
 from fedcore_clients.tables import natural_order
-from fedcore_clients.tabular.diagnostics import confusion
-from fedcore_clients.tabular.uncertainty import Interval, around_mean, mean_sums, unit_interval, wilson
 
 _MAX_SIDE = 256
 _MAX_CLASSES = 1000
 _USUAL_SIDE = 64
-_MOST_CONFUSED = 20
 _PREDICT_BATCH = 512
 _EXAMPLES = {"classes": 'classes = ["cat", "dog"]', "size": "size = 64", "channels": "channels = 3"}
 
@@ -92,27 +92,13 @@ class Images(ClientApp):
         return functional.cross_entropy(outputs, targets, reduction="none")
 
     def metrics(self, private: bool) -> Mapping[str, Total | Histogram]:
-        count = len(self._agreed()[0])
-        sums: dict[str, Total | Histogram] = {
-            "correct": Histogram(lambda outputs, targets: (outputs.argmax(1) == targets).long(), size=2, share=3.0),
-            **mean_sums("loss", self.loss, self._loss_bound() if private else None),
-        }
-        if not private and count <= _MOST_CONFUSED:
-            sums["confusion"] = Histogram(lambda outputs, targets: targets * count + outputs.argmax(1), size=count**2)
-        return sums
+        return class_sums(lambda outputs: outputs.argmax(1), self.loss, len(self._agreed()[0]), private)
 
     def summarize(self, totals: Totals) -> dict[str, float]:
-        wrong, right = totals.sums["correct"].tolist()
-        return {
-            "accuracy": unit_interval(0.5 + (right - wrong) / totals.rows / 2),
-            "loss": max(float(totals.sums["loss"]) / totals.rows, 0.0),
-        }
+        return {"accuracy": accuracy(totals), "loss": mean_loss(totals)}
 
     def intervals(self, totals: Totals) -> dict[str, Interval]:
-        return {
-            "accuracy": wilson(self.summarize(totals)["accuracy"], totals.rows),
-            "loss": around_mean(totals, "loss", self._loss_bound()),
-        }
+        return class_intervals(totals, len(self._agreed()[0]))
 
     def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
         if totals is None or "confusion" not in totals.sums:
@@ -196,6 +182,3 @@ class Images(ClientApp):
 
     def _smallest_side(self) -> int:
         return {"cnn": networks.SMALLEST_FOR_CNN, "resnet": 8}.get(self.network, 1)
-
-    def _loss_bound(self) -> float:
-        return 3.0 + len(self._agreed()[0]).bit_length()

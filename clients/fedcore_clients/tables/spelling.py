@@ -16,6 +16,7 @@ _MISSING = re.compile(
     r"|\?+|[-\u2010-\u2015\u2212]+|\.+|n/?a|n\.a\.?|<na>|-?nan|nat|\(?null\)?|none|nil|\\n|missing|unknown|\(blank\)"
     r"|#n/?[adv]|#[^\W\d][\w/]*[!?]"  # A spreadsheet's errors, which it translates: #NULL!, #DIV/0!, #BOŞ!
 )
+NO_YES = (("0", "no", "n", "false"), ("1", "yes", "y", "true"))
 READS_TWO_WAYS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 

@@ -2,25 +2,23 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
 
 from fedcore.api import ClientApp, Curve, Data, InputError, Table, Tensors, Totals
 from fedcore_clients.drafting import draft_job
-from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table, spell
-from fedcore_clients.tables.spelling import count_of, key, listing, tidy
+from fedcore_clients.tables import Column, Reading, Value, spell
+from fedcore_clients.tables.spelling import key, listing, tidy
 from fedcore_clients.tabular.binary import Binary
 from fedcore_clients.tabular.coefficients import coefficients
 from fedcore_clients.tabular.description import Description
 from fedcore_clients.tabular.encoding import Encoding
+from fedcore_clients.tabular.loading import Loader
 from fedcore_clients.tabular.multiclass import Multiclass
 from fedcore_clients.tabular.noisy_table_one import noisy_tables
 from fedcore_clients.tabular.objective import Objective, Sums, entry
@@ -150,44 +148,19 @@ class Tabular(ClientApp):
         return self._objective().train_defaults(private, len(self._features()), self.hidden)
 
     def reads(self) -> Sequence[str]:
-        return self._training_names()
+        return self._loader().names
 
     def load(self, path: Path) -> Data:
-        return self._examples(self._labelled(self._open(path, self._training_names())))
+        return self._loader().load(path)
 
     def load_by(self, path: Path, column: str) -> Mapping[str, Data]:
-        declared = self._declared_name(column)
-        reader = self._open(path, [*self._training_names(), declared])
-        names, owners = reader.names(declared)
-        if declared in reader.table.columns:
-            reader = _keep(reader, owners >= 0, f'with no "{column}"')
-            owners = owners[owners >= 0]
-        labelled = self._labelled(reader)
-        whole = self._examples(labelled)
-        owners = owners[np.isin(reader.table.lines, labelled.table.lines)]
-        ends = np.bincount(owners, minlength=len(names)).cumsum()
-        groups = np.split(owners.argsort(kind="stable"), ends)[:-1]
-        return {
-            name: Data(
-                TensorDataset(*whole.examples[torch.from_numpy(rows)]),
-                units=None if whole.units is None else [whole.units[row] for row in rows.tolist()],
-                notes=whole.notes if name == names[0] else (),
-            )
-            for name, rows in zip(names, groups, strict=True)
-        }
+        return self._loader().load_by(path, column, self._declared_name(column))
 
     def complete(self, paths: Sequence[Path]) -> tuple[Self, Sequence[str]]:
         objective = self._objective()
         if not objective.lacks_classes():
             return self, ()
-        found: dict[str, str] = {}
-        for path in paths:
-            reader = self._open(path, self._training_names())
-            names, _ = reader.names(objective.label, objective.column.missing)
-            if not names:  # Otherwise problems wait for `load`, which lists them with those of the cells.
-                reader.table.findings.raise_problems()
-            found |= {key(name): name for name in names}
-        classes = objective.classes_from([_typed(name) for name in natural_order(found.values())])
+        classes = objective.classes_from(self._loader().labels(paths))
         if classes is None:
             return self, ()
         columns = self.columns | {objective.label: Column(values=tuple(classes), missing=objective.column.missing)}
@@ -203,12 +176,10 @@ class Tabular(ClientApp):
         return draft_job(path, job)
 
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
-        reader = self._open(path, list(self._features()))
-        inputs = self._inputs(reader)
-        reader.table.findings.raise_problems()
+        inputs, notes = self._loader().unlabelled(path)
         with torch.no_grad():
             outputs = torch.cat([model(batch) for batch in inputs.split(_PREDICT_BATCH)])
-        return self._objective().predictions(outputs), reader.table.findings.notes
+        return self._objective().predictions(outputs), notes
 
     def _declared_name(self, name: str) -> str:
         """A name as `columns` spells it, so that a label written in another case is never taken for a feature."""
@@ -231,40 +202,9 @@ class Tabular(ClientApp):
     def _encoding(self) -> Encoding:
         return Encoding(list(self._features().values()))
 
-    def _training_names(self) -> list[str]:
-        return [*self._objective().outcomes(), *self._features(), *filter(None, [self.patient])]
-
-    def _open(self, path: Path, names: Sequence[str]) -> ColumnReader:
+    def _loader(self) -> Loader:
         words = [spell(value) for column in self.columns.values() for value in column.values or ()]
-        table = read_table(path, names, self.reading, [*words, *map(spell, self.missing)])
-        return ColumnReader(table, self.missing, self.reading.decimal)
-
-    def _labelled(self, reader: ColumnReader) -> ColumnReader:
-        for name, column in self._objective().outcomes().items():
-            reader = _keep(reader, reader.present(name, column), f'with no "{name}"')
-        return reader
-
-    def _inputs(self, reader: ColumnReader) -> Tensor:
-        columns = reader.read(self._features())
-        inputs = np.stack(list(columns.values()), axis=1, dtype=np.float32)
-        # The test split hashes these bytes, so -0.0 and NaN must each have one pattern.
-        inputs += 0.0
-        inputs[np.isnan(inputs)] = np.nan
-        return torch.from_numpy(inputs)
-
-    def _examples(self, reader: ColumnReader) -> Data:
-        table = reader.table
-        targets, inputs = self._objective().targets(reader), self._inputs(reader)
-        units = reader.identifiers(self.patient) if self.patient else None
-        if units and self.patient in table.columns and "" in units:
-            table.findings.problem(
-                f"the patient is not named, in {count_of(units.count(''), 'row')} from here on.",
-                "Fill in every one, or a patient's rows cannot be protected together.",
-                int(table.lines[units.index("")]),
-                self.patient,
-            )
-        table.findings.raise_problems()
-        return Data(TensorDataset(inputs, targets), units=units, notes=table.findings.notes)
+        return Loader(self._objective(), self._features(), self.patient, self.missing, self.reading, words)
 
 
 def _require_ranges(columns: Mapping[str, Column]) -> None:
@@ -274,16 +214,3 @@ def _require_ranges(columns: Mapping[str, Column]) -> None:
             "Give these under [app.columns], from what is plausible and not from the data:\n"
             + "\n".join(entry(name, "min = LOWEST, max = HIGHEST") for name in unbounded)
         )
-
-
-def _keep(reader: ColumnReader, rows: np.ndarray, reason: str) -> ColumnReader:
-    if rows.all():
-        return reader
-    lines = reader.table.lines[~rows]
-    where = "on" if len(lines) == 1 else "the first on"
-    reader.table.findings.note(f"left out {count_of(len(lines), 'row')} {reason}, {where} line {lines[0]}.")
-    return replace(reader, table=reader.table.select(rows))
-
-
-def _typed(name: str) -> Value:
-    return int(name) if name.removeprefix("-").isdecimal() and len(name) < 18 else name

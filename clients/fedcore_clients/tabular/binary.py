@@ -9,12 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcore.api import Curve, Histogram, Table, Tensors, Totals
-from fedcore_clients.tables import Column, ColumnReader, Value, Vocabulary, spell
-from fedcore_clients.tabular import diagnostics, ranking
-from fedcore_clients.tabular.classifier import Classifier
-from fedcore_clients.tabular.coefficients import Effects
-from fedcore_clients.tabular.objective import Sums, entry
-from fedcore_clients.tabular.uncertainty import (
+from fedcore_clients.scores import diagnostics, ranking
+from fedcore_clients.scores.classes import mean_loss
+from fedcore_clients.scores.uncertainty import (
     Interval,
     around_mean,
     lost_in_noise,
@@ -23,8 +20,12 @@ from fedcore_clients.tabular.uncertainty import (
     widened,
     wilson,
 )
+from fedcore_clients.tables import Column, ColumnReader, Value, Vocabulary, spell
+from fedcore_clients.tables.spelling import NO_YES
+from fedcore_clients.tabular.classifier import Classifier
+from fedcore_clients.tabular.coefficients import Effects
+from fedcore_clients.tabular.objective import Sums, entry
 
-_USUAL = (("0", "no", "n", "false"), ("1", "yes", "y", "true"))
 _BINS = 2048
 # Every bin carries noise under DP, so there are few. The outer ones keep a rare outcome from filling a single bin.
 _PRIVATE_EDGES = (-3.5, -2.2, -1.3, -0.6, 0.0, 0.6, 1.3, 2.2, 3.5)
@@ -55,7 +56,7 @@ class Binary(Classifier):
                 f"Correct the cell, or name the two classes in [app.columns], the positive one last: "
                 f'{self._example()}. For other labels set app.objective to "multiclass" or "regression".'
             )
-            classes = reader.choices(self.label, _USUAL, self.column.missing, cure)
+            classes = reader.choices(self.label, NO_YES, self.column.missing, cure)
         return torch.from_numpy(classes).nan_to_num(0.0).long()
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ class Binary(Classifier):
                 scores["auprc"] = unit_interval(float(ranking.average_precision(counts)))
         return scores | {
             "accuracy": unit_interval(0.5 + lead / totals.rows / 2),
-            "loss": max(float(totals.sums["loss"]) / totals.rows, 0.0),
+            "loss": mean_loss(totals),
         }
 
     def intervals(self, totals: Totals) -> dict[str, Interval]:
@@ -125,7 +126,7 @@ class Binary(Classifier):
         return self.column.values is None
 
     def classes_from(self, found: Sequence[Value]) -> Sequence[Value] | None:
-        usual = Vocabulary(_USUAL[0] + _USUAL[1])
+        usual = Vocabulary(NO_YES[0] + NO_YES[1])
         # With any other count there is nothing to choose, and loading names the line at fault.
         return found if len(found) == 2 and any(usual.find(str(value)) is None for value in found) else None
 

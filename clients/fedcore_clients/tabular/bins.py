@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from fedcore_clients.scores.suppression import is_small
 from fedcore_clients.tables import Column, spell
-from fedcore_clients.tabular.suppression import is_small
 
 MOST = 10
 _MOST_PRIVATE = 6

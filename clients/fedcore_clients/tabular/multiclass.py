@@ -8,26 +8,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals
+from fedcore_clients.scores.classes import accuracy, class_intervals, class_sums, mean_loss
+from fedcore_clients.scores.diagnostics import confusion
+from fedcore_clients.scores.ranking import auroc, bin_of, fine_edges, ordered_share, smaller_class
+from fedcore_clients.scores.uncertainty import (
+    Interval,
+    around_share,
+    standard_error,
+)
 from fedcore_clients.tables import Column, ColumnReader, Value, spell
 from fedcore_clients.tables.limits import MAX_CATEGORIES
 from fedcore_clients.tabular.classifier import Classifier
 from fedcore_clients.tabular.coefficients import Effects
-from fedcore_clients.tabular.diagnostics import confusion
 from fedcore_clients.tabular.objective import Sums, entry
-from fedcore_clients.tabular.ranking import auroc, bin_of, fine_edges, ordered_share, smaller_class
-from fedcore_clients.tabular.uncertainty import (
-    Interval,
-    around_mean,
-    around_share,
-    mean_sums,
-    standard_error,
-    unit_interval,
-    wilson,
-)
 
 _ALL_BINS = 8192
-_MOST_CONFUSED = 20
-"""With more classes than this, a confusion table is too large to read."""
 
 
 class Multiclass(Classifier):
@@ -49,16 +44,9 @@ class Multiclass(Classifier):
 
     def metrics(self, private: bool) -> Sums:
         classes = self.width()
-        sums: Sums = {
-            "correct": Histogram(lambda outputs, targets: (self._choice(outputs) == targets).long(), size=2, share=3.0),
-            **mean_sums("loss", self.loss, self._loss_bound() if private else None),
-        }
+        sums = class_sums(self._choice, self.loss, classes, private)
         if private:
             return sums
-        if classes <= _MOST_CONFUSED:
-            sums["confusion"] = Histogram(
-                lambda outputs, targets: targets * classes + self._choice(outputs), size=classes**2
-            )
         # Every class has histograms of its own, so many classes get fewer bins each.
         bins = 2 * min(max(_ALL_BINS // classes // 2, 32), 1024)
         edges, order = fine_edges(bins), torch.arange(classes)
@@ -70,20 +58,16 @@ class Multiclass(Classifier):
         return sums | {"scores": Histogram(one_against_the_rest, size=classes * 2 * bins, picks=classes)}
 
     def summarize(self, totals: Totals) -> dict[str, float]:
-        wrong, right = totals.sums["correct"].tolist()
-        scores = {"accuracy": unit_interval(0.5 + (right - wrong) / totals.rows / 2)}
+        scores = {"accuracy": accuracy(totals)}
         if "scores" in totals.sums:
             areas = [area for area in map(auroc, totals.sums["scores"].chunk(self.width())) if area is not None]
             if areas:
                 scores["auroc"] = sum(areas) / len(areas)
-        return scores | {"loss": max(float(totals.sums["loss"]) / totals.rows, 0.0)}
+        return scores | {"loss": mean_loss(totals)}
 
     def intervals(self, totals: Totals) -> dict[str, Interval]:
         scores = self.summarize(totals)
-        found = {
-            "accuracy": wilson(scores["accuracy"], totals.rows),
-            "loss": around_mean(totals, "loss", self._loss_bound()),
-        }
+        found = class_intervals(totals, self.width())
         if "auroc" in scores:
             scored = [counts for counts in totals.sums["scores"].chunk(self.width()) if auroc(counts) is not None]
             # The sums do not say how the classes' areas move together, so this takes the worst case.
@@ -133,9 +117,6 @@ class Multiclass(Classifier):
 
     def _choice(self, outputs: Tensor) -> Tensor:
         return self._logits(outputs).argmax(1)
-
-    def _loss_bound(self) -> float:
-        return 3.0 + self.width().bit_length()
 
     def _names(self) -> list[str]:
         return [spell(value) for value in self._classes()]

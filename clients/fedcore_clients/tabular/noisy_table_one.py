@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fedcore.api import Table, Totals
+from fedcore_clients.scores.suppression import HIDDEN, is_small
 from fedcore_clients.tabular.description import Profile
-from fedcore_clients.tabular.suppression import HIDDEN, is_small
 from fedcore_clients.tabular.table_one import ALL, COUNTED, MISSING, Row, percent, withheld
 
 _CLEAR = 2.0

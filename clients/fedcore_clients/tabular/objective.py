@@ -1,4 +1,4 @@
-"""What differs between kinds of label. A new objective is a subclass of this, and an entry in the app's table."""
+"""What differs between kinds of label. A new objective is a subclass of this, and a case in `Tabular._objective`."""
 
 import json
 import re
@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedcore.api import Curve, Histogram, Table, Tensors, Total, Totals
+from fedcore_clients.scores.uncertainty import Interval
 from fedcore_clients.tables import Column, ColumnReader, Value
 from fedcore_clients.tabular.coefficients import Effects
-from fedcore_clients.tabular.uncertainty import Interval
 
 Sums = dict[str, Total | Histogram]
 

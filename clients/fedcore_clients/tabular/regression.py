@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.api import InputError, Tensors, Total, Totals
+from fedcore_clients.scores.uncertainty import Interval, around_bounded, around_positive
 from fedcore_clients.tables import ColumnReader
 from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.moments import Estimate, Moments
 from fedcore_clients.tabular.objective import Objective, Sums, entry
-from fedcore_clients.tabular.uncertainty import Interval, around_bounded, around_positive
 
 _LOSS_BOUND = 4.0
 

@@ -13,16 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals
-from fedcore_clients.tables import Column, ColumnReader
-from fedcore_clients.tables.spelling import count_of
-from fedcore_clients.tabular.binary import Binary
-from fedcore_clients.tabular.coefficients import Effects
-from fedcore_clients.tabular.concordance import concordance, pairs
-from fedcore_clients.tabular.objective import Objective, Sums, entry
-from fedcore_clients.tabular.ranking import fine_edges
-from fedcore_clients.tabular.suppression import HIDDEN, is_small, legend
-from fedcore_clients.tabular.timeline import INTERVALS, Timeline, elapsed
-from fedcore_clients.tabular.uncertainty import (
+from fedcore_clients.scores.ranking import fine_edges
+from fedcore_clients.scores.suppression import HIDDEN, is_small, legend
+from fedcore_clients.scores.uncertainty import (
     Interval,
     Z,
     around_share,
@@ -32,6 +25,13 @@ from fedcore_clients.tabular.uncertainty import (
     standard_error,
     unit_interval,
 )
+from fedcore_clients.tables import Column, ColumnReader
+from fedcore_clients.tables.spelling import count_of
+from fedcore_clients.tabular.binary import Binary
+from fedcore_clients.tabular.coefficients import Effects
+from fedcore_clients.tabular.concordance import concordance, pairs
+from fedcore_clients.tabular.objective import Objective, Sums, entry
+from fedcore_clients.tabular.timeline import INTERVALS, Timeline, elapsed
 
 _TIME_BINS, _RISK_BINS, _RISK_REACH = 16 * INTERVALS, 128, 12.0
 _PRIVATE_EDGES = (-1.2, -0.5, 0.0, 0.5, 1.2)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from fedcore.api import Table
+from fedcore_clients.scores.suppression import HIDDEN, hidden, is_small
 from fedcore_clients.tabular.description import Profile
-from fedcore_clients.tabular.suppression import HIDDEN, hidden, is_small
 
 Row = list[str | float | None]
 

@@ -10,8 +10,8 @@ from sklearn import metrics
 from fedcore import Job, simulate
 from fedcore.api import Curve
 from fedcore.engine.findings import of_model
+from fedcore_clients.scores.suppression import hidden_in_confusion
 from fedcore_clients.tabular import Tabular
-from fedcore_clients.tabular.suppression import hidden_in_confusion
 
 BINARY = Tabular(label="y", columns={"x": {}})
 COLUMNS = {"age": {}, "ward": {"values": ["unused", "a", "b"]}, "constant": {}}

@@ -7,8 +7,8 @@ import torch
 from scipy.optimize import linprog
 
 from fedcore.api import Total
+from fedcore_clients.scores.suppression import hidden
 from fedcore_clients.tabular import Tabular
-from fedcore_clients.tabular.suppression import hidden
 
 COLUMNS = {"age": {"min": 20, "max": 90}, "ratio": {"min": 0, "max": 1}, "cost": {}, "ward": {"values": list("abc")}}
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fedcore_clients.tabular.uncertainty import Interval, around_share, standard_error, unit_interval
+from fedcore_clients.scores.uncertainty import Interval, around_share, standard_error, unit_interval
 
 _KNEE = 0.05
 

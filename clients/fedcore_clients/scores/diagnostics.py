@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fedcore.api import Curve, Table
-from fedcore_clients.tabular.ranking import average_precision, average_precision_interval, plausible, smaller_class
-from fedcore_clients.tabular.suppression import HIDDEN, hidden_in_confusion, is_small, legend
-from fedcore_clients.tabular.uncertainty import Interval, Statistic, blur, widened, wilson
+from fedcore_clients.scores.ranking import average_precision, average_precision_interval, plausible, smaller_class
+from fedcore_clients.scores.suppression import HIDDEN, hidden_in_confusion, is_small, legend
+from fedcore_clients.scores.uncertainty import Interval, Statistic, blur, widened, wilson
 
 _POINTS = 100
 _GROUPS, _LEAST_GROUP = 10, 10

@@ -1,0 +1,117 @@
+"""Reads a client's table as examples: an input for each feature, and the objective's targets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from fedcore.api import Data
+from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table, spell
+from fedcore_clients.tables.spelling import count_of, key
+from fedcore_clients.tabular.objective import Objective
+
+
+@dataclass(frozen=True)
+class Loader:
+    objective: Objective
+    features: Mapping[str, Column]
+    patient: str | None
+    missing: Sequence[Value]
+    reading: Reading
+    words: Sequence[str]
+    """The job's categories, which help to tell a file's encoding."""
+
+    @property
+    def names(self) -> list[str]:
+        """Every column that training reads."""
+        return [*self.objective.outcomes(), *self.features, *filter(None, [self.patient])]
+
+    def load(self, path: Path) -> Data:
+        return self._examples(self._labelled(self._open(path, self.names)))
+
+    def load_by(self, path: Path, column: str, declared: str) -> dict[str, Data]:
+        """`declared` is `column` as the job's own columns spell it."""
+        reader = self._open(path, [*self.names, declared])
+        names, owners = reader.names(declared)
+        if declared in reader.table.columns:
+            reader = _keep(reader, owners >= 0, f'with no "{column}"')
+            owners = owners[owners >= 0]
+        labelled = self._labelled(reader)
+        whole = self._examples(labelled)
+        owners = owners[np.isin(reader.table.lines, labelled.table.lines)]
+        ends = np.bincount(owners, minlength=len(names)).cumsum()
+        groups = np.split(owners.argsort(kind="stable"), ends)[:-1]
+        return {
+            name: Data(
+                TensorDataset(*whole.examples[torch.from_numpy(rows)]),
+                units=None if whole.units is None else [whole.units[row] for row in rows.tolist()],
+                notes=whole.notes if name == names[0] else (),
+            )
+            for name, rows in zip(names, groups, strict=True)
+        }
+
+    def labels(self, paths: Sequence[Path]) -> list[Value]:
+        """The label's distinct values in all these tables, in natural order."""
+        found: dict[str, str] = {}
+        for path in paths:
+            reader = self._open(path, self.names)
+            names, _ = reader.names(self.objective.label, self.objective.column.missing)
+            if not names:  # Otherwise problems wait for `load`, which lists them with those of the cells.
+                reader.table.findings.raise_problems()
+            found |= {key(name): name for name in names}
+        return [_typed(name) for name in natural_order(found.values())]
+
+    def unlabelled(self, path: Path) -> tuple[Tensor, list[str]]:
+        """Every row's inputs, and the notes for the table's owner."""
+        reader = self._open(path, list(self.features))
+        inputs = self._inputs(reader)
+        reader.table.findings.raise_problems()
+        return inputs, reader.table.findings.notes
+
+    def _open(self, path: Path, names: Sequence[str]) -> ColumnReader:
+        table = read_table(path, names, self.reading, [*self.words, *map(spell, self.missing)])
+        return ColumnReader(table, self.missing, self.reading.decimal)
+
+    def _labelled(self, reader: ColumnReader) -> ColumnReader:
+        for name, column in self.objective.outcomes().items():
+            reader = _keep(reader, reader.present(name, column), f'with no "{name}"')
+        return reader
+
+    def _inputs(self, reader: ColumnReader) -> Tensor:
+        columns = reader.read(self.features)
+        inputs = np.stack(list(columns.values()), axis=1, dtype=np.float32)
+        # The test split hashes these bytes, so -0.0 and NaN must each have one pattern.
+        inputs += 0.0
+        inputs[np.isnan(inputs)] = np.nan
+        return torch.from_numpy(inputs)
+
+    def _examples(self, reader: ColumnReader) -> Data:
+        table = reader.table
+        targets, inputs = self.objective.targets(reader), self._inputs(reader)
+        units = reader.identifiers(self.patient) if self.patient else None
+        if units and self.patient in table.columns and "" in units:
+            table.findings.problem(
+                f"the patient is not named, in {count_of(units.count(''), 'row')} from here on.",
+                "Fill in every one, or a patient's rows cannot be protected together.",
+                int(table.lines[units.index("")]),
+                self.patient,
+            )
+        table.findings.raise_problems()
+        return Data(TensorDataset(inputs, targets), units=units, notes=table.findings.notes)
+
+
+def _keep(reader: ColumnReader, rows: np.ndarray, reason: str) -> ColumnReader:
+    if rows.all():
+        return reader
+    lines = reader.table.lines[~rows]
+    where = "on" if len(lines) == 1 else "the first on"
+    reader.table.findings.note(f"left out {count_of(len(lines), 'row')} {reason}, {where} line {lines[0]}.")
+    return replace(reader, table=reader.table.select(rows))
+
+
+def _typed(name: str) -> Value:
+    return int(name) if name.removeprefix("-").isdecimal() and len(name) < 18 else name
