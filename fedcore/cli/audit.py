@@ -8,8 +8,7 @@ import typer
 from fedcore.api.job import Job
 from fedcore.audit.run import Audit, audit
 from fedcore.cli.closing import print_table
-from fedcore.cli.console import out, plain, say
-from fedcore.cli.simulate import INTERRUPTED
+from fedcore.cli.console import INTERRUPTED, say, show
 
 _VIEWS = {
     "local": "each client's own updates, unmasked, and the noisy gradient of each step",
@@ -50,27 +49,24 @@ def _progress(done: int, runs: int) -> None:
 
 
 def _print(job: Job, result: Audit) -> None:
-    def line(text: str, style: str = "") -> None:
-        out.print(plain(text, style), soft_wrap=True)
-
-    line(f"{job.name}: {result.unit}-level DP with {result.noise} noise", "bold")
-    line(f"Claimed:  ε = {result.epsilon:g} at δ = {result.delta:g}")
-    line(f"Measured: ε ≥ {result.lower_bound:.2f} with {100 * result.confidence:.10g}% confidence")
+    show(f"{job.name}: {result.unit}-level DP with {result.noise} noise", "bold")
+    show(f"Claimed:  ε = {result.epsilon:g} at δ = {result.delta:g}")
+    show(f"Measured: ε ≥ {result.lower_bound:.2f} with {100 * result.confidence:.10g}% confidence")
     if result.refuted:
-        line("The bound is OVER the claim: the attack learnt more than this ε allows. Do not rely on it.", "red")
+        show("The bound is OVER the claim: the attack learnt more than this ε allows. Do not rely on it.", "red")
     else:
-        line("The bound is under the claim.", "green")
+        show("The bound is under the claim.", "green")
 
     rows = [[each.attack, each.guesses, each.right, round(each.lower_bound, 2)] for each in result.attempts]
     note = f"The confidence allows for taking the best row. Were every guess right, ε ≥ {result.ceiling:.2f}."
     print_table({"title": "", "columns": ["Attack on", "Guesses", "Right", "ε at least"], "rows": rows, "note": note})
     if gap := result.separation:
-        line(
+        show(
             f"Present canaries scored {gap.measured:.3g} ± {gap.error:.2g} deviations of the noise above absent ones, "
             f"and the budget allows about {gap.allowed:.3g}. That is an estimate, and no part of the verdict."
         )
     runs = "1 run" if result.runs == 1 else f"{result.runs:,} runs"
-    line(f"\n{result.canaries:,} canary {result.unit}s, each present on a secret coin, went through {runs}.")
-    line(f"The attack saw {_VIEWS[result.noise]}.")
-    line(f"The job was cut down to: {'; '.join(result.changes)}.")
-    line(f"\n{_SCOPE}")
+    show(f"\n{result.canaries:,} canary {result.unit}s, each present on a secret coin, went through {runs}.")
+    show(f"The attack saw {_VIEWS[result.noise]}.")
+    show(f"The job was cut down to: {'; '.join(result.changes)}.")
+    show(f"\n{_SCOPE}")

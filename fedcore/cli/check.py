@@ -8,7 +8,7 @@ from pathlib import Path
 from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job, held_out
 from fedcore.api.sections import Simulation
-from fedcore.cli.console import out, plain, say
+from fedcore.cli.console import say, show
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
 from fedcore.privacy import disclosure
@@ -31,8 +31,8 @@ def check_job(path: Path, job: Job, data: Path | None) -> None:
     if keys := [key for key, needed in needs.items() if needed]:
         lines.append(f"A deployed client takes this job only if its policy sets {' and '.join(keys)}.")
     verdict = f"{path} is valid" + (f", and {data or 'its data'} fits it" if clients else "")
-    out.print(plain("\n".join(lines)), soft_wrap=True)
-    out.print(plain(f"\n{verdict}. Nothing was trained or sent.", "bold"), soft_wrap=True)
+    show("\n".join(lines))
+    show(f"\n{verdict}. Nothing was trained or sent.", "bold")
     if not clients:
         say(f"To check a table too: fedcore check {shlex.quote(str(path))} --data TABLE")
 

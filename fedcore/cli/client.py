@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from fedcore.cli.arguments import JsonOption, command_group
-from fedcore.cli.console import err, log_with_times, out, plain, say
+from fedcore.cli.console import INTERRUPTED, err, log_with_times, plain, say, show
 
 app = command_group("Take part in a federation, on your own terms.")
 
@@ -70,7 +70,6 @@ def run(
     once: Annotated[bool, typer.Option("--once", help="Exit after one job ends or is refused.")] = False,
 ) -> None:
     """Connect to the server, and take part in the jobs that the policy and the owner allow."""
-    from fedcore.cli.simulate import INTERRUPTED
     from fedcore.network.client.home import ClientHome
     from fedcore.network.client.service import Service
 
@@ -170,7 +169,7 @@ def roster(folder: Folder) -> None:
     trust = ClientHome(folder).trust()
     if trust.roster:
         keys = {name: bytes.fromhex(trust.peers[name]) for name in trust.roster}
-        out.print(plain(f"{fingerprint(keys)}\n{', '.join(trust.roster)}"), soft_wrap=True)
+        show(f"{fingerprint(keys)}\n{', '.join(trust.roster)}")
     else:
         say("No roster is pinned yet. The first job that this client accepts pins one, unless it is open.")
 

@@ -8,8 +8,9 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from fedcore.aggregation.survey import PERSONAL, by_model
-from fedcore.cli.console import out, plain
+from fedcore.cli.console import out, plain, show
 from fedcore.cli.progress import duration
+from fedcore.report.notation import count
 
 _OUTSIDE = {
     "start": "That leaves out the training of the model that this run started from.",
@@ -32,16 +33,16 @@ def print_closing(summary: dict[str, Any]) -> None:
 
 def print_heading(summary: dict[str, Any]) -> None:
     if summary["task"] == "train":
-        size = f"{_count(summary['clients'], 'client')}, {_count(summary['rounds'], 'round')}"
+        size = f"{count(summary['clients'], 'client')}, {count(summary['rounds'], 'round')}"
         size += f", {summary['skipped_rounds']} of them skipped" if summary["skipped_rounds"] else ""
     else:
-        size = f"{summary['test_clients']} of {_count(summary['clients'], 'client')}"
+        size = f"{summary['test_clients']} of {count(summary['clients'], 'client')}"
     out.print(plain(f"\n{summary['name']}: {size}", "bold"))
 
 
 def print_scores(scores: dict[str, float], intervals: dict[str, list[float]], rows: int, noisy: bool = False) -> None:
     cells = [[name, score, " to ".join(map(_number, intervals.get(name, [])))] for name, score in scores.items()]
-    heading = f"On about {rows:,} rows or patients" if noisy else f"On {_count(rows, 'row')}"
+    heading = f"On about {rows:,} rows or patients" if noisy else f"On {count(rows, 'row')}"
     note = "The scores carry DP noise, and the intervals include it." if noisy else ""
     print_table({"title": "", "columns": [heading, "Score", "95% interval"], "rows": cells, "note": note})
 
@@ -60,17 +61,17 @@ def print_table(exhibit: dict[str, Any]) -> None:
         above = row[0]
     out.print(table)
     if exhibit["note"]:
-        out.print(plain(exhibit["note"]), soft_wrap=True)
+        show(exhibit["note"])
 
 
 def print_protection(summary: dict[str, Any]) -> None:
     for sentence in _sentences(summary):
-        out.print(plain(sentence), soft_wrap=True)
+        show(sentence)
 
 
 def _rows_scored(summary: dict[str, Any]) -> str:
     """Under DP the count is noisy."""
-    return "On the test rows" if summary["privacy"] else f"On {_count(summary['test_rows'], 'test row')}"
+    return "On the test rows" if summary["privacy"] else f"On {count(summary['test_rows'], 'test row')}"
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
@@ -166,10 +167,6 @@ def _cell(cell: str | float | None, column: str) -> str:
     if isinstance(cell, float):
         return f"{cell:.1f}" if column.endswith("%") else _number(cell)
     return f"{cell:,}" if isinstance(cell, int) else cell or ""
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _number(value: float) -> str:

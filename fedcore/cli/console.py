@@ -8,6 +8,9 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
+INTERRUPTED = 130
+"""The exit status after Ctrl-C or SIGTERM."""
+
 out = Console(highlight=False, markup=False, emoji=False)
 err = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
@@ -17,7 +20,13 @@ def plain(text: str, style: str = "") -> Text:
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text), style)
 
 
+def show(text: str, style: str = "") -> None:
+    """A result."""
+    out.print(plain(text, style), soft_wrap=True)
+
+
 def say(text: str, style: str = "") -> None:
+    """Progress, a warning or an error."""
     err.print(plain(text, style), soft_wrap=True)
 
 

@@ -1,14 +1,13 @@
 """`fedcore flower`."""
 
 import re
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedcore.cli.arguments import command_group
-from fedcore.cli.console import say
+from fedcore.cli.console import INTERRUPTED, say
 
 if TYPE_CHECKING:
     from fedcore.flower.project import Config
@@ -50,7 +49,7 @@ def run(
         run_project(project, nodes or min(project.nodes or _DEFAULT_NODES, _MOST_NODES), for_run, for_nodes)
     except KeyboardInterrupt:
         say("Stopped.")
-        raise typer.Exit(128 + signal.SIGINT) from None
+        raise typer.Exit(INTERRUPTED) from None
 
 
 def _parse(texts: list[str] | None, flag: str) -> "Config":

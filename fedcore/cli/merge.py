@@ -37,7 +37,7 @@ def merge(
     console.say(f"Merged {sum(tensor.count for tensor in tensors):,} values with --method {method}.")
     if method != "average" and scale is None and weights is None and len(models) > 1:
         console.say("A --scale below 1 is often much better. Try a few on validation data, such as 0.4, 0.6 and 0.8.")
-    console.out.print(console.plain(str(out)), soft_wrap=True)
+    console.show(str(out))
 
 
 def _numbers(text: str) -> list[float]:

@@ -15,7 +15,7 @@ from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job
 from fedcore.cli.check import examine
-from fedcore.cli.console import out, plain, say
+from fedcore.cli.console import say, show
 from fedcore.cli.package import write_package
 
 _DEFAULT_APP = "tabular"
@@ -68,7 +68,7 @@ def draft_from(folder: Path, data: Path, named: Mapping[str, str | None], assign
         say(note, "yellow")
     file, run = shlex.quote(str(path)), shlex.quote(str(folder / "run"))
     steps = f"Wrote {path}. Read it through, then:\n  fedcore check {file}\n  fedcore simulate {file} --out {run}"
-    out.print(plain(steps), soft_wrap=True)
+    show(steps)
 
 
 def _app(given: Mapping[str, Any], folder: Path) -> type[ClientApp]:

@@ -18,7 +18,7 @@ from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError
 from fedcore.api.options import suggest
 from fedcore.api.strategy import Strategy
-from fedcore.cli.console import out, plain
+from fedcore.cli.console import show
 
 _KINDS: dict[str, tuple[type, str]] = {"strategy": (Strategy, "fedcore.strategies"), "app": (ClientApp, "fedcore.apps")}
 _OWN = ("fl", "strategies", "clients")
@@ -54,7 +54,7 @@ def write_package(folder: Path, kind: str) -> None:
         "  pip install --editable .",
     )
     for line in steps:
-        out.print(plain(line), soft_wrap=True)
+        show(line)
 
 
 def _name(folder: Path, kind: str) -> str:

@@ -5,7 +5,7 @@ import math
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job, cohort_size, fitted_to, loose_delta, too_few
 from fedcore.cli.closing import print_table
-from fedcore.cli.console import out, plain
+from fedcore.cli.console import out, plain, show
 from fedcore.engine import forecast
 from fedcore.engine.plan import Plan
 from fedcore.privacy.disclosure import guarantee
@@ -22,7 +22,7 @@ def explain(job: Job, clients: int | None, rows: int | None) -> None:
 
     records = f", {units:,} records{' in training' * plan.trains}" if job.privacy.unit == "record" else ""
     out.print(plain(f"{job.name}: {clients:,} clients{records}", "bold"))
-    out.print(plain(guarantee(job)), soft_wrap=True)
+    show(guarantee(job))
     lines = forecast.releases(plan, units / clients)
     note = "Noise is the deviation of one whole noise, as a multiple of the most that one unit can change the sum."
     if plan.trains and plan.closing in plan.surveys and job.privacy.unit == "record":
@@ -43,9 +43,9 @@ def explain(job: Job, clients: int | None, rows: int | None) -> None:
     if plan.trains:
         ratio = forecast.noise_to_clip(plan, clients, units)
         sentences.append(f"Averaged over the run, the noise in a step is {ratio:.3g} times the clip.")
-    out.print(plain("\n" + "\n".join(sentences)), soft_wrap=True)
+    show("\n" + "\n".join(sentences))
     if warning := forecast.too_small(plan, clients, units):
-        out.print(plain(f"\nWarning: {warning}", "yellow"), soft_wrap=True)
+        show(f"\nWarning: {warning}", "yellow")
 
 
 def _size(job: Job, clients: int | None, rows: int | None) -> tuple[int, int]:

@@ -11,9 +11,9 @@ COMPARISON = Path("comparison.html")
 
 def write(runs: list[Path], out: Path | None) -> None:
     path = write_report(runs[0], out) if len(runs) == 1 else write_comparison(runs, out or COMPARISON)
-    console.out.print(console.plain(str(path)), soft_wrap=True)
+    console.show(str(path))
 
 
 def point_to_report(run: Path) -> None:
     if (run / REPORT).exists():
-        console.out.print(console.plain(f"Open {run / REPORT} in a browser to read the report."), soft_wrap=True)
+        console.show(f"Open {run / REPORT} in a browser to read the report.")

@@ -18,8 +18,6 @@ from fedcore.simulation.run import Run, run
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import CHECKPOINT
 
-INTERRUPTED = 130
-
 
 def load_job(path: Path, assignments: list[str] | None, preset: Mapping[str, Any] | None = None) -> Job:
     return Job.load(path, dict(preset or {}) | parse_overrides(assignments))
@@ -45,11 +43,11 @@ def following(out: Path | None) -> Iterator[Progress]:
     except KeyboardInterrupt:
         saved = out is not None and (out / CHECKPOINT).exists()
         console.say("Stopped. Run the same command with --resume to carry on." if saved else "Stopped.")
-        raise typer.Exit(INTERRUPTED) from None
+        raise typer.Exit(console.INTERRUPTED) from None
 
 
 def print_result(summary: dict[str, Any], out: Path | None) -> None:
     print_closing(summary)
     if out:
-        console.out.print(console.plain(f"The model and its metrics are in {out}"), soft_wrap=True)
+        console.show(f"The model and its metrics are in {out}")
         point_to_report(out)

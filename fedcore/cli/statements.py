@@ -7,7 +7,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from fedcore.cli.console import out, plain
+from fedcore.cli.console import out, plain, show
 from fedcore.privacy.disclosure import quoted
 
 _KINDS = {
@@ -29,7 +29,7 @@ def print_ledger(statement: dict[str, Any]) -> None:
         state = ", unfinished" * job["active"] + ", nothing left this client" * (job["id"] not in releases)
         out.print(plain(f"Job {quoted(job['name'])}, run {job['run'][:8]}: {cost}{state}.", "bold"))
         if job["assumes"]:
-            out.print(plain(f"That holds if {job['assumes']}."), soft_wrap=True)
+            show(f"That holds if {job['assumes']}.")
         _print_table(
             ("When (UTC)", "Round", "What left", "Numbers", "Cohort"),
             (

@@ -12,7 +12,7 @@ from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.sections import Simulation
 from fedcore.cli import closing
-from fedcore.cli.console import log_with_times, out, plain, say
+from fedcore.cli.console import log_with_times, out, say, show
 from fedcore.cli.predict import read_trained
 from fedcore.cli.report import point_to_report
 from fedcore.cli.simulate import following, load_job
@@ -92,7 +92,7 @@ def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
     if not len(rows):
         raise InputError(f"{data}: there are no rows to score.\nCheck that the rows have labels.")
     scores, totals = score(job, model, rows, client or "client")
-    out.print(plain(f"\n{job.name}, on {data}", "bold"), soft_wrap=True)
+    show(f"\n{job.name}, on {data}", "bold")
     findings = of_model(job.app, model, totals, scores, {})
     closing.print_scores(scores, findings.intervals, round(totals.rows))
     _print_results(findings.exhibits, job, model)
@@ -149,5 +149,5 @@ def _carry_out(
 def _close(summary: dict[str, Any], folder: Path | None) -> None:
     closing.print_protection(summary)
     if folder:
-        out.print(plain(f"The results are in {folder}"), soft_wrap=True)
+        show(f"The results are in {folder}")
         point_to_report(folder)

@@ -33,7 +33,7 @@ def sweep(
     """Simulate a job over a grid of settings and several seeds, and compare their means and spreads."""
     from fedcore.cli.progress import show_sweep
     from fedcore.cli.report import point_to_report
-    from fedcore.cli.simulate import INTERRUPTED, parse_overrides
+    from fedcore.cli.simulate import parse_overrides
     from fedcore.sweep.grid import parse_axes, plan_trials
     from fedcore.sweep.run import TABLE, run_sweep
 
@@ -43,9 +43,9 @@ def sweep(
             results = run_sweep(trials, out, tensorboard, progress)
     except KeyboardInterrupt:
         console.say("Stopped. Run the same command to carry on.")
-        raise typer.Exit(INTERRUPTED) from None
+        raise typer.Exit(console.INTERRUPTED) from None
     _print(results)
-    console.out.print(console.plain(f"The whole table is in {out / TABLE}"), soft_wrap=True)
+    console.show(f"The whole table is in {out / TABLE}")
     point_to_report(out)
     if any(len(row.runs) < row.planned for row in results.rows):
         raise typer.Exit(1)
@@ -62,4 +62,4 @@ def _print(results: "Results") -> None:
         table.add_row(*map(console.plain, row))
     console.out.print(table)
     for sentence in (*results.notes(), *results.privacy):
-        console.out.print(console.plain(sentence), soft_wrap=True)
+        console.show(sentence)
