@@ -1,0 +1,20 @@
+import re
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+
+
+def test_every_file_that_the_architecture_names_exists():
+    named = set(re.findall(r"`([\w/]+\.py)`", PAGE))
+    assert named and {name for name in named if not (ROOT / "fedcore" / name).is_file()} == set()
+
+
+def test_the_layers_are_those_that_the_linter_checks():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["importlinter"][
+        "contracts"
+    ]
+    [layers] = [contract["layers"] for contract in contracts if contract["type"] == "layers"]
+    rows = re.findall(r"(?m)^\| (`.*?) \|", PAGE.partition("## Layers")[2].partition("\n## ")[0])
+    assert [set(re.findall(r"\w+", row)) for row in rows] == [set(layer.split(" | ")) for layer in layers]
