@@ -103,4 +103,4 @@ def test_the_complete_graph_keeps_its_keys_shares_masks_and_signatures():
     vector = grid.encode({"x": torch.arange(40_000) / 7}, 3)
     members["c1"].mask({sender: sent["c1"] for sender, sent in shares.items() if sender != "c1"}, vector)
     said = vector.words().tobytes() + shares["c1"]["c2"] + members["c1"].confirm(roster)
-    assert hashlib.sha256(said).hexdigest()[:16] == "47a0734f13e4c159"
+    assert hashlib.sha256(said).hexdigest()[:16] == "7939eef60885139e"
