@@ -26,6 +26,16 @@ class PluginError(InputError):
         super().__init__(f"{type(plugin).__name__}.{hook}: {problem}")
 
 
+class LaterFormat(InputError):
+    """A file that is sound, but from a later release."""
+
+
+def refuse_later(place: object, version: object, known: int) -> None:
+    """Call it before reading any further, or the file would pass for a damaged one."""
+    if isinstance(version, int) and version > known:
+        raise LaterFormat(f"{place}: this file has format {version}, from a later release.\nUpgrade fedcore.")
+
+
 @contextmanager
 def blame(plugin: object, hook: str) -> Iterator[None]:
     """Reports an exception from a plugin's hook against that hook."""

@@ -13,7 +13,7 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from fedcore.api.errors import InputError
+from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.options import UNKNOWN_KEY
 
 MAX_BYTES = 4 * 2**20
@@ -53,6 +53,7 @@ Model = TypeVar("Model", bound=BaseModel)
 def load(kind: type[Model], path: Path, overrides: Mapping[str, Any]) -> Model:
     text = read_text(path)
     table = parse(text, str(path))
+    require_format(kind, table, path)
     # Everything is discarded before anything is set, so that no override undoes another.
     for key, value in overrides.items():
         _discard_rivals(table, key, value)
@@ -64,8 +65,17 @@ def load(kind: type[Model], path: Path, overrides: Mapping[str, Any]) -> Model:
         raise InputError(explain(error, str(path), text, overrides, kind)) from None
 
 
+def require_format(kind: type[BaseModel], table: Mapping[str, Any], source: object) -> None:
+    if field := kind.model_fields.get("format"):
+        refuse_later(source, table.get("format"), field.default)
+
+
 def dumps(job: BaseModel) -> str:
-    """The job as a file, with every default written out."""
+    """The job as a file, with every default written out.
+
+    Earlier releases refuse a key that they do not know, so a new one must be left out while it has its default:
+    make that None, or give the field an `exclude_if`.
+    """
     return tomli_w.dumps(job.model_dump(mode="json", exclude_none=True))
 
 

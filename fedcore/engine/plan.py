@@ -1,6 +1,5 @@
 """What follows from a job. The server and each client work it out separately, so neither takes the other's word."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -15,12 +14,11 @@ from fedcore.api.errors import PluginError
 from fedcore.api.job import Job, evaluation_gap, held_out, smallest_sum
 from fedcore.api.options import overrides
 from fedcore.api.sections import Privacy
-from fedcore.engine import stopping
+from fedcore.engine import offers, stopping
 from fedcore.engine.codec import fingerprint
 from fedcore.engine.messages import Seal, SumName, Task
 from fedcore.privacy.budget import COUNT_SHARE, STATISTICS_SHARE, Budget
 from fedcore.privacy.models import check_buffers, check_model
-from fedcore.secagg import keys
 from fedcore.secagg.graph import Sparse, sparse_for
 from fedcore.secagg.manifest import Manifest, threshold
 
@@ -70,8 +68,7 @@ class Plan:
 
     def run_id(self, nonce: bytes) -> bytes:
         """Names one run of this job in every message and signature."""
-        options = self.job.model_dump(mode="json", exclude={"simulation", "start"})
-        return keys.digest("run", json.dumps(options, sort_keys=True), nonce)
+        return offers.run_id(offers.as_offered(self.job), nonce)
 
     def tasks(self, round: int) -> tuple[Task, ...]:
         """All that may be asked of a client in a round, in order. Round 0 comes before training."""

@@ -58,7 +58,7 @@ class Federation:
         self._plan, self._job, self._population, self._states = plan, plan.job, population, states
         self._faulty = set(faulty)
         self._complaints: dict[str, Exception] = {}
-        self._run, self._make_client = plan.run_id(os.urandom(16)), make_client
+        self._run, self._make_client = os.urandom(32), make_client
         self._clients: dict[str, Client] = {}
         self._versions = Versions(plan)
         self._identities = {} if perform else {name: Identity.generate() for name in population}

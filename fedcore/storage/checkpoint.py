@@ -1,10 +1,13 @@
-"""The checkpoint file: a versioned header with a checksum, then a value in the engine's encoding."""
+"""The checkpoint file: a versioned header with a checksum, then a value in the engine's encoding.
+
+The value's fields are stored by name. None may be renamed or removed, and a new one needs a default.
+"""
 
 import hashlib
 import struct
 from pathlib import Path
 
-from fedcore.api.errors import InputError
+from fedcore.api.errors import InputError, refuse_later
 from fedcore.engine import codec
 from fedcore.storage.files import replace_file
 
@@ -23,10 +26,8 @@ def read(path: Path, kind: type[codec.T], cure: str) -> codec.T:
     try:
         with path.open("rb") as file:
             magic, version, length, checksum = _HEADER.unpack(file.read(_HEADER.size))
-            if magic == _MAGIC and version > FORMAT:
-                raise InputError(
-                    f"{path}: this checkpoint has format {version}, from a later release.\nUpgrade fedcore."
-                )
+            if magic == _MAGIC:
+                refuse_later(path, version, FORMAT)
             encoded = codec.Encoded(file.read(min(length, path.stat().st_size)), file.read())
         if (magic, version, checksum) != (_MAGIC, FORMAT, _checksum(encoded)):
             raise codec.Malformed

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fedcore.api.errors import InputError, RunError
+from fedcore.api.errors import InputError, RunError, refuse_later
 
 _BUSY_SECONDS = 30
 _COLUMNS = """
@@ -45,10 +45,7 @@ class Database:
         """A writer holds the lock from its first read, so what it checked still holds when it commits."""
         with self._connect("BEGIN IMMEDIATE" if write else "BEGIN") as db:
             version = db.execute("PRAGMA user_version").fetchone()[0]
-            if version > self.format:
-                raise InputError(
-                    f"{self.path}: this file has format {version}, from a later release.\nUpgrade fedcore."
-                )
+            refuse_later(self.path, version, self.format)
             if version != self.format:
                 raise InputError(f"{self.path}: this file is empty or damaged.\n{self.cure}")
             stamp = self._stamp()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import ConfigDict, TypeAdapter
 
-from fedcore.api.errors import InputError
+from fedcore.api.errors import InputError, refuse_later
 from fedcore.storage.files import PARTIAL, replace_file, writing
 from fedcore.storage.locks import LOCK
 
@@ -66,9 +66,8 @@ class Home:
         try:
             fields = json.loads(self.read(name, cure))
             if (version := fields.pop("format")) != FORMAT:
-                raise InputError(
-                    f"{self.path / name}: this file has format {version}, from a later release.\nUpgrade fedcore."
-                )
+                refuse_later(self.path / name, version, FORMAT)
+                raise ValueError("no such format")
             record: T = _adapter(kind).validate_python((fields,))[0]  # type: ignore[arg-type]
             return record
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

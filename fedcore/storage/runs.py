@@ -12,8 +12,10 @@ from torch import nn
 
 from fedcore.aggregation.weights import build_model, outline
 from fedcore.api import jobfile
-from fedcore.api.errors import InputError
+from fedcore.api.comparison import as_table, differences
+from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.job import Job
+from fedcore.api.options import Options
 from fedcore.api.tensors import Tensors
 from fedcore.engine.codec import Malformed, T, validate
 from fedcore.engine.state import Record
@@ -32,6 +34,9 @@ JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
 EXHIBITS, REPORT = "exhibits.json", "report.html"
 PERSONAL_MODEL, PERSONAL_FOLDER = "personal.safetensors", "personal"
 _IN_USE = "this folder is in use by another run.\nWait for it to end, or choose another --out."
+_FREE_ON_RESUME = {"name", "cohort.timeout", "cohort.retries"} | {
+    f"simulation.{key}" for key in ("data", "files", "dropout", "masks", "batching", "workers", "scheduler")
+}
 
 
 @dataclass
@@ -97,6 +102,7 @@ class RunFolder:
         for number, line in enumerate(raw.split(b"\n")[:-1], 1):
             try:
                 fields = json.loads(line)
+                refuse_later(f"{path}, line {number}", fields.get("format"), FORMAT)
                 record = validate({key: value for key, value in fields.items() if key != "format"}, Record)
                 lines.append(fields | vars(record))
             except (ValueError, AttributeError, RecursionError, Malformed):
@@ -181,32 +187,48 @@ class RunFolder:
 
 def require_same_job(path: Path, saved: str, job: Job, rounds_done: int) -> None:
     """Refuses to resume under options that would make it another run. `saved` is from `job_options`."""
-    before, now = json.loads(saved), json.loads(job_options(job))
+    before = json.loads(saved)
     if job.privacy is None and job.train.schedule == "constant":
         if job.rounds < rounds_done:
             cure = f"Resume with --set rounds={rounds_done} or more, or choose another --out."
             raise InputError(f"{path}: this run has done {rounds_done} rounds, and the job has {job.rounds}.\n{cure}")
-        before["rounds"] = now["rounds"]
-    for key in sorted(before.keys() | now.keys()):
-        if before.get(key) != now.get(key):
-            was, wanted = (json.dumps(side[key]) if key in side else "not set" for side in (before, now))
-            reason = f" The {'noise' if job.privacy else 'schedule'} was chosen for that many." * (key == "rounds")
-            raise InputError(
-                f"{path}: {key} was {was} when this run began, and is now {wanted}.{reason}\n"
-                f"Resume with {path / JOB} as the job, or choose another --out."
-            )
+        before["rounds"] = job.rounds
+    for key, was, now in _changes(before, job):
+        reason = f" The {'noise' if job.privacy else 'schedule'} was chosen for that many." * (key == "rounds")
+        raise InputError(
+            f"{path}: {key} was {_shown(was)} when this run began, and is now {_shown(now)}.{reason}\n"
+            f"Resume with {path / JOB} as the job, or choose another --out."
+        )
 
 
 def job_options(job: Job) -> str:
-    """The options that a resumed run must share with its beginning, as JSON with dotted keys."""
-    simulation = {"data", "files", "dropout", "masks", "batching", "workers", "scheduler"}
-    free: Any = {"name": True, "cohort": {"timeout", "retries"}, "simulation": simulation}
+    """The options that a resumed run must share with its beginning, as JSON."""
 
-    def flatten(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, value in table.items():
-            yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+    def kept(table: dict[str, Any], prefix: str) -> dict[str, Any]:
+        return {
+            name: kept(value, f"{key}.") if isinstance(value, dict) else _without_folder(key, value)
+            for name, value in table.items()
+            if (key := prefix + name) not in _FREE_ON_RESUME
+        }
 
-    options = dict(flatten(job.model_dump(mode="json", exclude_none=True, exclude=free), ""))
-    # A file may have moved with its folder.
-    paths = options.keys() & {"app.name", "strategy.name", "start"}
-    return json.dumps(options | {key: Path(options[key]).name for key in paths})
+    return json.dumps(kept(as_table(job), ""))
+
+
+def _changes(before: dict[str, Any], job: Job) -> Iterator[tuple[str, Any, Any]]:
+    for key, was, now in differences(before, job):
+        if key not in _FREE_ON_RESUME and was != (now := _without_folder(key, now)):
+            yield key, was, now
+    # The order of such tables as the columns decides which weight is whose.
+    for name, tables in job.app:
+        is_ordered = isinstance(tables, dict) and all(isinstance(table, Options) for table in tables.values())
+        if is_ordered and (was := list(before["app"].get(name, tables))) != list(tables):
+            yield f"the order of app.{name}", was, list(tables)
+
+
+def _without_folder(key: str, value: Any) -> Any:
+    """A file may have moved with its folder."""
+    return Path(value).name if value and key in ("app.name", "strategy.name", "start") else value
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else "set" if isinstance(value, dict) else json.dumps(value)

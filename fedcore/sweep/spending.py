@@ -1,17 +1,20 @@
 """What all the runs in a sweep's folder have spent together."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from fedcore.api.errors import InputError
+from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.job import Job
 from fedcore.engine.plan import Plan
 from fedcore.privacy.accounting import to_epsilon
 from fedcore.report import notation as write
 from fedcore.storage.files import replace_file
+
+FORMAT = 1
 
 
 class Cost(BaseModel):
@@ -51,11 +54,13 @@ class Account(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError):
+            fields = json.loads(path.read_bytes())
+            refuse_later(path, fields.get("format"), FORMAT)
+            return cls.model_validate(fields)
+        except (OSError, ValueError, AttributeError, RecursionError):
             raise InputError(
-                f"{path}: this file is damaged, or from a later fedcore, so what the sweep has spent is unknown.\n"
-                "Restore it, upgrade fedcore, or choose another --out."
+                f"{path}: this file is damaged, so what the sweep has spent is unknown.\n"
+                "Restore it, or choose another --out."
             ) from None
 
     def save(self, path: Path) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.api.job import held_out, loose_delta
+from fedcore.engine.offers import run_id
 from fedcore.engine.plan import Plan
 from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import ClientHome, Pending
@@ -57,8 +58,8 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
         plan = Plan(proposal.job, for_client=True)
     except Exception as error:
         raise cannot_run(error) from None
-    if plan.run_id(proposal.nonce) != proposal.run:
-        raise Refusal("cannot_run", "This client reads the job differently from the server. Install matching releases.")
+    if run_id(proposal.text, proposal.nonce) != proposal.run:
+        raise Refusal("cannot_run", "The run's id does not follow from its job.")
     worker = _load(home, policy, plan)
     require_room(home, policy, worker)
     ledger.admit(proposal.run, proposal.job.name, proposal.spend)

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import ValidationError
 
 from fedcore.api import jobfile
+from fedcore.api.comparison import differences
 from fedcore.api.job import Job
 from fedcore.api.plugins import name_of
 from fedcore.network import wire_pb2 as wire
@@ -37,6 +38,8 @@ def require_well_formed(roster: dict[str, bytes]) -> None:
 @dataclass(frozen=True)
 class Proposal:
     job: Job
+    text: str
+    """The job as the server wrote it."""
     run: bytes
     nonce: bytes
     roster: dict[str, bytes]
@@ -53,20 +56,24 @@ class Proposal:
         require_well_formed(roster)
         try:
             table = jobfile.parse(offer.job, "The job")
+            jobfile.require_format(Job, table, "The job")
             table.pop("simulation", None)
             job = Job.model_validate(table, context={"folder": None})
+            misread = next(differences(table, job), None)
         except ValidationError as error:
             raise cannot_run(jobfile.explain(error, "The job")) from None
         except Exception as error:  # A plugin's validators may raise anything, and no offer may stop the client.
             raise cannot_run(error) from None
+        if misread:
+            raise cannot_run(f"This client reads {misread.key} differently from the server. Install matching releases.")
         if job.cohort.open and len(roster) > 1:
             raise Refusal("roster", "The job is open, and yet it comes with a roster.")
-        return cls(job, offer.run, offer.nonce, roster)
+        return cls(job, offer.job, offer.run, offer.nonce, roster)
 
     @property
     def terms(self) -> str:
         """What an owner's answer is tied to. It leaves out the nonce, so the answer outlasts a server's restart."""
-        return digest("terms", jobfile.dumps(self.job), sorted(self.roster.items())).hex()
+        return digest("terms", self.text, sorted(self.roster.items())).hex()
 
     @property
     def spend(self) -> Spend | None:

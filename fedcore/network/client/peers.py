@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fedcore.api.errors import InputError
+from fedcore.api.errors import InputError, LaterFormat
 from fedcore.network.client.consent import Proposal, require_well_formed
 from fedcore.network.client.home import ClientHome
 from fedcore.network.roster import LARGEST_ROSTER
@@ -51,5 +51,7 @@ class Peers:
         cure = "Delete it to go on. The client then forgets which key each peer has had."
         try:
             return {name: bytes.fromhex(key) for name, key in self._folder.read_record(_FILE, _Met, cure).keys.items()}
+        except LaterFormat as error:
+            raise Refusal("lost_state", str(error)) from None
         except (InputError, ValueError):
             raise Refusal("lost_state", f"{self._folder.path / _FILE} is damaged. {cure}") from None

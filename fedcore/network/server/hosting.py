@@ -17,6 +17,7 @@ from fedcore.api import jobfile, plugins
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job, fitted_to, loose_delta
 from fedcore.engine import stopping
+from fedcore.engine.offers import as_offered
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
 from fedcore.network import wire_pb2 as wire
@@ -70,7 +71,7 @@ def host(
             plan = Plan(job)
         if saved is None:
             nonce = os.urandom(16)
-            terms = Terms(plan.run_id(nonce), nonce, _as_offered(job), roster)
+            terms = Terms(plan.run_id(nonce), nonce, as_offered(job), roster)
             saved = Checkpoint(job_options(job), terms, [], first, Traffic())
         else:
             if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
@@ -133,14 +134,10 @@ def _require_installed(job: Job) -> None:
             )
 
 
-def _as_offered(job: Job) -> str:
-    return jobfile.dumps(job.model_copy(update={"start": None}))
-
-
 def _require_readable(job: Job) -> None:
     """Reads the job as a client will, since a client's refusal would not say what is wrong."""
     try:
-        Job.model_validate(jobfile.parse(_as_offered(job), "The job"), context={"folder": None})
+        Job.model_validate(jobfile.parse(as_offered(job), "The job"), context={"folder": None})
     except ValidationError as error:
         raise InputError(jobfile.explain(error, "The job")) from None
 

@@ -9,6 +9,7 @@ import pytest
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError, RunError
 from fedcore.engine import messages as m
+from fedcore.engine.offers import run_id
 from fedcore.storage import checkpoint
 from fedcore_clients.tabular.app import Tabular
 from tests.support.deployment import APP
@@ -209,7 +210,7 @@ def test_a_job_cannot_choose_the_data_or_seed_the_noise(server):
     text = jobfile.dumps(server.plan.job) + '[simulation]\ndata = "elsewhere.csv"\nseeded_noise = true\n'
     looks = []
     for nonce in (b"2", b"3"):
-        server.run = server.plan.run_id(nonce)
+        server.run = run_id(text, nonce)
         assert server.offer_text(text, server.run, nonce) == "accepted"
         looks.append(server.look(1))
     assert looks[0] != looks[1]

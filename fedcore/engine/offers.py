@@ -1,0 +1,14 @@
+"""The text of a job as clients are offered it, and the id that follows from that text."""
+
+from fedcore.api import jobfile
+from fedcore.api.job import Job
+from fedcore.secagg import keys
+
+
+def as_offered(job: Job) -> str:
+    return jobfile.dumps(job.model_copy(update={"start": None, "simulation": None}))
+
+
+def run_id(offered: str, nonce: bytes) -> bytes:
+    """Of the text as it was sent. A hash of the job as it was read would differ between releases."""
+    return keys.digest("run", offered, nonce)
