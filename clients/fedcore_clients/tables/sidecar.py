@@ -20,6 +20,8 @@ from fedcore_clients.tables.vocabulary import Vocabulary
 
 SUFFIX = ".fedcore.toml"
 _MAX_BYTES = 2**22
+# tomllib takes time and memory by the square of a key's parts, so such a key must be found without it.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){50}""")
 _PLAINER = {"tuple_type": "must be a list, in [brackets].", "string_too_short": "is empty. Fill it in."}
 
 
@@ -166,6 +168,8 @@ def _parse(raw: bytes, source: str) -> dict[str, Any]:
     text = ""
     try:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        if _LONG_KEY.search(text):
+            raise InputError(f"{source}: a key has over 50 parts.\nCheck that this is the TOML file.")
         return tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1

@@ -92,6 +92,8 @@ def test_a_message_names_the_sidecar_entry_that_then_cures_it(load, table, advic
     ("sidecar", "message"),
     [
         ("format = 2", "format 1 only"),
+        ("a." * 60 + "a = 1", "over 50 parts"),
+        ("[" + "'a b' . \"c\"." * 30 + "a]", "over 50 parts"),
         ("colums = {}", 'Did you mean "columns"'),
         ("columns.age = 3", "columns.age: write"),
         ('missing = "x"', "must be a list"),
