@@ -86,12 +86,14 @@ class Attempts(Exchange, ABC):
             total, survivors, size = self._shortcut(self._invite(task, invited), invited, self._sums.missing)
             return Opened(total, survivors, survivors, size)
         members, sent = yield from (self._buffered() if self._plan.is_asynchronous(task) else self._ready(task, group))
+        members = self._assigned(task, members)
 
         if self._plan.layout(task).scaled and self.state.bounds is None:
             opened = yield from self._sum("scale", members, sent)
-            members = {name: members[name] for name in opened.present}
             self._keep_scale(opened)
             yield SaveServer(self.state)
+            # Nobody gets back a block that they gave up: the grid has no room for it, and few bits would wrap.
+            members = self._assigned(task, {name: members[name] for name in opened.present})
         return (yield from self._sum(task, members, sent))
 
     def _await_clients(self) -> Script[None]:
@@ -152,13 +154,17 @@ class Attempts(Exchange, ABC):
         self._change(trained_in=cohort)
         return dict.fromkeys(cohort, ()), b""
 
+    def _assigned(self, task: m.Task, members: Members) -> Members:
+        """With only the blocks that each may add to, and without those who then have none."""
+        if not (self._plan.blocks and task == "update"):
+            return members
+        assigned = self._plan.blocks.assign(members)
+        self._sums.missing |= dict.fromkeys(members.keys() - assigned.keys(), "few_in_block")
+        require(self._plan.blocks.fewest, assigned)
+        return assigned
+
     def _sum(self, name: m.SumName, members: Members, sent: bytes) -> Script[Opened]:
-        plan, blocks = self._plan, tuple[Held, ...]()
-        if plan.blocks and name in ("scale", "update"):
-            assigned = plan.blocks.assign(members)
-            self._sums.missing |= dict.fromkeys(members.keys() - assigned.keys(), "few_in_block")
-            require(plan.blocks.fewest, assigned)
-            members, blocks = assigned, tuple(assigned.values())
+        plan, blocks = self._plan, tuple(filter(None, members.values()))
         exponents = plan.layout(name, blocks).exponents(self.state.bounds or {}, len(members))
         seal = m.Seal(self._tag(name), tuple(members), exponents, blocks)
         manifest = plan.manifest(seal, sent)

@@ -19,9 +19,10 @@ from tests.support.toy import Deep, toy_job
 class Uneven(Rig):
     """The model has two blocks. All train the second, and `large` clients the first too."""
 
-    def __init__(self, large, method="secure"):
-        job = Job(rounds=1, app=Exact(hidden=3, test_fraction=0), blocks={}, aggregation={"method": method})
-        super().__init__(Plan(job), clients=9, weights=[1] * 9)
+    def __init__(self, large, method="secure", hidden=3, fill=None, **options):
+        app = Exact(hidden=hidden, test_fraction=0)
+        job = Job(rounds=1, app=app, blocks={}, aggregation={"method": method}, **options)
+        super().__init__(Plan(job), clients=9, weights=[1] * 9, fill=fill)
         self.large = self.names[:large]
 
     def outcome(self, name, work):
@@ -74,6 +75,12 @@ def test_each_block_is_the_mean_of_those_who_trained_it(method):
     assert rig.record.blocks == {"0": 3, "2": 7}
     np.testing.assert_allclose(rig.moved[:FIRST], rig.mean(rig.names[1:4])[:FIRST], atol=1e-6)
     np.testing.assert_allclose(rig.moved[FIRST:], rig.mean(rig.names[1:8])[FIRST:], atol=1e-6)
+
+
+def test_nobody_adds_to_a_block_for_which_the_scale_sum_left_no_room():
+    rig = Uneven(8, hidden=40, fill=[1] * 9, compression={"bits": 8})
+    rig.play(silent_from(m.Reveal, {"c8"}, "scale"))
+    np.testing.assert_allclose(rig.moved, 1, atol=0.02)
 
 
 def test_a_block_that_too_few_trained_never_leaves_them():
