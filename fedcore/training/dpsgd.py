@@ -1,6 +1,6 @@
 """DP-SGD (Abadi et al., 2016): Poisson samples, per-example gradients, clipping and secure noise."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
 from fedcore.privacy.budget import Budget
-from fedcore.privacy.clipping import clip_rows, mean_by_unit
+from fedcore.privacy.clipping import clip_rows
 from fedcore.privacy.noise import Noise
 from fedcore.privacy.schedule import Schedule
 from fedcore.training.examples import Examples
 from fedcore.training.factors import Factors
 from fedcore.training.isolation import Isolation
-from fedcore.training.per_example import Factored, example_gradients, factored, per_example_gradients
+from fedcore.training.per_example import Factored, Gradients, example_gradients, factored, per_example_gradients
 
 GRADIENT_VALUES = 1 << 23  # held at once, over all the examples of a pass
 FACTORED_EXAMPLES = 128  # factors take little room, but the rest of a pass still needs its own
@@ -65,15 +65,33 @@ def clipped_sum(
     assert job.privacy is not None
     clip, layers = job.privacy.clip, factored.get(model, {})
     assert examples.units is None or not layers
+    at_once = _at_once(model, params, layers)
+
+    def gradients(inputs: Tensor, targets: Tensor) -> Gradients:
+        return example_gradients(job.app, model, params, inputs, targets)[0]
 
     def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> Clipped:
-        grads, _ = example_gradients(job.app, model, params, inputs, targets)
-        return Clipped.of(grads, clip, owners)
+        if owners is None:
+            return Clipped.of(gradients(inputs, targets), clip)
+        # A unit may have any number of rows. Running out of memory on one would tell the server that it exists.
+        passes = map(gradients, inputs.split(at_once), targets.split(at_once))
+        return Clipped.of(_mean_by_unit(passes, owners, at_once), clip)
 
     sums = zero_sums(params)
-    for part in isolation.each(examples, units, _at_once(model, params, layers), clipped):
+    for part in isolation.each(examples, units, at_once, clipped):
         part.add_to(sums)
     return sums
+
+
+def _mean_by_unit(passes: Iterator[Gradients], owners: Tensor, at_once: int) -> Tensors:
+    counts, sums = torch.bincount(owners), Tensors()
+    for own in owners.split(at_once):
+        for name, rows in next(passes).items():
+            assert isinstance(rows, Tensor)
+            if name not in sums:
+                sums[name] = torch.zeros(len(counts), *rows.shape[1:], dtype=torch.float64)
+            sums[name].index_add_(0, own, rows.to(sums[name]))
+    return {name: total.div_(counts.reshape(-1, *[1] * (total.dim() - 1))) for name, total in sums.items()}
 
 
 def zero_sums(params: Tensors) -> Tensors:
@@ -90,11 +108,11 @@ class Clipped:
     """What each unit's `factors` are yet to be multiplied by."""
 
     @classmethod
-    def of(cls, grads: Mapping[str, Tensor | Factors], clip: float, owners: Tensor | None = None) -> Self:
+    def of(cls, grads: Mapping[str, Tensor | Factors], clip: float) -> Self:
         # Clipping and noise stay on the CPU, whose arithmetic the guarantee was checked on.
         rows = {name: part.cpu() for name, part in grads.items() if isinstance(part, Tensor)}
         factors = {name: part for name, part in grads.items() if not isinstance(part, Tensor)}
-        parts = [part if owners is None else mean_by_unit(part, owners) for part in rows.values()]
+        parts = list(rows.values())
         if not factors:
             return cls(dict(zip(rows, clip_rows(parts, clip) if parts else (), strict=True)), {}, torch.empty(0))
         # The factors' norm stands in for them, and they then shrink as it did.

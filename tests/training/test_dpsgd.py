@@ -150,3 +150,21 @@ def test_private_training_keeps_the_models_type_and_names(dtype):
     assert rig.perform(examples_of(rows["inputs"].to(dtype), rows["targets"])).failure is None
     types = {name: tensor.dtype for name, tensor in rig.plan.model.state_dict().items()}
     assert types == dict.fromkeys(["0.weight", "0.bias", "2.weight", "2.bias"], dtype)
+
+
+def test_a_unit_of_very_many_rows_is_clipped_whole_and_taken_a_few_rows_at_a_time():
+    passes = []
+
+    def loss(self, outputs, targets):
+        passes.append(len(targets))
+        return Toy.loss(self, outputs, targets)
+
+    rig, rows = Rig(app_with(loss=loss), privacy={"clip": 2.0}, train=ONE_FULL_STEP), toy_rows(60, 0)
+    errors = rows["inputs"] @ rig.start["weight"][0] + rig.start["bias"] - rows["targets"]
+    grads = errors[:, None] * torch.cat([rows["inputs"], torch.ones(60, 1)], dim=1)
+    means = torch.cat([grads[:3], grads[3:50].mean(dim=0, keepdim=True), grads[50:]])
+    units = [*"abc", *["large"] * 47, *"defghijklm"]
+    with patch("fedcore.training.dpsgd._at_once", return_value=8):
+        found = flat(rig.before_noise(examples_of(**rows, units=units)))
+    torch.testing.assert_close(found, means.renorm(2, 0, 2.0).sum(dim=0).double(), rtol=0, atol=1e-4)
+    assert max(passes) == 8
