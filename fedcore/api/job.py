@@ -95,11 +95,14 @@ class Job(Options):
     @field_validator("train", mode="before")
     @classmethod
     def _take_defaults_from_the_app(cls, given: Any, info: ValidationInfo) -> Any:
-        if not isinstance(given, dict) or "app" not in info.data:
+        if "app" not in info.data:
             return given
         privacy: Privacy | None = info.data.get("privacy")
         with blame(info.data["app"], "train_defaults"):
             defaults = dict(info.data["app"].train_defaults(privacy is not None and privacy.unit == "record"))
+        # Only now, since an app refuses there a kind of privacy that its options cannot give.
+        if not isinstance(given, dict):
+            return given
         speedup = 1
         if privacy and privacy.is_pooled_gradient:
             speedup = POOLED_GRADIENT_SPEEDUP
