@@ -20,6 +20,7 @@ MAX_BYTES = 4 * 2**20
 _MAX_DEPTH, _MISTAKES_SHOWN = 50, 100
 # tomllib takes time and memory by the square of a key's parts, so such a key must be found without it.
 _LONG_KEY = re.compile(r"(?:\.[ \t]*+[\w-]++[ \t]*+){50}")
+_KEY_PART = re.compile(r"\"[^\"]*\"|'[^']*'|[^.\s]++(?:\s++[^.\s]++)*+")
 _STRING_OR_COMMENT = re.compile(
     r'"{3}(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?' r"|'{3}(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*",
     re.DOTALL,
@@ -58,7 +59,8 @@ def load(kind: type[Model], path: Path, overrides: Mapping[str, Any]) -> Model:
     for key, value in overrides.items():
         _discard_rivals(table, key, value)
     for key, value in overrides.items():
-        _override(table, key, copy.deepcopy(value))
+        holder, last = place_of(table, key)
+        holder[last] = copy.deepcopy(value)
     try:
         return kind.model_validate(table, context={"folder": path.parent})
     except ValidationError as error:
@@ -118,6 +120,23 @@ def parse_assignment(text: str, example: str = "train.lr=0.05") -> tuple[str, An
     if not (equals and key.strip()):
         raise InputError(f'--set "{text}": this is not KEY=VALUE.\nWrite it as in --set {example}.')
     return key.strip(), parse_value(value.strip())
+
+
+def split_key(key: str) -> list[str]:
+    """The parts of a dotted key. A part needs quotes only if it holds a dot, or starts or ends with a space."""
+    return [part.strip("\"'") for part in _KEY_PART.findall(key)]
+
+
+def place_of(table: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The table that holds a dotted key, made if it is missing, and the key's last part."""
+    *parents, last = split_key(key) or [key]
+    if len(parents) > _MAX_DEPTH:
+        raise InputError(f"Cannot set {key[:60]}...: no table is nested so deeply.\nCheck the key.")
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise InputError(f'Cannot set {key}: "{parent}" is a value, not a table.\nCheck the key.')
+    return table, last
 
 
 def parse_value(text: str) -> Any:
@@ -208,18 +227,14 @@ def _line_of(parts: list[str], text: str) -> int | None:
     table: list[str] = []
     for number, line in enumerate(text.split("\n"), 1):
         if header := re.match(r"\s*\[([^\[\]]+)\]\s*(#|$)", line):
-            key = table = _split_key(header[1])
+            key = table = split_key(header[1])
         elif assignment := re.match(r"([^#=]+)=", line):
-            key = table + _split_key(assignment[1])
+            key = table + split_key(assignment[1])
         else:
             continue
         if len(key) > depth and key == parts[: len(key)]:
             best, depth = number, len(key)
     return best
-
-
-def _split_key(key: str) -> list[str]:
-    return [part.strip("\"'") for part in re.findall(r"\"[^\"]*\"|'[^']*'|[^.\s]+", key)]
 
 
 def _syntax_cure(line: str) -> str:
@@ -232,17 +247,6 @@ def _syntax_cure(line: str) -> str:
     if re.search(r"=\s*-?\d+,\d+\s*(#|$)", line):
         return "Write numbers with a decimal point, as in 0.5."
     return 'Write each key once, as key = value, with text in "quotes" and true and false in lower case.'
-
-
-def _override(table: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = _split_key(key) or [key]
-    if len(parents) > _MAX_DEPTH:
-        raise InputError(f"Cannot set {key[:60]}...: no table is nested so deeply.\nCheck the key.")
-    for parent in parents:
-        table = table.setdefault(parent, {})
-        if not isinstance(table, dict):
-            raise InputError(f'Cannot set {key}: "{parent}" is a value, not a table.\nCheck the key.')
-    table[last] = value
 
 
 def _discard_rivals(table: dict[str, Any], key: str, value: Any) -> None:

@@ -85,11 +85,7 @@ def _as_seen_from(folder: Path, data: Path) -> str:
 
 
 def _set(table: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = [part.strip("\"' ") for part in re.findall(r"\"[^\"]*\"|'[^']*'|[^.]+", key)] or [key]
-    for parent in parents:
-        table = table.setdefault(parent, {})
-        if not isinstance(table, dict):
-            raise InputError(f'Cannot set {key}: "{parent}" is a value, not a table.\nCheck the key.')
+    table, last = jobfile.place_of(table, key)
     if isinstance(table.get(last), dict):
         if not isinstance(value, dict):
             raise InputError(f"Cannot set {key}: it is a table.\nSet one of its keys, as {key}.KEY=VALUE.")

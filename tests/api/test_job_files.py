@@ -104,6 +104,12 @@ def test_an_override_replaces_the_files_other_way_of_saying_it(load):
     assert load(overrides={"simulation.partition": "shards"}).simulation.clients == 4
 
 
+@pytest.mark.parametrize("key", ["blood pressure", '"blood pressure"', " 'blood pressure' "])
+def test_an_override_reaches_a_column_whose_name_has_a_space(load, key):
+    job = load(JOB.replace("{ x =", '{ "blood pressure" ='), {f"app.columns.{key}.max": 250})
+    assert {name: column.range for name, column in job.app.columns.items()} == {"blood pressure": (0, 250)}
+
+
 def test_two_overrides_that_clash_are_refused(load):
     with pytest.raises(InputError, match=r"as overridden: train\.steps: cannot be set together"):
         load(overrides={"train.steps": 5, "train.epochs": 1})
