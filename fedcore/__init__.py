@@ -1,6 +1,6 @@
 """Federated learning for privacy-sensitive clients.
 
-The public names are those listed here and in `fedcore.api`. Every other module is private.
+The public names are those in `__all__` here, in `fedcore.api` and in `fedcore.testing`. Every other module is private.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""All that a plugin imports."""
+"""All that a plugin imports. Take the names from here: the modules below are private."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

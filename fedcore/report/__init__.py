@@ -1,4 +1,4 @@
-"""Reports, built from a run folder's files alone. Jinja2 and matplotlib load only when one is written."""
+"""Private. Reports, built from a run folder's files alone. Jinja2 and matplotlib load only when one is written."""
 
 from fedcore.report.writing import reporting, write_comparison, write_report
 

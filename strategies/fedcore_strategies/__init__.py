@@ -1,4 +1,4 @@
-"""The built-in strategies. Each is an ordinary plugin."""
+"""The built-in strategies. Each is an ordinary plugin, and only its options and hooks are public."""
 
 from fedcore_strategies.diloco import DiLoCo
 from fedcore_strategies.fedadagrad import FedAdagrad

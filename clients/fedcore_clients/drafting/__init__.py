@@ -1,4 +1,4 @@
-"""Drafts a job for the tabular app from a sample table."""
+"""Private. Drafts a job for the tabular app from a sample table."""
 
 from fedcore_clients.drafting.draft import draft_job
 

@@ -1,4 +1,4 @@
-"""Reads tables as people save them. It knows nothing of models."""
+"""Private. Reads tables as people save them. It knows nothing of models."""
 
 from fedcore_clients.tables.columns import ColumnReader
 from fedcore_clients.tables.files import read_table
