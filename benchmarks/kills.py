@@ -40,7 +40,7 @@ from fedcore.engine import messages
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server
 from fedcore.network.client.link import Link
-from fedcore.network.server import driver, hosting
+from fedcore.network.server import driver, gathering, hosting
 from fedcore.network.server.gateway import Gateway
 from fedcore.storage import checkpoint
 from fedcore.storage.homes import Home
@@ -115,7 +115,7 @@ def member(folder: Path, name: str, words: list[str], point: Point | None, grace
     os.dup2(log, 1)
     os.dup2(log, 2)
     torch.set_num_threads(1)
-    driver.GRACE_SECONDS = hosting.GRACE_SECONDS = grace
+    driver.GRACE_SECONDS = gathering.GRACE_SECONDS = hosting.GRACE_SECONDS = grace
     take_notes(name)
     for owner, function in SERVER_STEPS if name == "server" else CLIENT_STEPS:
         arm(name, owner, function, point)

@@ -36,6 +36,10 @@ class Layout:
         slots += [Slot(name, shape, None) for name, shape in sorted((self.whole or self.wide).items())]
         return Grid(tuple(slots), members, whole=bool(self.whole), width=self._width(members))
 
+    def words(self) -> int:
+        """How many 32-bit words a client's vector has, before any are packed."""
+        return self.grid(1, (0,) * len(self.scaled)).length
+
     def without(self, names: Collection[str]) -> "Layout":
         return replace(self, scaled={name: shape for name, shape in self.scaled.items() if name not in names})
 

@@ -98,8 +98,7 @@ class Attempts(Exchange, ABC):
 
     def _await_clients(self) -> Script[None]:
         pause = Pause(self._job.cohort.timeout)
-        needed = self._plan.blocks.fewest if self._plan.blocks else self._plan.smallest
-        while self._job.cohort.open and len(self._clients) < needed and not pause.timed_out:
+        while self._job.cohort.open and len(self._clients) < self._plan.fewest_to_start and not pause.timed_out:
             yield pause
 
     def _call(self, task: m.Task, group: Group) -> Sequence[str]:

@@ -1,4 +1,4 @@
-"""Which clients a round calls."""
+"""Which clients a round calls, and how long it waits for one that has gone."""
 
 import random
 from collections.abc import Collection, Sequence
@@ -11,6 +11,11 @@ from fedcore.api.randomness import derive_seed
 from fedcore.api.strategy import Pool
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
+
+GRACE_SECONDS = 30.0
+"""How long a round waits for a client that has lost its connection, if it can do without."""
+OPEN_GRACE_SECONDS = 10.0
+"""The same in an open run, where leaving is usual."""
 
 _SMALLEST_GROUP = 20
 

@@ -47,6 +47,8 @@ class Plan:
         """Whether a client keeps its last model, and downloads only what it lacks."""
         self.blocks = Blocks(job, self.weights.trainable) if job.blocks and self.trains else None
 
+        self.fewest_to_start = self.blocks.fewest if self.blocks else self.smallest
+        """How many clients an open run waits for."""
         self.closing: Task = "description" if job.task == "stats" else "evaluation"
         """The task on the test rows, with which a round may close."""
         self._every = evaluation_gap(job)

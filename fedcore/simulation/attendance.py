@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fedcore.engine import messages as m
 from fedcore.engine.plan import Plan
 from fedcore.engine.sums import require, require_quorums
-from fedcore.secagg.unmask import UnmaskingFailed
+from fedcore.secagg.unmask import holders_of, require_helpers
 from fedcore.simulation import faults
 
 _AFTER_UPLOAD = (m.Confirmation, m.Reveal)
@@ -82,8 +82,7 @@ class Attendance:
         survivors = after(m.Upload)
         after(m.Confirmation)
         helpers = set(without(m.Reveal))
-        if len(helpers) < manifest.threshold:
-            raise UnmaskingFailed(f"{len(helpers)} clients helped to unmask, and {manifest.threshold} are needed")
-        if manifest.sparse and any(len(graph.around(name, helpers)) < graph.quorum for name in maskers):
-            raise UnmaskingFailed("too few of one neighbourhood helped to unmask (see cohort.dropout)")
+        require_helpers(manifest, helpers)
+        for name in maskers if manifest.sparse else ():
+            holders_of(manifest, name, helpers)
         return survivors

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from fedcore.engine import messages as m
+from fedcore.engine.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
 from fedcore.engine.effects import RoundEnded, Send, ServerEffect, Wait, Work
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState, Outcome, ServerState
@@ -18,10 +19,6 @@ from fedcore.simulation.devices import device_of
 from fedcore.simulation.federation import Federation
 from fedcore.simulation.population import Population
 from fedcore.storage.runs import Traffic
-
-GRACE_SECONDS = 30.0
-"""How long a deployed server waits for a client that has lost its connection, if it can do without."""
-OPEN_GRACE_SECONDS = 10.0
 
 Process = Iterator[float]
 

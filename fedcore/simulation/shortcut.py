@@ -69,9 +69,8 @@ class Shortcut:
     def _count_traffic(self, invite: m.Invite, invited: int, survivors: int) -> None:
         """The tensors alone."""
         sent = [*invite.model.values(), *(tensor for part in invite.shared.values() for tensor in part.values())]
-        layout = self._plan.layout(invite.tag.sum)
         self._traffic.bytes_down += invited * sum(tensor.nbytes for tensor in sent)
-        self._traffic.bytes_up += survivors * 4 * layout.grid(1, (0,) * len(layout.scaled)).length
+        self._traffic.bytes_up += survivors * 4 * self._plan.layout(invite.tag.sum).words()
 
 
 def _settled(state: ClientState, invite: m.Invite, name: str) -> ClientState:

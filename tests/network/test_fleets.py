@@ -10,7 +10,7 @@ from fedcore.engine import messages as m
 from fedcore.engine.downloads import Downloads
 from fedcore.network.client import last_model
 from fedcore.network.client.participation import Participation
-from fedcore.network.server import driver, hosting
+from fedcore.network.server import driver, gathering, hosting
 from fedcore.network.server.lobby import Lobby
 from tests.support.deployment import APP, PATIENCE, Pause, until
 
@@ -99,7 +99,7 @@ def test_a_run_that_nobody_may_join_stops_at_once_and_names_the_key(federation):
 
 
 def test_an_asynchronous_run_goes_on_without_a_client_that_has_gone(federation, monkeypatch):
-    for module in (driver, hosting):
+    for module in (driver, gathering, hosting):
         monkeypatch.setattr(module, "GRACE_SECONDS", 0.5)
     federation.enrol(*"abcde", policy={"jobs.allow_asynchronous": True})
     job = federation.job(rounds=5, cohort={"asynchronous": True, "size": 3}, evaluation={"every": 5})

@@ -10,7 +10,7 @@ from fedcore import Job, simulate
 from fedcore.api import InputError, RunError
 from fedcore.cli.closing import print_closing
 from fedcore.network.server import driver
-from fedcore.simulation import clock, cluster
+from fedcore.simulation import cluster
 from fedcore.simulation.devices import device_of
 from fedcore.training.worker import Worker
 from tests.support.toy import Deep, Toy, toy_job
@@ -88,13 +88,7 @@ def test_a_client_that_vanishes_is_waited_for_as_long_as_when_deployed(tmp_path)
     run = simulate(timed(tmp_path, [20] * 7, simulation={"dropout": 0.15}, **options))
     assert same_model(run, simulate(toy_job(tmp_path, [20] * 7, simulation={"dropout": 0.15}, **options)))
     waits = times(run)[-1] / driver.GRACE_SECONDS
-    assert (
-        1 <= round(waits) < 20 and waits == pytest.approx(round(waits)) and clock.GRACE_SECONDS == driver.GRACE_SECONDS
-    )
-
-
-def test_an_open_cohort_has_the_grace_of_a_deployed_one():
-    assert clock.OPEN_GRACE_SECONDS == driver.OPEN_GRACE_SECONDS
+    assert 1 <= round(waits) < 20 and waits == pytest.approx(round(waits))
 
 
 def test_speeds_are_log_uniform_and_devices_are_on_for_their_share_of_the_time():

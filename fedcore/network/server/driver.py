@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from fedcore.api.errors import RunError
 from fedcore.engine import messages as m
 from fedcore.engine.codec import Encoded, Malformed
+from fedcore.engine.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
 from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer, Send, ServerEffect, Wait
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import Server
@@ -22,16 +23,11 @@ from fedcore.storage.runs import Traffic
 
 log = logging.getLogger("fedcore")
 
-GRACE_SECONDS = 30.0
-"""How long a round waits for a client that has lost its connection, if it can do without."""
-OPEN_GRACE_SECONDS = 10.0
-"""The same in an open run, where leaving is usual."""
-
 
 def limits_for(plan: Plan, clients: int) -> Limits:
     """Room for the job's largest honest message, and little more."""
     layouts = [plan.layout(name) for name in ("update", "scale", *plan.surveys)]  # type: ignore[arg-type]
-    words = max(layout.grid(1, (0,) * len(layout.scaled)).length + 32 for layout in layouts)
+    words = max(layout.words() + 32 for layout in layouts)
     return Limits(head=4096 + 512 * clients, tensors=4096 + 4 * words)
 
 

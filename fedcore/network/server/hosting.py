@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,17 +14,17 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedcore.api import jobfile, plugins
-from fedcore.api.errors import InputError, RunError
+from fedcore.api.errors import InputError
 from fedcore.api.job import Job, fitted_to, loose_delta
 from fedcore.engine import stopping
+from fedcore.engine.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
 from fedcore.engine.offers import as_offered
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
-from fedcore.network import wire_pb2 as wire
-from fedcore.network.roster import LARGEST_ROSTER, fingerprint
 from fedcore.network.server import status
-from fedcore.network.server.driver import GRACE_SECONDS, OPEN_GRACE_SECONDS, limits_for
+from fedcore.network.server.driver import limits_for
 from fedcore.network.server.gateway import Gateway
+from fedcore.network.server.gathering import draw_up, gather, gather_openly
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.lobby import Lobby
 from fedcore.network.server.rounds import Checkpoint, Rounds, Terms
@@ -64,7 +64,7 @@ def host(
     with _serving(home, metrics, job) as lobby, folder.claim(resume):
         saved = folder.read_checkpoint(Checkpoint)
         is_open = job.cohort.open
-        roster = saved.terms.roster if saved else {} if is_open else _draw_up(lobby, plan)
+        roster = saved.terms.roster if saved else {} if is_open else draw_up(lobby, plan)
         if job.privacy and job.privacy.unit == "client" and (problem := loose_delta(job, len(roster) or plan.smallest)):
             raise InputError(problem)
         if (job := fitted_to(job, len(roster))) is not plan.job:
@@ -74,24 +74,15 @@ def host(
             terms = Terms(plan.run_id(nonce), nonce, as_offered(job), roster)
             saved = Checkpoint(job_options(job), terms, [], first, Traffic())
         else:
-            if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
-                cure = f"Resume with --set rounds={agreed}, or choose another --out."
-                raise InputError(f"{out}: the clients agreed to {agreed} rounds, and the job has {job.rounds}.\n{cure}")
-            require_same_job(out, saved.job, job, 0)
-            folder.require_fit(saved.server.model, plan.weights.shared)
-            lobby.refused |= saved.refused
-            if not is_open:
-                lobby.admit_only(saved.clients)
-            lobby.update(round=max(saved.server.record.round - 1, 0))
-            log.info("Resuming after round %d of %d.", lobby.status.round, job.rounds)
+            _resume(lobby, plan, folder, saved)
         lobby.gateway.limit(limits_for(plan, len(saved.terms.roster)))
         if is_open and not stopping.is_over(job, saved.server):
-            _gather_openly(lobby, plan, saved)
+            gather_openly(lobby, plan, saved)
             saved = replace(saved, terms=replace(saved.terms, roster=dict(lobby.roster)), clients=sorted(lobby.roster))
             lobby.gateway.limit(limits_for(plan, len(saved.clients)))
             folder.write_checkpoint(saved)
         elif not stopping.is_over(job, saved.server):
-            accepted = _gather(lobby, plan, saved)
+            accepted = gather(lobby, plan, saved)
             if not saved.clients:
                 saved = replace(saved, clients=accepted, refused=dict(lobby.refused))
                 folder.write_checkpoint(saved)
@@ -125,6 +116,21 @@ def _serving(home: ServerHome, metrics: str | None, job: Job | None = None) -> I
             raise
 
 
+def _resume(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) -> None:
+    """Refuses a job other than the one that the clients accepted."""
+    job = plan.job
+    if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
+        cure = f"Resume with --set rounds={agreed}, or choose another --out."
+        raise InputError(f"{folder.path}: the clients agreed to {agreed} rounds, and the job has {job.rounds}.\n{cure}")
+    require_same_job(folder.path, saved.job, job, 0)
+    folder.require_fit(saved.server.model, plan.weights.shared)
+    lobby.refused |= saved.refused
+    if not job.cohort.open:
+        lobby.admit_only(saved.clients)
+    lobby.update(round=max(saved.server.record.round - 1, 0))
+    log.info("Resuming after round %d of %d.", lobby.status.round, job.rounds)
+
+
 def _require_installed(job: Job) -> None:
     for key, plugin in (("app", job.app), ("strategy", job.strategy)):
         if ":" in (name := plugins.name_of(plugin)):
@@ -140,94 +146,6 @@ def _require_readable(job: Job) -> None:
         Job.model_validate(jobfile.parse(as_offered(job), "The job"), context={"folder": None})
     except ValidationError as error:
         raise InputError(jobfile.explain(error, "The job")) from None
-
-
-def _draw_up(lobby: Lobby, plan: Plan) -> dict[str, bytes]:
-    """Waits for the invited clients. The roster is all who have enrolled by then."""
-
-    def enrolled() -> dict[str, bytes]:
-        return {name: member.identity for name, member in lobby.members.items() if not member.revoked}
-
-    def absent() -> list[str]:
-        return sorted({*enrolled(), *lobby.invited} - lobby.connected)
-
-    timeout = plan.job.cohort.timeout
-    log.info("Waiting up to %g s for %s.", timeout, ", ".join(absent()) or "clients to be invited")
-    lobby.wait(lambda: not absent() and len(lobby.connected) >= plan.smallest, timeout)
-    if len(lobby.connected) < plan.smallest:
-        missing = f" Not connected: {', '.join(absent())}." if absent() else ""
-        raise RunError(
-            f"The run cannot start: {len(lobby.connected)} clients connected in {timeout:g} s, and it needs "
-            f"{plan.smallest}.{missing}\nInvite or start more clients, or raise cohort.timeout."
-        )
-    return enrolled()
-
-
-def _gather(lobby: Lobby, plan: Plan, saved: Checkpoint) -> list[str]:
-    """Offers the job, and returns those who accept it."""
-    terms, timeout = saved.terms, plan.job.cohort.timeout
-    asked = saved.clients or sorted(terms.roster)
-    lobby.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster))
-    log.info("Offering the job to %d clients. The roster's fingerprint is %s.", len(asked), fingerprint(terms.roster))
-
-    def accepted() -> list[str]:
-        return [name for name in asked if name in lobby.ready and not lobby.is_out(name)]
-
-    def settled() -> bool:
-        unheard = [name for name in asked if name not in lobby.ready and not lobby.is_out(name)]
-        if any(name in lobby.connected or lobby.away_for(name) < GRACE_SECONDS for name in unheard):
-            return False
-        return not len(accepted()) < plan.smallest <= len(accepted()) + len(unheard)
-
-    lobby.wait(settled, timeout)
-    if len(accepted()) >= plan.smallest:
-        return accepted()
-    raise _call_off(lobby, terms.run, asked, accepted(), plan.smallest)
-
-
-def _gather_openly(lobby: Lobby, plan: Plan, saved: Checkpoint) -> None:
-    """Offers the job to all who connect from now on, and waits until enough have accepted it."""
-    terms, job = saved.terms, plan.job
-    needed = plan.blocks.fewest if plan.blocks else plan.smallest
-    places = LARGEST_ROSTER
-    if job.privacy and job.privacy.unit == "client":
-        places = min(places, math.ceil(1 / job.privacy.delta) - 1)
-    lobby.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster), places)
-    log.info("The run is open. Waiting up to %g s for %d clients to accept the job.", job.cohort.timeout, needed)
-
-    def accepted() -> list[str]:
-        return [name for name in lobby.ready if not lobby.is_out(name)]
-
-    def is_hopeless() -> bool:
-        return bool(lobby.refused) and not lobby.invited and sum(not lobby.is_out(n) for n in lobby.members) < needed
-
-    lobby.wait(lambda: len(accepted()) >= needed or is_hopeless(), job.cohort.timeout)
-    if len(accepted()) < needed:
-        raise _call_off(lobby, terms.run, {*lobby.connected, *lobby.refused, *lobby.roster}, accepted(), needed)
-    # Those who are still reading their data get a moment, and so do those who alone can open a saved sum.
-    awaited = lobby.connected | set(saved.server.masked.confirmations if saved.server.masked else ())
-
-    def has_answered(name: str) -> bool:
-        return name in lobby.ready or name in lobby.undecided or lobby.is_out(name)
-
-    lobby.wait(lambda: all(map(has_answered, awaited)), min(GRACE_SECONDS, job.cohort.timeout))
-
-
-def _call_off(lobby: Lobby, run: bytes, asked: Collection[str], accepted: list[str], needed: int) -> Exception:
-    lines = [f"The run cannot start: {len(accepted)} clients accepted the job, and it needs {needed}."]
-    lines += [f"  {name} {_why_not(lobby, name)}." for name in sorted(set(asked) - set(accepted))]
-    lobby.end(run, set(asked), "Too few clients accepted the job.")
-    if lobby.refused:
-        return InputError("\n".join([*lines, "Change the job, or ask those clients' owners."]))
-    return RunError("\n".join([*lines, "Start the run again when they are ready, or raise cohort.timeout."]))
-
-
-def _why_not(lobby: Lobby, name: str) -> str:
-    if name in lobby.refused:
-        return f"refused: {lobby.refused[name]}"
-    if lobby.is_out(name):
-        return "has been revoked, or has a new identity"
-    return "has not approved it yet" if name in lobby.undecided else "did not answer"
 
 
 def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) -> None:

@@ -8,7 +8,7 @@ import pytest
 from fedcore import simulate
 from fedcore.api.errors import InputError, RunError
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.server import driver, hosting
+from fedcore.network.server import driver, gathering, hosting
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.lobby import Lobby
 from fedcore.privacy.policy import REFUSALS
@@ -223,7 +223,7 @@ def test_status_shows_each_answer_while_the_server_waits(federation):
 
 def test_an_owner_is_not_left_deciding_on_a_run_that_has_started_without_them(federation, monkeypatch):
     time_out_the_first_wait_at(3, monkeypatch)
-    monkeypatch.setattr(hosting, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(gathering, "GRACE_SECONDS", 0)
     federation.enrol("a", "b", "c", "late")
     pause = Pause(0)
     federation.serve(federation.job(rounds=1000), progress=pause)
