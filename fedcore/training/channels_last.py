@@ -1,14 +1,16 @@
-"""Convolution and pooling are faster on a CPU when an image's channels come last in memory."""
+"""Convolutional networks are faster on a CPU with an image's channels last in memory, and pooling before ReLU."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from fedcore.api.options import overrides
 from fedcore.engine.plan import Plan
+from fedcore.training.batching.chains import is_plain
 from fedcore.training.examples import Examples
 
 
@@ -16,9 +18,12 @@ from fedcore.training.examples import Examples
 def channels_last(model: nn.Module) -> Iterator[None]:
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
     handles = [layer.register_forward_pre_hook(_reorder) for layer in layers]
+    pairs = list(_relus_before_pools(model))
+    _swap(pairs)
     try:
         yield
     finally:
+        _swap(pairs)
         for handle in handles:
             handle.remove()
 
@@ -44,6 +49,20 @@ def allows_channels_last(plan: Plan, examples: Examples) -> bool:
     except Exception:
         return False
     return True
+
+
+def _relus_before_pools(model: nn.Module) -> Iterator[tuple[nn.Sequential, int]]:
+    """Either order gives the same values and gradients, and after a pool the ReLU has fewer numbers to look at."""
+    for chain in model.modules():
+        if isinstance(chain, nn.Sequential) and is_plain(chain, nn.Sequential):
+            for place, (first, second) in enumerate(pairwise(chain)):
+                if is_plain(first, nn.ReLU) and is_plain(second, nn.MaxPool2d):
+                    yield chain, place
+
+
+def _swap(pairs: list[tuple[nn.Sequential, int]]) -> None:
+    for chain, place in pairs:
+        chain[place], chain[place + 1] = chain[place + 1], chain[place]
 
 
 def _reorder(_: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -114,3 +114,14 @@ def test_without_masks_a_ring_that_is_too_thin_still_costs_retries(monkeypatch, 
     options = {"cohort": {"dropout": 0}, "simulation": {"dropout": 0.1}}
     lines = course(data=clients(count=12), app=App(test_fraction=0), rounds=5, **options)
     assert any(retries for _, _, retries, _, _ in lines)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_pooling_first_changes_neither_the_weights_nor_the_order_of_the_users_layers(inplace):
+    class Pooling(App):
+        def model(self):
+            features = nn.Conv2d(1, 3, 2, padding=1), nn.ReLU(inplace), nn.MaxPool2d(2, 1, 1)
+            return nn.Sequential(nn.Unflatten(1, (1, 2, 3)), *features, nn.Flatten(), nn.Linear(60, 3)).double()
+
+    model = both(clients(), app=Pooling()).model
+    assert [type(layer) for layer in model[2:4]] == [nn.ReLU, nn.MaxPool2d]

@@ -23,7 +23,7 @@ class Chain(Matmuls):
             raise ValueError("the model is not an nn.Sequential")
         first, end = places[0], places[-1] + 1
         self._before, chain, self._after = modules[:first], modules[first:end], modules[end:]
-        if not all(_is_plain(module, nn.Linear if module in prefixes else nn.ReLU) for module in chain):
+        if not all(is_plain(module, nn.Linear if module in prefixes else nn.ReLU) for module in chain):
             raise ValueError("something other than a ReLU lies between the Linear layers")
         self._links = [prefixes.get(module) for module in chain]
         """A Linear layer's prefix, or None for a ReLU."""
@@ -52,15 +52,15 @@ class Chain(Matmuls):
 
 
 def _in_order(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, nn.Sequential) and _is_plain(module, nn.Sequential):
+    if isinstance(module, nn.Sequential) and is_plain(module, nn.Sequential):
         for part in module:
             yield from _in_order(part)
     else:
         yield module
 
 
-def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """The chain never calls its modules, so it would skip their hooks."""
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether it is of just that class, with no hooks that a shortcut would skip."""
     hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return type(module) is kind and not any(hooks)
 
