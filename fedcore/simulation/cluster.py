@@ -25,6 +25,11 @@ from fedcore.training.examples import Examples, Split
 log = logging.getLogger("fedcore")
 
 _CONNECT_SECONDS = 10
+_DASK_SETTINGS = {
+    "distributed.admin.large-graph-warning-threshold": "1 TB",
+    # With Dask's value, a worker hands its activations' memory back to the system at every step, and is a third slower.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+}
 
 _shards: dict[str, Shard] = {}
 """On a worker."""
@@ -128,7 +133,7 @@ def connected(job: Job, population: Population, faulty: set[str], batching: type
             "simulation: workers and schedulers need Dask.\nInstall fedcore with the extra `cluster`."
         ) from None
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
+        stack.enter_context(dask.config.set(_DASK_SETTINGS))
         # With other settings Dask would listen on every interface, and run code for any user of this machine.
         address = job.simulation.scheduler or stack.enter_context(
             LocalCluster(
