@@ -9,20 +9,9 @@ from pydantic import Field, ValidationInfo, field_serializer, field_validator, m
 from fedcore.api import jobfile, pairings, plugins
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import blame
-from fedcore.api.options import Options, mistakes
-from fedcore.api.sections import (
-    Aggregation,
-    Blocks,
-    Cohort,
-    Compression,
-    Evaluation,
-    JobPath,
-    Personal,
-    Privacy,
-    Simulation,
-    Stats,
-    Train,
-)
+from fedcore.api.options import JobPath, Options, mistakes
+from fedcore.api.sections import Aggregation, Blocks, Cohort, Compression, Evaluation, Personal, Privacy, Stats, Train
+from fedcore.api.simulation import Simulation
 from fedcore.api.strategy import Strategy
 
 ADAM_LR = 0.003
@@ -150,6 +139,11 @@ def cohort_size(job: Job, clients: int) -> int:
         training = min(job.cohort.concurrency or clients, clients)
         size = max(min(training // 2, 10), training // 10, smallest_sum(job))
     return min(size, clients)
+
+
+def most_turns(job: Job) -> int:
+    """The most rounds that one client trains in."""
+    return min((job.privacy and job.privacy.max_rounds) or job.rounds, job.rounds)
 
 
 def evaluation_gap(job: Job) -> int:

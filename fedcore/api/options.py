@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any, get_args
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 UNKNOWN_KEY = "unknown key."
@@ -28,6 +29,20 @@ class Options(BaseModel):
             if problems:
                 raise mistakes(problems)
         return given
+
+
+def _beside_the_job(path: Path, info: ValidationInfo) -> Path:
+    folder: Path | None = (info.context or {}).get("folder", Path())
+    if folder is None:
+        raise ValueError("a server's job cannot name a path on a client. Remove it.")
+    return (folder / path.expanduser()).resolve()
+
+
+JobPath = Annotated[Path, AfterValidator(_beside_the_job)]
+
+
+def is_changed(table: Options, key: str) -> bool:
+    return bool(getattr(table, key) != type(table).model_fields[key].default)
 
 
 def overrides(plugin: Options, hook: str) -> bool:

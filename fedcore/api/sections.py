@@ -1,26 +1,10 @@
-"""The fixed tables of a job file. Each option is defined once, here, with its description."""
+"""The tables of a job file that a deployed run reads too. Each option is defined once, with its description."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import AfterValidator, Field, StrictFloat, ValidationInfo, model_validator
+from pydantic import Field, model_validator
 
-from fedcore.api.devices import Devices
-from fedcore.api.options import Options, mistakes
-
-
-def _beside_the_job(path: Path, info: ValidationInfo) -> Path:
-    folder: Path | None = (info.context or {}).get("folder", Path())
-    if folder is None:
-        raise ValueError("a server's job cannot name a path on a client. Remove it.")
-    return (folder / path.expanduser()).resolve()
-
-
-JobPath = Annotated[Path, AfterValidator(_beside_the_job)]
-
-
-def _is_changed(table: Options, key: str) -> bool:
-    return bool(getattr(table, key) != type(table).model_fields[key].default)
+from fedcore.api.options import Options, is_changed, mistakes
 
 
 class Train(Options):
@@ -50,7 +34,7 @@ class Train(Options):
             raise mistakes({"steps": "cannot be set together with train.epochs. Remove one of them."})
         if self.momentum and self.optimizer != "sgd":
             raise mistakes({"momentum": 'applies to SGD only. Remove it, or set train.optimizer = "sgd".'})
-        if self.schedule == "constant" and _is_changed(self, "decay_to"):
+        if self.schedule == "constant" and is_changed(self, "decay_to"):
             raise mistakes({"decay_to": 'has no effect here. Remove it, or set train.schedule = "cosine".'})
         return self
 
@@ -100,7 +84,7 @@ class Cohort(Options):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key in ("concurrency", "max_staleness"):
-            if _is_changed(self, key) and not self.asynchronous:
+            if is_changed(self, key) and not self.asynchronous:
                 raise mistakes({key: "has no effect here. Remove it, or set cohort.asynchronous = true."})
         return self
 
@@ -150,7 +134,7 @@ class Aggregation(Options):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key, methods in (("faulty", ("trimmed_mean", "krum")), ("chosen", ("krum",))):
-            if _is_changed(self, key) and self.method not in methods:
+            if is_changed(self, key) and self.method not in methods:
                 raise mistakes({key: f'has no effect here. Remove it, or set aggregation.method = "{methods[0]}".'})
         return self
 
@@ -258,56 +242,3 @@ class Stats(Options):
     min_cell: int = Field(
         5, ge=0, description="Smaller counts are suppressed, with any others that would give them away."
     )
-
-
-class Simulation(Options):
-    """Where simulated clients get their data. It is ignored when the job is deployed."""
-
-    data: JobPath | None = Field(None, description="One file that holds every client's data.")
-    split_by: str | None = Field(None, description="The column of `data` that names each row's client.")
-    partition: Literal["iid", "dirichlet", "shards"] | None = Field(
-        None, description="How to deal `data` to made-up clients: `iid` unless `split_by` is set."
-    )
-    clients: int | None = Field(None, ge=1, description="How many clients `partition` makes: 5 by default.")
-    alpha: float = Field(0.5, gt=0, description="For `dirichlet`: the smaller, the more the clients' labels differ.")
-    files: dict[str, JobPath] | None = Field(None, min_length=1, description="A file for each client, by name.")
-    dropout: float = Field(0.0, ge=0, le=1, description="The share of clients that vanish somewhere in each round.")
-    faulty: float = Field(0.0, ge=0, le=1, description="The share of clients whose every update is faulty.")
-    fault: Literal["flip", "noise"] = Field(
-        "flip", description="What they send: their update with its sign flipped, or random numbers of its size."
-    )
-    fault_scale: float = Field(10.0, ge=0, le=1e12, description="How many times larger they make it.")
-    masks: bool = Field(
-        True,
-        description="With false, secure sums are added without their masks, which would cancel. It is much faster.",
-    )
-    batching: bool = Field(True, description="Where there are no masks, trains many clients in one step if it can.")
-    workers: int | None = Field(
-        None, ge=1, le=1024, description="Spreads the clients over this many local processes. Masks are skipped."
-    )
-    scheduler: str | None = Field(
-        None, description='In place of `workers`: the address of a Dask cluster, as in `"tcp://HOST:8786"`.'
-    )
-    seeded_noise: bool = Field(
-        False, description="Draws DP noise from the seed, so that a run repeats. Such a run is marked as not private."
-    )
-    target: dict[str, StrictFloat] | None = Field(
-        None, description="A score to reach, as in `{ accuracy = 0.8 }`. The run reports the virtual time to it."
-    )
-    devices: Devices | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for source, rivals in (
-            ("files", ("data", "split_by", "partition", "clients")),
-            ("split_by", ("partition", "clients")),
-            ("workers", ("scheduler",)),
-        ):
-            for rival in rivals:
-                if getattr(self, source) is not None and getattr(self, rival) is not None:
-                    raise mistakes({rival: f"cannot be set together with simulation.{source}. Remove one of them."})
-        if self.target is not None and len(self.target) != 1:
-            raise mistakes({"target": "must name one score, as in target = { accuracy = 0.8 }."})
-        if self.partition != "dirichlet" and _is_changed(self, "alpha"):
-            raise mistakes({"alpha": 'has no effect here. Remove it, or set simulation.partition = "dirichlet".'})
-        return self

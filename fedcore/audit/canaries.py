@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +31,6 @@ class CanaryApp(ClientApp):
 
     def model(self) -> nn.Module:
         return _Model(self)
-
-    def load(self, path: Path) -> NoReturn:
-        raise NotImplementedError("Its examples come from `plant`.")
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         inner, pushed, is_canary = outputs

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job, held_out
-from fedcore.api.sections import Simulation
+from fedcore.api.simulation import Simulation
 from fedcore.cli.console import say, show
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state

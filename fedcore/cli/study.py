@@ -10,7 +10,7 @@ from torch import nn
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
-from fedcore.api.sections import Simulation
+from fedcore.api.simulation import Simulation
 from fedcore.cli import closing
 from fedcore.cli.console import log_with_times, out, say, show
 from fedcore.cli.predict import read_trained

@@ -11,7 +11,7 @@ from fedcore.aggregation.survey import HOOKS, PERSONAL, ROWS_SHARE, Survey, decl
 from fedcore.aggregation.updates import Updates
 from fedcore.aggregation.weights import Weights, build_model, snapshot
 from fedcore.api.errors import PluginError
-from fedcore.api.job import Job, evaluation_gap, held_out, smallest_sum
+from fedcore.api.job import Job, evaluation_gap, held_out, most_turns, smallest_sum
 from fedcore.api.options import overrides
 from fedcore.api.sections import Privacy
 from fedcore.engine import offers, stopping
@@ -57,7 +57,7 @@ class Plan:
             stopping.require_score(job, self.surveys.get("evaluation"))
 
         self.noise = job.privacy.noise if job.privacy else None
-        self.turns = min((job.privacy and job.privacy.max_rounds) or job.rounds, job.rounds) if self.trains else 0
+        self.turns = most_turns(job) if self.trains else 0
         """The most rounds that one client trains in."""
         self.noisy: dict[str, NoisySum] = {}
         """For each task, where the noise is distributed or central."""

@@ -13,9 +13,8 @@ from torch import nn
 
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError
-from fedcore.api.options import mistakes
+from fedcore.api.options import JobPath, mistakes
 from fedcore.api.randomness import derive_seed
-from fedcore.api.sections import JobPath
 from fedcore.api.totals import Total
 from fedcore.api.turns import Result, Turn
 from fedcore.flower.arrays import MOST_NUMBERS, Arrays, Slot, blank_model, outline, read, size, write

@@ -9,8 +9,7 @@ from pydantic import Field
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
-from fedcore.api.options import Options
-from fedcore.api.sections import JobPath
+from fedcore.api.options import JobPath, Options
 from fedcore.flower.options import Settings
 from fedcore.flower.project import MANIFEST, Config, Project, Value
 

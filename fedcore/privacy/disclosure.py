@@ -3,7 +3,7 @@
 import re
 
 from fedcore.api.errors import blame
-from fedcore.api.job import Job, evaluation_gap, smallest_sum
+from fedcore.api.job import Job, evaluation_gap, most_turns, smallest_sum
 from fedcore.api.options import overrides
 from fedcore.api.plugins import name_of
 
@@ -69,7 +69,7 @@ def what_leaves(job: Job) -> list[str]:
     releases = ["whether it has any rows" if by_client else "the number of rows used"]
     if statistics:
         releases.append(f"once, sums over the training rows that set the model's scale ({quoted(*statistics)})")
-    turns = min((job.privacy and job.privacy.max_rounds) or job.rounds, job.rounds)
+    turns = most_turns(job)
     at_most = turns < job.rounds or job.cohort.open or job.cohort.asynchronous
     rounds = "in 1 round" if turns == 1 else f"in each of {'at most ' * at_most}{turns} rounds"
     change = "compressed " * bool(job.compression) + "change to "

@@ -8,9 +8,8 @@ from pydantic import Field
 
 from fedcore.api.errors import blame
 from fedcore.api.job import Job, smallest_sum
-from fedcore.api.options import Options
+from fedcore.api.options import JobPath, Options
 from fedcore.api.plugins import name_of
-from fedcore.api.sections import JobPath
 from fedcore.privacy.disclosure import OPEN_ROSTER, UNEQUAL_MODELS, is_asynchronous, quoted
 
 REFUSALS = {

@@ -6,9 +6,9 @@ import random
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from fedcore.api.devices import Devices, Spread
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
+from fedcore.api.simulation import Devices, Spread
 from fedcore.engine.messages import Task
 from fedcore.engine.plan import Plan
 from fedcore.privacy.schedule import LARGEST_DEFAULT_BATCH, SAMPLE_RATE

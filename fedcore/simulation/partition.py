@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
-from fedcore.api.sections import Simulation
+from fedcore.api.simulation import Simulation
 from fedcore.training.examples import Examples, Split, pooled
 
 CLIENTS = 5

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
-from fedcore.api.sections import Simulation
+from fedcore.api.simulation import Simulation
 from fedcore.engine.plan import Plan
 from fedcore.simulation import cluster
 from fedcore.simulation.devices import is_timed

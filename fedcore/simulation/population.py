@@ -16,7 +16,7 @@ from fedcore.api.errors import InputError, PluginError, blame
 from fedcore.api.job import Job, cohort_size, held_out, loose_delta, too_few
 from fedcore.api.options import overrides
 from fedcore.api.randomness import expand
-from fedcore.api.sections import Simulation
+from fedcore.api.simulation import Simulation
 from fedcore.engine import cohorts
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan

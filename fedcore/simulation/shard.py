@@ -12,7 +12,7 @@ from torch import Tensor
 from fedcore.aggregation import robust
 from fedcore.aggregation.updates import LOSS, delta_slot
 from fedcore.api.options import overrides
-from fedcore.api.sections import Simulation
+from fedcore.api.simulation import Simulation
 from fedcore.api.tensors import Tensors
 from fedcore.api.turns import Result
 from fedcore.engine.effects import Work

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from fedcore.api.sections import Simulation
+from fedcore.api.simulation import Simulation
 from fedcore.simulation.partition import deal
 from fedcore.training.examples import Examples
 
