@@ -26,6 +26,7 @@ CREATE TABLE entries (
 CREATE INDEX entries_by_purpose ON entries (job, entry, round, kind);
 CREATE TABLE refusals (id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, time TEXT NOT NULL, job TEXT NOT NULL)
 """
+_JOB = "SELECT * FROM jobs WHERE dataset = ? AND client = ? AND run = ?"
 # Damage must never pass for budget that is left.
 _FAULTS = (
     """SELECT 1 FROM jobs WHERE (coalesce(planned, renyi_order, delta, unit) IS NULL OR planned BETWEEN 0 AND 1e100
@@ -55,9 +56,19 @@ class Ledger:
         with self._database.transaction() as db:
             self._require_budget(db, run, planned)
 
-    def admit(self, run: bytes, name: str, planned: Spend | None) -> None:
-        """Like `check`, and sets the job's budget aside until `close`. The client's other jobs are closed."""
+    def admit(self, run: bytes, name: str, planned: Spend | None, *, is_new: bool = False) -> None:
+        """Like `check`, and sets the job's budget aside until `close`. The client's other jobs are closed.
+
+        With `is_new` the run must not be listed yet. Two clients of one name would take each other's charges for
+        their own, and it is the server that names them.
+        """
         with self._database.transaction(write=True) as db:
+            if is_new and db.execute(_JOB, (self._dataset, self._client, run)).fetchone():
+                raise Refusal(
+                    "lost_state",
+                    "The ledger lists this run under this client's name, and this folder has no record of it. "
+                    "Another folder has the same name, or the run's folder was deleted. This client sits the run out.",
+                )
             self._require_budget(db, run, planned)
             terms = (
                 (planned.rdp, planned.order, planned.delta, planned.unit, planned.assumes) if planned else [None] * 5
@@ -209,8 +220,7 @@ class Ledger:
         return db.execute(query, (self._dataset,)).fetchall()
 
     def _job(self, db: sqlite3.Connection, run: bytes) -> sqlite3.Row:
-        query = "SELECT * FROM jobs WHERE dataset = ? AND client = ? AND run = ?"
-        job: sqlite3.Row | None = db.execute(query, (self._dataset, self._client, run)).fetchone()
+        job: sqlite3.Row | None = db.execute(_JOB, (self._dataset, self._client, run)).fetchone()
         if job is None:
             cure = "Check that data.name and data.ledger are as they were, and that the ledger is not an old copy."
             raise Refusal("lost_state", f'The ledger does not list this run under "{self._dataset}". {cure}')

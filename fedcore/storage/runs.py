@@ -120,10 +120,10 @@ class RunFolder:
         if not (job.personal and job.personal.keeps_layers):
             models.export(self.path, job, model)
 
-    def export_saved(self) -> None:
+    def export_saved(self, job: Job) -> None:
         """For a client, which has only the files. It exports its personal model, if the job makes any."""
-        if models.exports(Job.load(self.path / JOB)):
-            models.export(self.path, *self.read_model())
+        if models.exports(job):
+            models.export(self.path, job, self._model_of(job))
 
     def write_personal(self, client: str, job: Job, model: nn.Module) -> None:
         """A simulated client's own model, in a folder that can stand for the run's, as a real client's does."""
@@ -158,6 +158,9 @@ class RunFolder:
                 f"{self.path}: this is not a run folder, as it has no {JOB}.\nGive the run's --out folder."
             )
         job = Job.load(self.path / JOB, {"strategy": {}, "simulation": None})
+        return job, self._model_of(job)
+
+    def _model_of(self, job: Job) -> nn.Module:
         if job.task == "stats":
             raise InputError(f"{self.path}: this run holds statistics, and no model.\nGive a training run's folder.")
         is_personal = (self.path / PERSONAL_MODEL).exists()
@@ -168,7 +171,7 @@ class RunFolder:
             )
         model = build_model(job.app, job.seed)
         models.read_into(self.path / (PERSONAL_MODEL if is_personal else MODEL), model)
-        return job, model.eval()
+        return model.eval()
 
     def _check_contents(self, resume: bool) -> None:
         try:

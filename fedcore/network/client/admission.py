@@ -17,7 +17,9 @@ from fedcore.network.client.participation import Participation, misfit, require_
 from fedcore.network.roster import fingerprint
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Policy, Refusal
+from fedcore.storage.files import writing
 from fedcore.storage.homes import Home
+from fedcore.storage.ledger import Ledger
 from fedcore.storage.runs import JOB
 from fedcore.training import examples
 from fedcore.training.worker import Worker
@@ -25,7 +27,7 @@ from fedcore.training.worker import Worker
 log = logging.getLogger("fedcore")
 
 # Whether the data fits a job answers a question that the server chose, with no noise. So without a person, only this
-# many jobs are refused for the data, or accepted and then dropped.
+# many jobs are refused for the data, or are found to fit it and then release nothing.
 FREE_REFUSALS, FREE_UNUSED = 3, 20
 
 _APPROVAL, _NOTES = "approval.json", "data-notes.txt"
@@ -61,8 +63,9 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
     if run_id(proposal.text, proposal.nonce) != proposal.run:
         raise Refusal("cannot_run", "The run's id does not follow from its job.")
     worker = _load(home, policy, plan)
+    # In this order: a refusal for memory also says that the data fits, so the ledger must count the job.
+    _enter(ledger, folder, proposal)
     require_room(home, policy, worker)
-    ledger.admit(proposal.run, proposal.job.name, proposal.spend)
     if not known:
         folder.write(JOB, jobfile.dumps(proposal.job).encode())
         folder.write_record(_APPROVAL, approval)
@@ -72,6 +75,20 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
 def approved_data(folder: Home) -> str:
     """The path of the data for which the run in this folder was approved."""
     return folder.read_record(_APPROVAL, Approval, "Restore it from a backup.").data
+
+
+def _enter(ledger: Ledger, folder: Home, proposal: Proposal) -> None:
+    """The run's folder is made first, so a ledger that lists the run before then has it from some other folder."""
+    is_new = not folder.path.exists()
+    with writing(folder.path):
+        for path in (folder.path.parent, folder.path):
+            path.mkdir(mode=0o700, exist_ok=True)
+    try:
+        ledger.admit(proposal.run, proposal.job.name, proposal.spend, is_new=is_new)
+    except Exception:
+        if is_new:
+            folder.path.rmdir()
+        raise
 
 
 def _has_consent(home: ClientHome, policy: Policy, proposal: Proposal, ask: Callable[[Pending], None]) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedcore.aggregation.weights import snapshot
+from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job, held_out
 from fedcore.engine.plan import Plan
@@ -40,7 +41,7 @@ def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -
         except Exception as error:  # A data set may raise anything, and the server must not learn that it did.
             log.warning("The personal model could not be made. %s", home.keep_private(error))
         try:
-            RunFolder(folder.path).export_saved()
+            RunFolder(folder.path).export_saved(_job_in(folder))
         except Exception as error:
             log.warning("The model could not be exported. %s", home.keep_private(error))
     if exhibits := summary.pop("exhibits", None):
@@ -48,9 +49,15 @@ def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -
     folder.write(SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
 
 
+def _job_in(folder: Home) -> Job:
+    """It is still a server's job, so it may no more name a file or start a download than when it was offered."""
+    path = folder.path / JOB
+    return Job.model_validate(jobfile.parse(jobfile.read_text(path), str(path)), context={"folder": None})
+
+
 def _personalise(home: ClientHome, folder: Home) -> None:
     """From the files alone, since the model may arrive long after the process that trained."""
-    job, name = Job.load(folder.path / JOB), home.settings.name
+    job, name = _job_in(folder), home.settings.name
     if not (job.personal and job.task == "train"):
         return
     plan = Plan(job)

@@ -75,7 +75,7 @@ def test_a_job_that_does_not_fit_the_memory_is_refused_with_the_cure(server, cap
     server.policy["limits"] = {}
     server.edit(limits={"memory": 1})
     assert server.offer(app=APP | {"hidden": [1024, 1024]}) == "memory"
-    assert "limits.memory" in caplog.text and not server.ledger["jobs"]
+    assert "limits.memory" in caplog.text and not any(job["active"] for job in server.ledger["jobs"])
     server.edit(limits={"memory": 10_000})
     assert server.offer(app=APP | {"hidden": [1024, 1024]}) == "accepted"
 

@@ -1,0 +1,37 @@
+"""What a server could get from a client, or have it do, that no record would show."""
+
+import shutil
+
+from fedcore.api import InputError
+from fedcore.engine import messages as m
+from fedcore.network.client import results
+from fedcore_clients.language import sources
+from tests.network.client.script import Script
+from tests.support.deployment import APP
+
+
+def test_a_refusal_for_memory_counts_as_telling_the_server_that_the_data_fits(server):
+    tiny = {"blocks": {"memory": 0.001}}
+    assert server.offer(app=APP | {"label": "absent"}, **tiny) == "data"
+    assert [server.offer(bytes([n]), **tiny) for n in range(21)] == ["memory"] * 20 + ["owner"]
+    assert server.ledger["epsilon_reserved"] == 0
+
+
+def test_two_folders_with_one_name_cannot_share_the_charges_of_a_run(server, tmp_path):
+    twin = Script(shutil.copytree(server.folder, tmp_path / "twin"))
+    twin.edit(data={"ledger": str(server.folder / "ledger.sqlite")})
+    assert server.offer(privacy={}) == "accepted"
+    assert [twin.offer(privacy={}) for _ in range(2)] == ["lost_state"] * 2
+    assert isinstance(server.invite(1), m.Ready)
+
+
+def test_keeping_a_final_model_starts_no_download(server, monkeypatch):
+    def find(source, may_download):
+        asked.append(may_download)
+        raise InputError(f"{source} is gone.")
+
+    asked, folder = [], server.home.run_folder(b"r" * 32)
+    monkeypatch.setattr(sources, "find", find)
+    folder.write("job.toml", b'[app]\nname = "language"\npretrained = "some/model"\n[personal]\nfine_tune = 1\n')
+    results.keep(server.home, folder, "{}", b"model")
+    assert asked == [False, False]
