@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fedcore.api import plugins
 from fedcore.api.job import Job
+from fedcore.api.options import Options
 
 
 class Difference(NamedTuple):
@@ -25,6 +26,15 @@ def as_table(job: Job, *, without_defaults: bool = False) -> dict[str, Any]:
 def differences(written: dict[str, Any], job: Job) -> Iterator[Difference]:
     """A key that `written` lacks is no difference while it has its default, which means "as before it was added"."""
     return _compare((), written, as_table(job), as_table(job, without_defaults=True))
+
+
+def reorderings(written: dict[str, Any], job: Job) -> Iterator[Difference]:
+    """The order of an app's named tables, such as its columns, decides which weight is whose."""
+    for name, now in job.app:
+        was = written["app"].get(name)
+        are_tables = isinstance(now, dict) and all(isinstance(table, Options) for table in now.values())
+        if are_tables and isinstance(was, dict) and list(was) != list(now):
+            yield Difference(f"app.{name}", list(was), list(now))
 
 
 def _compare(path: tuple[str, ...], written: Any, now: Any, chosen: Any) -> Iterator[Difference]:

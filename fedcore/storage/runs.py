@@ -12,10 +12,9 @@ from torch import nn
 
 from fedcore.aggregation.weights import build_model, outline
 from fedcore.api import jobfile
-from fedcore.api.comparison import as_table, differences
+from fedcore.api.comparison import as_table, differences, reorderings
 from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.job import Job
-from fedcore.api.options import Options
 from fedcore.api.tensors import Tensors
 from fedcore.engine.codec import Malformed, T, validate
 from fedcore.engine.state import Record
@@ -221,11 +220,8 @@ def _changes(before: dict[str, Any], job: Job) -> Iterator[tuple[str, Any, Any]]
     for key, was, now in differences(before, job):
         if key not in _FREE_ON_RESUME and was != (now := _without_folder(key, now)):
             yield key, was, now
-    # The order of such tables as the columns decides which weight is whose.
-    for name, tables in job.app:
-        is_ordered = isinstance(tables, dict) and all(isinstance(table, Options) for table in tables.values())
-        if is_ordered and (was := list(before["app"].get(name, tables))) != list(tables):
-            yield f"the order of app.{name}", was, list(tables)
+    for key, was, now in reorderings(before, job):
+        yield f"the order of {key}", was, now
 
 
 def _without_folder(key: str, value: Any) -> Any:

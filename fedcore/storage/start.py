@@ -8,7 +8,7 @@ from torch import nn
 
 from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api import jobfile
-from fedcore.api.comparison import as_table
+from fedcore.api.comparison import differences, reorderings
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
@@ -60,11 +60,9 @@ def _warn(job: Job, start: Path) -> None:
     if not (start / JOB).is_file():
         return
     then = jobfile.parse(jobfile.read_text(start / JOB), str(start / JOB))
-    if isinstance(before := then.get("app"), dict):
-        now = jobfile.parse(jobfile.dumps(job), "The job")["app"]
-        chosen = as_table(job, without_defaults=True)["app"]
-        # As text, since the order of a table's keys can decide which weight is which column's.
-        if changed := [f"app.{key}" for key in before | chosen if repr(before.get(key)) != repr(now.get(key))]:
+    if isinstance(then.get("app"), dict):
+        keys = (each.key.split(".") for each in (*differences(then, job), *reorderings(then, job)))
+        if changed := dict.fromkeys(".".join(key[:2]) for key in keys if key[0] == "app"):
             log.warning("start: %s had another %s. Check that its weights mean the same.", start, ", ".join(changed))
     if isinstance(personal := then.get("personal"), dict) and (personal.get("layers") or personal.get("batch_norm")):
         log.warning("start: %s left its personal layers with the clients, so here they start untrained.", start)
