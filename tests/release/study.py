@@ -1,0 +1,69 @@
+"""The made-up study of the fixtures, and what it takes to store its folders without keys or a machine's paths.
+
+Its private keys follow from their names, so they are worthless, and are worked out again in place of being stored.
+"""
+
+import hashlib
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
+
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.certificates import pem
+from fedcore.network.server.rounds import Checkpoint
+from fedcore.storage.runs import RunFolder
+
+RELEASES = sorted(path for path in Path(__file__).parent.glob("[0-9]*") if path.is_dir())
+CLIENTS = ("a", "b", "c")
+ROOT, ADDRESS = "/study", "127.0.0.1:1"
+"""What the fixtures hold in place of the folder and the port that they were made with."""
+
+
+def tls_key(name):
+    return ec.derive_private_key(int.from_bytes(_secret(f"TLS key of {name}")[:30]), ec.SECP256R1())
+
+
+def identity(name):
+    return ed25519.Ed25519PrivateKey.from_private_bytes(_secret(f"identity of {name}"))
+
+
+def pack(folder):
+    for path in [*folder.rglob("*.key"), *folder.rglob(".lock"), *folder.rglob("*.html")]:
+        path.unlink()
+    _move(folder, folder.as_posix(), ROOT, ADDRESS)
+    for path in folder.rglob("*.sqlite"):
+        with closing(sqlite3.connect(path)) as db:
+            # This drops what was overwritten, and seven eighths of the size.
+            db.executescript("PRAGMA page_size = 512; VACUUM")
+
+
+def unpack(release, folder, address=ADDRESS):
+    shutil.copytree(release, folder, dirs_exist_ok=True)
+    _move(folder, ROOT, folder.resolve().as_posix(), address)
+    (folder / "server/ca.key").write_bytes(pem(tls_key("server")))
+    for name in CLIENTS:
+        (folder / name / "tls.key").write_bytes(pem(tls_key(name)))
+        (folder / name / "identity.key").write_bytes(pem(identity(name)))
+    return folder
+
+
+def stored_offer(folder):
+    """What the server offered for the run that was interrupted."""
+    terms = RunFolder(folder / "deployed-interrupted").read_checkpoint(Checkpoint).terms
+    return wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster)
+
+
+def _move(folder, old, new, address):
+    for path in [*folder.rglob("*.toml"), *folder.rglob("*.json")]:
+        text = path.read_text(encoding="utf-8").replace(old, new)
+        path.write_text(re.sub(r"127\.0\.0\.1:\d+", address, text), encoding="utf-8")
+    with closing(sqlite3.connect(folder / "server/registry.sqlite")) as db, db:
+        db.execute("UPDATE deliveries SET folder = replace(folder, ?, ?)", (old, new))
+
+
+def _secret(name):
+    return hashlib.sha256(f"fedcore's fixtures: {name}".encode()).digest()
