@@ -73,6 +73,20 @@ def test_working_in_place_gives_the_same_bits_and_needs_no_whole_download(option
     )
 
 
+@pytest.mark.parametrize(("spoil", "failure"), [(lambda: 1 / 0, "error"), (lambda: torch.inf, "not_finite")])
+def test_training_that_fails_after_some_steps_leaves_the_working_model_as_it_was(spoil, failure):
+    def loss(self, outputs, targets):
+        steps.append(len(targets))
+        return Deep.loss(self, outputs, targets) * (spoil() if len(steps) == 3 else 1)
+
+    steps, rows = [], toy_examples(16)
+    plan = Plan(job_with(app=app_with(with_buffers, loss=loss), blocks={}, train={"steps": 3}), for_client=True)
+    held = working_version(plan)
+    outcome = Worker(plan, "c0", Split(rows, rows)).perform(Work("update", 1, held.model, {}, None, None), key(), id)
+    assert outcome.failure == failure and Version.of(held.model).digest == held.digest
+    assert all(held.model[name].data_ptr() == each.data_ptr() for name, each in plan.weights.trainable.items())
+
+
 def test_a_client_far_behind_gets_each_changed_tensor_once():
     rig = Training(job_with(app=Deep(test_fraction=0), rounds=8, blocks={"most": 1}), lean=True)
     first, ask = working_version(rig.workers["c0"].plan).digest, rig.ask
