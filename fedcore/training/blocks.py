@@ -18,7 +18,8 @@ from fedcore.training.room import NoRoom, Room, room_for
 def choose_blocks(plan: Plan, round: int, examples: Examples, own_limit: float | None) -> Held:
     """Empty for a job without blocks. Raises `NoRoom` if there is nothing that the client could train."""
     blocks, options = plan.blocks, plan.job.blocks
-    limit = min((each for each in (own_limit, options and options.memory) if each is not None), default=None)
+    limits = own_limit, options.memory if options else None
+    limit = min((each for each in limits if each is not None), default=None)
     if not (blocks and options):
         if limit is not None:
             _require_room_for_all(plan, room_for(plan, examples), limit)

@@ -49,8 +49,8 @@ class _Block(nn.Module):
         queries, keys, values = (part.transpose(1, 2) for part in projected.unbind(2))
         attended = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
         hidden = hidden + self.attn["c_proj"](attended.transpose(1, 2).flatten(2))
-        change: Tensor = self.mlp["c_proj"](functional.gelu(self.mlp["c_fc"](self.ln_2(hidden))))
-        return hidden + change
+        outputs: Tensor = hidden + self.mlp["c_proj"](functional.gelu(self.mlp["c_fc"](self.ln_2(hidden))))
+        return outputs
 
 
 def save(network: Transformer, folder: Path) -> None:
