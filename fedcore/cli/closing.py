@@ -10,6 +10,7 @@ from rich.table import Table
 from fedcore.aggregation.survey import PERSONAL, by_model
 from fedcore.cli.console import out, plain, show
 from fedcore.cli.progress import duration
+from fedcore.privacy.notation import rounded_up
 from fedcore.report.notation import count
 
 _OUTSIDE = {
@@ -133,7 +134,7 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
     robust = "" if method in ("secure", "mean") else f", which {method} needs"
     sentences = [*_course(summary), f"Secure aggregation: {saw}{robust}."]
     if privacy := summary["privacy"]:
-        spent = f"ε = {privacy['epsilon']:.3g}, δ = {privacy['delta']:g} for each {privacy['unit']}"
+        spent = f"ε = {rounded_up(privacy['epsilon'])}, δ = {privacy['delta']:g} for each {privacy['unit']}"
         if "not_private" in summary:
             sentences.append(
                 f"Differential privacy: NONE, as {summary['not_private']}. Secret noise would give {spent}."

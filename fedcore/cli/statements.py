@@ -9,6 +9,7 @@ from rich.table import Table
 
 from fedcore.cli.console import out, plain, show
 from fedcore.privacy.disclosure import quoted
+from fedcore.privacy.notation import rounded_up
 
 _KINDS = {
     "statistics": "sums over training rows",
@@ -24,7 +25,7 @@ def print_ledger(statement: dict[str, Any]) -> None:
     for release in statement["releases"]:
         releases[release["job_id"]].append(release)
     for job in statement["jobs"]:
-        cost = "no DP" if job["epsilon"] is None else f"spent ε = {job['epsilon']:.3g} at δ = {job['delta']:g}"
+        cost = "no DP" if job["epsilon"] is None else f"spent ε = {rounded_up(job['epsilon'])} at δ = {job['delta']:g}"
         cost += " for the whole client" * (job["unit"] == "client")
         state = ", unfinished" * job["active"] + ", nothing left this client" * (job["id"] not in releases)
         out.print(plain(f"Job {quoted(job['name'])}, run {job['run'][:8]}: {cost}{state}.", "bold"))
@@ -49,11 +50,15 @@ def print_ledger(statement: dict[str, Any]) -> None:
         )
     budget = statement["epsilon_budget"]
     limit = "; no budget is set" if budget is None else f" of {budget:g}, at δ = {statement['delta_budget']:g}"
-    out.print(plain(f'Data set "{statement["dataset"]}": spent ε = {statement["epsilon_spent"]:.3g}{limit}.', "bold"))
+    out.print(
+        plain(f'Data set "{statement["dataset"]}": spent ε = {rounded_up(statement["epsilon_spent"])}{limit}.', "bold")
+    )
     for unit, spent in list(statement["epsilon_by_unit"].items())[1:]:
-        out.print(f"That is for each {statement['unit']}. Apart from it, ε = {spent:.3g} is spent for each {unit}.")
+        out.print(
+            f"That is for each {statement['unit']}. Apart from it, ε = {rounded_up(spent)} is spent for each {unit}."
+        )
     if (reserved := statement["epsilon_reserved"]) > 1e-6:
-        out.print(f"Another {reserved:.3g} is set aside for an unfinished run. Withdrawing frees it.")
+        out.print(f"Another {rounded_up(reserved)} is set aside for an unfinished run. Withdrawing frees it.")
     if count := statement["releases_without_dp"]:
         out.print(f"No ε covers the releases made without differential privacy: {count} so far.")
     if others := statement["other_datasets"]:

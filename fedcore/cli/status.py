@@ -10,6 +10,7 @@ from rich.table import Table
 from fedcore.cli.console import out, plain
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.status import Status, read
+from fedcore.privacy.notation import rounded_up
 
 
 def print_status(folder: Path, as_json: bool) -> None:
@@ -25,7 +26,7 @@ def print_status(folder: Path, as_json: bool) -> None:
         return
     out.print(plain(f"The server at {home.settings.address} is {'running' if running else 'not running'}."))
     if status.job is not None:
-        spent = "" if status.epsilon is None else f", ε = {status.epsilon:.3g}"
+        spent = "" if status.epsilon is None else f", ε = {rounded_up(status.epsilon)}"
         out.print(plain(f'Job "{status.job}": {status.phase}, {status.round} of {status.rounds} rounds done{spent}.'))
     if status.fingerprint:
         out.print(f"Roster fingerprint: {status.fingerprint}")

@@ -22,6 +22,10 @@ UNEQUAL_MODELS = (
     "one's model and how stale it counts as, so a server that cheats can read one client's change from the sum. "
     "Only noise then protects it."
 )
+REMAINDER = (
+    "With compression a client carries a remainder into its next upload, if the server says that the last one counted. "
+    "A server that lies about that can work one client's change out of several sums."
+)
 
 
 def is_asynchronous(job: Job) -> bool:
@@ -108,6 +112,8 @@ def what_protects_it(job: Job) -> list[str]:
     else:
         sentences.append("It is NOT masked: the server sees each client's own figures.")
     sentences += [OPEN_ROSTER] * job.cohort.open + [UNEQUAL_MODELS] * is_asynchronous(job)
+    if job.compression and job.task == "train" and job.aggregation.method == "secure" and not job.privacy:
+        sentences.append(REMAINDER)
     return [*sentences, guarantee(job)]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from string import ascii_uppercase
 
+from fedcore.privacy.notation import rounded_up
 from fedcore.report import guarantees, results
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
@@ -83,7 +84,7 @@ class Comparison:
             spent, traffic = run.summary.privacy, run.summary.traffic
             budget = ["None", ""]
             if spent and run.private:
-                budget = [f"{write.epsilon(spent.epsilon)}\n{spent.unit}, {spent.noise}", write.delta(spent.delta)]
+                budget = [f"{rounded_up(spent.epsilon)}\n{spent.unit}, {spent.noise}", write.delta(spent.delta)]
             masked = "On" if run.summary.aggregation == "secure" else "Off"
             rows.append(
                 [self._labels[key], masked, *budget, write.size(traffic.bytes_up), write.size(traffic.bytes_down)]

@@ -2,6 +2,7 @@
 
 import math
 
+from fedcore.privacy.notation import rounded_up
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
 from fedcore.report.formats import Spent
@@ -62,12 +63,12 @@ def _differential_privacy(spent: Spent, allies: object) -> str:
     )
     text = (
         f"{scope} in this run is differentially private for each {spent.protected},"
-        f" with ε = {write.epsilon(spent.epsilon)} and δ = {write.delta(spent.delta)}."
+        f" with ε = {rounded_up(spent.epsilon)} and δ = {write.delta(spent.delta)}."
     )
     if spent.epsilon <= _WEAK_EPSILON:
         text += (
             f" Adding or removing one {spent.protected} makes no outcome more than"
-            f" {write.epsilon(math.exp(spent.epsilon))} times as likely, apart from a probability of δ."
+            f" {rounded_up(math.exp(spent.epsilon))} times as likely, apart from a probability of δ."
         )
     return f"{text} {grounds}"
 
@@ -146,7 +147,7 @@ def budget_sentence(run: RunRecord) -> str:
         return ""
     allowed = run.options.get("privacy.epsilon")
     of = f" of the {allowed:g} that the job allows" if isinstance(allowed, int | float) else ""
-    figure = f"ε = {write.epsilon(spent.epsilon)}{of}"
+    figure = f"ε = {rounded_up(spent.epsilon)}{of}"
     if not run.private:
         return f"This run has no guarantee. Had its noise been secret, it would have spent {figure}."
     return f"A client has spent at most {figure}. A smaller ε means stronger privacy."

@@ -1,7 +1,6 @@
 """How numbers and names are written."""
 
 import json
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -52,14 +51,6 @@ def number(value: float | None, places: int | None = None) -> str:
 
 def interval(bounds: tuple[float, float] | None) -> str:
     return f"{number(bounds[0])} to {number(bounds[1])}" if bounds else ""
-
-
-def epsilon(value: float) -> str:
-    """Rounded up, so that no guarantee reads as stronger than it is."""
-    if not 1e-300 < value < 1e6:
-        return f"{value:g}"
-    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
-    return f"{math.ceil(value / unit - 1e-6) * unit:g}"
 
 
 def delta(value: float) -> str:

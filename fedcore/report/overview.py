@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fedcore.aggregation.survey import PERSONAL
+from fedcore.privacy.notation import rounded_up
 from fedcore.report import notation as write
 from fedcore.report.records import RunRecord
 
@@ -102,7 +103,7 @@ def figures(run: RunRecord) -> list[Figure]:
     else:
         found.append(Figure("Secure aggregation", "Off", "the server sees each upload"))
     if summary.privacy and run.private:
-        spent = f"ε = {write.epsilon(summary.privacy.epsilon)}"
+        spent = f"ε = {rounded_up(summary.privacy.epsilon)}"
         return [*found, Figure("Differential privacy", spent, f"δ = {write.delta(summary.privacy.delta)}")]
     detail = "the noise was seeded" if summary.privacy else "no noise was added"
     return [*found, Figure("Differential privacy", "None", detail)]

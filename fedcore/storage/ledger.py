@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from fedcore.engine.effects import Charge, Release
 from fedcore.privacy.composition import Spend, fits
+from fedcore.privacy.notation import rounded_up
 from fedcore.privacy.policy import Policy, Refusal
 from fedcore.storage.database import Database
 
@@ -195,7 +196,7 @@ class Ledger:
         if not fits([*filter(None, spends), *([] if own else [wanted])], self._budget.epsilon, self._budget.delta):
             taken = sum(spend.epsilon for job, spend in zip(jobs, spends, strict=True) if spend and job is not own)
             detail = (
-                f"It needs ε = {wanted.epsilon:.3g}, and other jobs have taken {taken:.3g} of the budget of "
+                f"It needs ε = {rounded_up(wanted.epsilon)}, and other jobs have taken {rounded_up(taken)} of the budget of "
                 f'"{self._dataset}": ε = {self._budget.epsilon:g} at δ = {self._budget.delta:g}.'
             )
             if held := _reserved([job for job in jobs if job["client"] != self._client]):

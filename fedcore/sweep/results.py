@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedcore.privacy.notation import rounded_up
 from fedcore.report import notation as write
 from fedcore.report.records import RunRecord, read_run
 from fedcore.storage.runs import SUMMARY
@@ -82,7 +83,7 @@ class Results:
             [
                 *row.setting.texts.values(),
                 *(str(row.spread(metric) or "") for metric in metrics),
-                *[write.epsilon(row.epsilon) if row.epsilon is not None else "none" * bool(row.runs)] * private,
+                *[rounded_up(row.epsilon) if row.epsilon is not None else "none" * bool(row.runs)] * private,
                 str(len(row.runs)) + f" of {row.planned}" * (len(row.runs) < row.planned),
             ]
             for row in self.rows

@@ -11,6 +11,7 @@ from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.job import Job
 from fedcore.engine.plan import Plan
 from fedcore.privacy.accounting import to_epsilon
+from fedcore.privacy.notation import rounded_up
 from fedcore.report import notation as write
 from fedcore.storage.files import replace_file
 
@@ -82,7 +83,7 @@ class Account(BaseModel):
             "the runs protect different units, whose ε cannot be added": len(totals) > 1,
             "the data is dealt to other clients from run to run": redealt,
         }
-        figures = [f"ε = {write.epsilon(total.epsilon)}, δ = {total.delta:g} for each {total.unit}" for total in totals]
+        figures = [f"ε = {rounded_up(total.epsilon)}, δ = {total.delta:g} for each {total.unit}" for total in totals]
         if reasons := [reason for reason, applies in gaps.items() if applies]:
             found = [f"Differential privacy: NONE for the sweep as a whole, as {write.listing(reasons)}."]
             for total, figure in zip(totals, figures, strict=True):

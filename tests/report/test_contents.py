@@ -4,7 +4,8 @@ import matplotlib
 import pytest
 
 from fedcore import simulate
-from fedcore.report import notation, write_report
+from fedcore.privacy.notation import rounded_up
+from fedcore.report import write_report
 from fedcore.simulation.run import run
 from fedcore.storage.journal import Progress
 from tests.report.study import FORMULA, IMAGE, MATHS, SCRIPT, Page, Study, copy, study_job, summary
@@ -131,8 +132,8 @@ def test_a_column_that_the_app_rounded_gains_no_decimals(stats, tmp_path):
 
 @pytest.mark.parametrize(("spent", "shown"), [(0.9999999, "1"), (1.0, "1"), (1.001, "1.01"), (0.12341, "0.124")])
 def test_epsilon_is_rounded_up(spent, shown):
-    assert notation.epsilon(spent) == shown
+    assert rounded_up(spent) == shown
 
 
 def test_an_epsilon_too_small_to_round_is_shown_as_it_is():
-    assert float(notation.epsilon(5e-324)) == 5e-324
+    assert float(rounded_up(5e-324)) == 5e-324

@@ -16,6 +16,7 @@ from fedcore.privacy import disclosure
 from fedcore.privacy.budget import Budget
 from fedcore.privacy.composition import Spend
 from fedcore.privacy.disclosure import quoted
+from fedcore.privacy.notation import rounded_up
 from fedcore.privacy.policy import Policy, Refusal
 from fedcore.secagg.keys import digest
 
@@ -108,7 +109,7 @@ class Proposal:
         ]
         if job.privacy and self.spend:
             limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
-            lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {spent:.3g}, {limit}.")
+            lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {rounded_up(spent)}, {limit}.")
         if job.cohort.open:
             lines += ["", "The other clients are not known in advance, so there is no fingerprint to compare."]
             return "\n".join(lines + [_NO_NOISE] * bool(disclosure.assumption(job)))
