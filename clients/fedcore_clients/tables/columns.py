@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -108,15 +109,16 @@ class ColumnReader:
         """A column's distinct values in natural order, and each row's index among them; -1 if it is missing."""
         keys = self.identifiers(name, missing)
         cells = self.table.columns.get(name)
-        spellings: dict[str, set[str]] = {}
-        for _, text in cells.used() if cells else ():
-            spellings.setdefault(key(text), set()).add(tidy(text))
+        spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        if cells:
+            counts = cells.counts()
+            for code, text in cells.used():
+                spellings[key(text)][tidy(text)] += int(counts[code])
         ordered = natural_order(set(keys) - {""})
         if merged := [sorted(spellings[folded]) for folded in ordered if len(spellings[folded]) > 1]:
             more = f", and likewise for {len(merged) - 1:,} more" if len(merged) > 1 else ""
             self.table.findings.note(f"read {listing(merged[0])} as one value{more}.", name)
-        # The choice among spellings must not depend on the order of the rows.
-        names = [folded if parse(folded) else min(spellings[folded]) for folded in ordered]
+        names = [folded if parse(folded) else _commonest(spellings[folded]) for folded in ordered]
         indices = {folded: index for index, folded in enumerate(ordered)} | {"": -1}
         return names, np.array([indices[folded] for folded in keys], np.intp)
 
@@ -212,6 +214,11 @@ class ColumnReader:
             findings.tally("read other values as missing:", f"{count} in {quote(name)} (first: {first})")
         if len(cells.codes) and counts[marked + others].sum() == len(cells.codes):
             findings.tally("has no value in any row of", quote(name))
+
+
+def _commonest(spellings: Counter[str]) -> str:
+    """A tie must not be settled by the order of the rows."""
+    return min(spellings, key=lambda text: (-spellings[text], text))
 
 
 def _is_mark(text: str, marks: set[str]) -> bool:

@@ -35,26 +35,28 @@ def read_table(
     words: Sequence[str] = (),
     *,
     everything: bool = False,
+    optional: Sequence[str] = (),
 ) -> Table:
     """Reads the named columns as text; with `everything` or no names, all of them. It follows the table's sidecar.
 
-    `words` that the file may hold help to tell its encoding. A file that cannot be read at all raises `InputError`.
-    Lesser problems are left in the table's findings.
+    `optional` columns are read if they are there. `words` that the file may hold help to tell its encoding. A file that
+    cannot be read at all raises `InputError`. Lesser problems are left in the table's findings.
     """
     path, reading = Path(shown(path)), reading or Reading()
     raw, sidecar = _contents(path), read_sidecar(path)
-    own = list(names)
+    request = Request(path, list(dict.fromkeys(names)), words, everything, optional)
     if sidecar:
-        own, words = list(sidecar.own_names(names).values()), [*words, *sidecar.codes()]
-        reading = sidecar.settle(reading)
+        request, reading = sidecar.ask(request), sidecar.settle(reading)
     # A table that is read whole has no job yet, so there is nothing to map it to.
     advise: Callable[[str], str] = partial(advice, path, sidecar) if sidecar or not everything else lambda _: ""
     try:
-        table = _read(raw, Request(path, list(dict.fromkeys(own)), words, everything), reading)
+        table = _read(raw, request, reading)
     except InputError as error:
         raise InputError(f"{error} {advise(str(error))}".rstrip()) from None
     table.findings.advice = advise
-    return sidecar.translate(table, names, everything or not names, path_beside(path).name) if sidecar else table
+    if sidecar is None:
+        return table
+    return sidecar.translate(table, [*names, *optional], everything or not names, path_beside(path).name)
 
 
 def _read(raw: bytes, request: Request, reading: Reading) -> Table:

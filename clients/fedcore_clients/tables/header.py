@@ -86,6 +86,9 @@ def locate(cells: Sequence[str], request: Request, findings: Findings, line: int
             held = listing(filter(None, found), _NAMES_SHOWN) if request.everything else listing(filter(None, found))
             hint = f"Is it {quote(spare[near[0]])}?" if near else f"The file has {held}."
             findings.problem(f"there is no column {quote(name)}.", f"{hint} Correct the name.", line)
+    for name in request.optional:
+        if len(positions := by_key.get(key(name), [])) == 1:
+            located[name] = positions[0]
     if names and not request.everything:
         return located
     copies, taken = Counter(found), set(located.values())

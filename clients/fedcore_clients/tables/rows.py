@@ -20,7 +20,7 @@ from fedcore_clients.tables.table import CellsBuilder, Request, Table
 _BATCH_CELLS = 2**12  # Larger batches live long enough to set off the garbage collector's full passes.
 _FOOTNOTES = 10
 _BAD_ROWS_SHOWN = 5
-_TOTALS = {"total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt", "totaal", "totale"}
+_TOTALS = {"total", "totals", "grand total", "sum", "mean", "median", "average", "summe", "gesamt", "totaal", "totale"}
 
 
 def build_table(
@@ -36,7 +36,7 @@ def build_table(
     positions = locate(header.cells, request, findings, header.line)
     builders = {name: CellsBuilder() for name in positions}
     lines = array("q")
-    body = _Body(header, reading, findings, separator)
+    body = _Body(header, reading, findings, separator, request.own_footer)
     data = body.data(rows) if positions else iter(())
     while batch := list(islice(data, max(_BATCH_CELLS // len(header.cells), 64))):
         lines.extend([line for line, _ in batch])
@@ -55,6 +55,7 @@ class _Body:
     reading: Reading
     findings: Findings
     separator: str | None
+    own_footer: bool
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, int] = field(default_factory=dict)
     bad_rows: int = 0
@@ -103,11 +104,29 @@ class _Body:
         ending = list(tail)
         footer = self._footnotes(ending) if self.reading.footer is None else self.reading.footer
         kept = max(len(ending) - footer, 0)
+        if self.reading.footer and not self.own_footer:
+            kept = self._spare_data(ending, kept)
         for line, _ in ending[kept:]:
             self._skip("footer row", line)
         if self.reading.footer is None and kept > 1 and len(self.header.cells) > 1:
             self._refuse_totals(ending[:kept], footer)
         yield from ending[:kept]
+
+    def _spare_data(self, ending: list[Row], kept: int) -> int:
+        """A job's footer is for every table that it reads, and one without a footer must not lose its last patient."""
+        named = _filled(self.header.cells)
+        sparsest = min([len(named) // 2 + 1, *(len(_filled(cells)) for _, cells in ending[:kept])])
+        for place in reversed(range(kept, len(ending))):
+            line, cells = ending[place]
+            filled = _filled(cells)
+            whole = len(cells) >= len(named) or self.separator is None or self.reading.short_rows
+            if whole and len(filled) >= max(sparsest, min(len(named), 2)) and not _is_total("".join(filled[:1])):
+                self.findings.note(
+                    f"kept line {line}, which looks like data, despite the job's app.reading.footer. "
+                    "To skip it, delete it or set footer in this table's sidecar."
+                )
+                return place + 1
+        return kept
 
     def _footnotes(self, ending: list[Row]) -> int:
         """Counts closing rows of lone text, which a gap or a lack of separators sets apart from the table."""
@@ -116,7 +135,7 @@ class _Body:
             return footnotes
         for back in range(1, min(len(ending), _FOOTNOTES + 1)):
             line, cells = ending[-back]
-            filled = [cell for cell in cells if cell.strip()]
+            filled = _filled(cells)
             unsplit = len(cells) == 1 and self.separator is not None
             if len(filled) > 1 or parse(filled[0]) or (unsplit and " " not in filled[0].strip()):
                 break
@@ -127,7 +146,7 @@ class _Body:
     def _refuse_totals(self, ending: list[Row], footnotes: int) -> None:
         line, cells = ending[-1]
         position, word = next((position, cell) for position, cell in enumerate(cells) if cell.strip())
-        if key(word).rstrip(":") not in _TOTALS or any(word in above[position:][:1] for _, above in ending[:-1]):
+        if not _is_total(word) or any(word in above[position:][:1] for _, above in ending[:-1]):
             return
         self.findings.problem(
             f"this row begins with {quote(word)}, so it may be a summary of the others.",
@@ -186,3 +205,11 @@ class _Body:
         self.bad_rows += 1
         if self.bad_rows <= _BAD_ROWS_SHOWN:
             self.findings.problem(what, cure, line)
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def _is_total(word: str) -> bool:
+    return key(word).rstrip(":") in _TOTALS

@@ -3,7 +3,7 @@
 import codecs
 import re
 import tomllib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +14,17 @@ from pydantic import Field, ValidationError, model_validator
 from fedcore.api import InputError, Options
 from fedcore_clients.tables.findings import Findings, shown
 from fedcore_clients.tables.options import Reading, Value
-from fedcore_clients.tables.spelling import key, listing, quote, spell, tidy
-from fedcore_clients.tables.table import Cells, Table
+from fedcore_clients.tables.spelling import BEYOND_A_LIMIT, key, listing, quote, spell, tidy
+from fedcore_clients.tables.table import Cells, Request, Table
 from fedcore_clients.tables.vocabulary import Vocabulary
 
 SUFFIX = ".fedcore.toml"
 _MAX_BYTES = 2**22
 # tomllib takes time and memory by the square of a key's parts, so such a key must be found without it.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){50}""")
+_QUOTED = r'"(?:[^"\\\n]|\\.)*+"'
+_BAD_CELL = re.compile(rf"({_QUOTED})\)?: ({_QUOTED}) is not (one of|a number)")
+_ADVISED = 3
 _PLAINER = {"tuple_type": "must be a list, in [brackets].", "string_too_short": "is empty. Fill it in."}
 
 
@@ -60,8 +63,16 @@ class Sidecar(Options):
         """The table's name for each of a job's."""
         return {name: (entry.name if (entry := self._entry(name)) else None) or name for name in names}
 
-    def codes(self) -> list[str]:
-        return [spell(text) for entry in self.columns.values() for text in (*entry.codes, *entry.missing)]
+    def ask(self, request: Request) -> Request:
+        """The request, in the table's own names."""
+        codes = [spell(text) for entry in self.columns.values() for text in (*entry.codes, *entry.missing)]
+        return replace(
+            request,
+            names=list(dict.fromkeys(self.own_names(request.names).values())),
+            optional=list(self.own_names(request.optional).values()),
+            words=[*request.words, *codes],
+            own_footer=self.reading.footer is not None,
+        )
 
     def translate(self, table: Table, names: Sequence[str], everything: bool, source: str) -> Table:
         """A table that was read under its own names, in the job's names and codes."""
@@ -138,19 +149,28 @@ def read_sidecar(table: Path) -> Sidecar | None:
 
 def advice(table: Path, sidecar: Sidecar | None, message: str) -> str:
     """What to add to a message that tells an owner to change a job, which may not be theirs to change."""
-    setting = re.search(r"app\.reading\.(\w+)", message)
-    cues = {
-        '[columns] JOB_NAME = "NAME HERE"': "there is no column" in message or "none of the job's" in message,
-        '[columns.JOB_NAME.codes] "CODE HERE" = "JOB VALUE"': "is not one of" in message,
-        'missing = ["MARK"]': "is not a number" in message,
-        f"[reading] {setting[1] if setting else 'header'} = ...": setting or "[app.reading]" in message,
-    }
-    ways = [way.replace("] ", "] and under it ", 1) for way, needed in cues.items() if needed]
-    if not ways:
+    marks: dict[str, None] = {}
+    tables: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    if setting := re.search(r"app\.reading(?:\.(\w+)|\])", message):
+        tables["reading"][setting[1] or "header"] = "..."
+    absent = re.findall(rf"(?:there is no column |none of the job's columns \()({_QUOTED})", message)
+    for name in absent[:_ADVISED]:
+        tables["columns"][name] = '"ITS NAME IN THE TABLE"'
+    for name, cell, expected in _BAD_CELL.findall(message)[: 2 * _ADVISED]:
+        if expected == "one of":
+            tables[f"columns.{name}.codes"][cell] = '"THE JOB\'S VALUE"'
+        elif BEYOND_A_LIMIT.match(cell[1:]):
+            tables[f"columns.{name}.codes"][cell] = "NUMBER"
+        else:
+            marks[cell] = None
+    lines = [f'missing = [{", ".join(marks)}]    # only what means "unknown"'] if marks else []
+    for name, entries in tables.items():
+        lines += [f"[{name}]", *(f"{left} = {right}" for left, right in entries.items())]
+    if not lines:
         return ""
     file = shown(path_beside(table))
     where = f"{file}, which wins over the job" if sidecar else f"a new file, {file}"
-    return f"For this table alone, write in {where}: {'; '.join(ways)}"
+    return "\n  ".join([f"For this table alone, write in {where}:", *lines])
 
 
 def _refuse_near_misses(table: Path, path: Path) -> None:

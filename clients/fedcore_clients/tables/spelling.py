@@ -17,6 +17,8 @@ _MISSING = re.compile(
     r"|#n/?[adv]|#[^\W\d][\w/]*[!?]"  # A spreadsheet's errors, which it translates: #NULL!, #DIV/0!, #BOŞ!
 )
 NO_YES = (("0", "no", "n", "false"), ("1", "yes", "y", "true"))
+BEYOND_A_LIMIT = re.compile(r"[<>≤≥]=? ?-?[.,]?\d")
+"""How a laboratory writes a result that it could not measure, such as <5."""
 READS_TWO_WAYS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 

@@ -71,6 +71,10 @@ class Request:
     """Other text that the file is likely to hold, which shows its encoding."""
     everything: bool = False
     """Whether to read the other named columns too."""
+    optional: Sequence[str] = ()
+    """More columns to read, if the file has them."""
+    own_footer: bool = False
+    """Whether `footer` was stated for this very file, and not by a job for every client's."""
 
 
 @dataclass(frozen=True)

@@ -176,10 +176,10 @@ class Tabular(ClientApp):
         return draft_job(path, job)
 
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
-        inputs, notes = self._loader().unlabelled(path)
+        inputs, patients, notes = self._loader().unlabelled(path)
         with torch.no_grad():
             outputs = torch.cat([model(batch) for batch in inputs.split(_PREDICT_BATCH)])
-        return self._objective().predictions(outputs), notes
+        return {**patients, **self._objective().predictions(outputs)}, notes
 
     def _declared_name(self, name: str) -> str:
         """A name as `columns` spells it, so that a label written in another case is never taken for a feature."""

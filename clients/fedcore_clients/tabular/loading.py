@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fedcore.api import Data
 from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table, spell
-from fedcore_clients.tables.spelling import count_of, key
+from fedcore_clients.tables.spelling import count_of, key, tidy
 from fedcore_clients.tabular.objective import Objective
 
 
@@ -65,15 +65,22 @@ class Loader:
             found |= {key(name): name for name in names}
         return [_typed(name) for name in natural_order(found.values())]
 
-    def unlabelled(self, path: Path) -> tuple[Tensor, list[str]]:
-        """Every row's inputs, and the notes for the table's owner."""
-        reader = self._open(path, list(self.features))
-        inputs = self._inputs(reader)
-        reader.table.findings.raise_problems()
-        return inputs, reader.table.findings.notes
+    def unlabelled(self, path: Path) -> tuple[Tensor, dict[str, list[str]], list[str]]:
+        """Every row's inputs, the patients' column if the table has it, and the notes for the table's owner."""
+        optional = [self.patient] if self.patient else []
+        reader = self._open(path, list(self.features), optional)
+        inputs, table = self._inputs(reader), reader.table
+        table.findings.raise_problems()
+        patients = {
+            name: list(map(tidy, cells.texts[cells.codes].tolist()))
+            for name, cells in table.columns.items()
+            if name in optional
+        }
+        return inputs, patients, table.findings.notes
 
-    def _open(self, path: Path, names: Sequence[str]) -> ColumnReader:
-        table = read_table(path, names, self.reading, [*self.words, *map(spell, self.missing)])
+    def _open(self, path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> ColumnReader:
+        words = [*self.words, *map(spell, self.missing), *optional]
+        table = read_table(path, names, self.reading, words, optional=optional)
         return ColumnReader(table, self.missing, self.reading.decimal)
 
     def _labelled(self, reader: ColumnReader) -> ColumnReader:

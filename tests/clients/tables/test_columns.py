@@ -118,7 +118,7 @@ def test_a_number_too_large_to_train_on_is_refused(reader):
 def test_a_column_of_bad_cells_gives_a_short_message_that_counts_them(reader):
     with pytest.raises(InputError, match="97 more such cells") as error:
         values(reader([f"x{number}" for number in range(100)]))
-    assert len(str(error.value).splitlines()) == 7
+    assert len(str(error.value).splitlines()) == 8
 
 
 def test_long_identifiers_stay_distinct(reader):
@@ -152,3 +152,9 @@ def test_a_cell_of_very_many_digits_takes_no_time_by_its_square(reader):
     """At the square, these few cells would take many minutes."""
     with pytest.raises(InputError, match="is not a number"):
         values(reader([f"{'9' * 130_000}{letter}" for letter in "abc"]))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_name_has_its_commonest_spelling_in_any_order_of_rows(reader, order):
+    cells = ["LYON", "Lyon", "Lyon ", "oslo", "Oslo"]
+    assert reader(cells[::order]).names("x")[0] == ["Lyon", "Oslo"]

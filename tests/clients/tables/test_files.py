@@ -223,3 +223,15 @@ def test_a_row_below_the_end_of_a_sheet_is_refused_without_going_there(read):
             archive.writestr(name, sound.read(name).replace(b'<row r="4"', b'<row r="9999999"'))
     with pytest.raises(InputError, match="below a sheet's last"):
         read(spoilt.getvalue())
+
+
+@pytest.mark.parametrize("footer", [1, 2, 9])
+@pytest.mark.parametrize(
+    "contents",
+    [CLEAN, CLEAN + "Total,1152.75,3\n", CLEAN + "Exported on Monday,,\n", workbook(ward=ROWS)],
+    ids=["none", "total", "note", "sheet"],
+)
+def test_a_jobs_footer_takes_no_data_from_a_table_that_ends_otherwise(read, contents, footer):
+    values, notes = read(contents, footer=footer)
+    np.testing.assert_array_equal(values, EXPECTED)
+    assert footer == 1 or "kept line 4" in notes

@@ -71,21 +71,33 @@ def test_a_bad_cell_is_placed_by_the_tables_own_column_name(load):
 
 
 @pytest.mark.parametrize(
-    ("table", "advice", "sidecar"),
+    ("table", "blank", "answer"),
     [
-        (CLEAN.replace("age", "Alter"), "[columns] and under it", '[columns]\nage = "Alter"'),
-        (CLEAN.replace(",1,0", ",m,0"), "[columns.JOB_NAME.codes]", '[columns.sex.codes]\n"m" = "1"'),
-        (CLEAN.replace("\n,", "\nn.d.,"), 'missing = ["MARK"]', 'missing = ["n.d."]'),
-        (CLEAN + "Total,,\n", "[reading] and under it footer", "[reading]\nfooter = 1"),
+        (CLEAN.replace("age", "Alter"), "ITS NAME IN THE TABLE", "Alter"),
+        (CLEAN.replace(",1,0", ',"m ""1""",0'), "THE JOB'S VALUE", "1"),
+        (CLEAN.replace("75", ">70").replace("\n,", "\nn.d.,"), "NUMBER", "75"),
+        (CLEAN + "Total,,\n", "...", "1"),
     ],
-    ids=["name", "code", "mark", "setting"],
+    ids=["name", "code", "limit and mark", "setting"],
 )
-def test_a_message_names_the_sidecar_entry_that_then_cures_it(load, table, advice, sidecar):
+def test_a_message_gives_the_sidecar_that_then_cures_it(load, table, blank, answer):
     clean = load(CLEAN)
-    with pytest.raises(InputError, match=r"ward\.csv\.fedcore\.toml") as error:
+    with pytest.raises(InputError) as error:
         load(table)
-    assert advice in str(error.value)
-    assert_same(clean, load(table, sidecar))
+    sidecar = str(error.value).partition("ward.csv.fedcore.toml:\n")[2]
+    assert_same(clean, load(table, sidecar.replace(blank, answer)))
+
+
+def test_the_owners_footer_skips_even_what_looks_like_data(load):
+    assert_same(load(CLEAN), load(CLEAN + "68,1,1\n", "[reading]\nfooter = 1"))
+
+
+def test_predictions_name_the_patient_if_the_table_does(load, tmp_path):
+    app = Tabular(label="ill", patient="id", columns=APP.columns)
+    load("Nr,age,sex,ill\n007,61,0,1\n,,,\n P2 ,75,1,0\n", 'columns.id = "Nr"', app)
+    assert app.predict(app.model(), tmp_path / "ward.csv")[0] == {"id": ["007", "P2"], "prediction": [0.5, 0.5]}
+    load(CLEAN)
+    assert list(app.predict(app.model(), tmp_path / "ward.csv")[0]) == ["prediction"]
 
 
 @pytest.mark.parametrize(
