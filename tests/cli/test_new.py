@@ -228,3 +228,11 @@ def test_a_messy_export_goes_through_new_check_and_simulate(tmp_path, monkeypatc
         assert fedcore(*command, *advised(result.err)).status == 0
     assert f"Rows used: {rows}." in fedcore("check", "study/job.toml").out
     assert_runs()
+
+
+def test_two_spellings_of_a_value_and_results_beyond_a_limit_are_pointed_out(frame):
+    odd = {"sex": ["F", "Female", "M"], "group": ["A", "AB", "N"], "crp": ["<5", *range(20, 200, 7)]}
+    said = " ".join(new(frame.assign(**{name: np.resize(cells, ROWS) for name, cells in odd.items()})).err.split())
+    assert 'count as two: "sex".' in said
+    assert 'read as missing: "crp".' in said
+    assert 'if "F", "Female" mean the same' in Path("study/job.toml").read_text()

@@ -115,6 +115,10 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
             f"These all but give away the label: {listing(entry.name for entry in leaks)}. "
             "Remove any that would not be known when the prediction is made."
         )
+    if doubled := [name for name, entry in used.items() if entries.synonyms(entry)]:
+        notes.append(f"These seem to have two spellings of one value, which count as two: {listing(doubled)}.")
+    if censored := [entry.name for entry in features if entry.is_number and entries.is_censored(columns[entry.name])]:
+        notes.append(f"These have results with < or >, which are read as missing: {listing(censored)}.")
     if patient and len(columns[patient].keys) < columns[patient].filled:
         notes.append(
             f"{quote(patient)} repeats. If it names patients, set app.patient to keep each one's rows together."

@@ -9,16 +9,18 @@ from numpy.typing import NDArray
 from fedcore_clients.drafting import names
 from fedcore_clients.drafting.profile import RARE, Kind, Profile, kind_of
 from fedcore_clients.drafting.ranges import outward, sentinel
+from fedcore_clients.tables.spelling import BEYOND_A_LIMIT, NO_YES, key, listing, spell
 
 _REASONS = {
     Kind.EMPTY: "it is empty",
     Kind.CONSTANT: "it has one value only",
     Kind.DATE: "it holds dates or times; an age or a duration made from it can be used",
     Kind.IDENTIFIER: "it looks like an identifier",
-    Kind.WITH_UNITS: "its numbers carry units or signs; remove those in the table",
+    Kind.WITH_UNITS: "its numbers carry units, or signs such as <; make them plain numbers in the table",
     Kind.TEXT: "it is free text",
     Kind.SCATTERED: "its values are too many or too rare to list; group them in the table",
 }
+_SYNONYMS = (("f", "female", "woman"), ("m", "male", "man"), *NO_YES)
 
 
 @dataclass
@@ -58,14 +60,30 @@ def category(column: Profile, values: list[int]) -> Entry:
     if len(values) < len(column.keys):
         entry.options["others"] = "missing"
         entry.remarks.append(f"values of under {RARE} patients are not listed")
+    if alike := synonyms(entry):
+        entry.remarks.append(f"if {listing(alike)} mean the same, write one of them throughout the table")
     return entry
+
+
+def synonyms(entry: Entry) -> list[str]:
+    """The first few listed values that seem to be one, such as F and Female."""
+    values = [spell(value) for value in entry.options.get("values", ())]
+    groups = ([value for value in values if key(value) in words] for words in _SYNONYMS)
+    return next((group for group in groups if len(group) > 1), [])
 
 
 def number(column: Profile) -> Entry:
     """Its range is added by `bound`, once all the number columns have been read together."""
-    if np.isnan(column.numbers).any():
-        return Entry(column.name, {"others": "missing"}, ["some cells hold text; `fedcore check` shows the first"])
-    return Entry(column.name)
+    if not np.isnan(column.numbers).any():
+        return Entry(column.name)
+    remark = "some cells hold text; `fedcore check` shows the first"
+    if is_censored(column):
+        remark = "results with < or > are read as missing, which hides the extremes; write numbers in their place"
+    return Entry(column.name, {"others": "missing"}, [remark])
+
+
+def is_censored(column: Profile) -> bool:
+    return any(map(BEYOND_A_LIMIT.match, column.spellings))
 
 
 def bound(entry: Entry, values: NDArray[np.float64]) -> None:
