@@ -246,6 +246,8 @@ def _syntax_cure(line: str) -> str:
         return "Write a Windows path with forward slashes, or in single quotes."
     if re.search(r"=\s*-?\d+,\d+\s*(#|$)", line):
         return "Write numbers with a decimal point, as in 0.5."
+    if not re.fullmatch(r"[A-Za-z0-9_.-]*", name := line.partition("=")[0].strip()) and re.match(r"[^\"'#\[]*=", line):
+        return f"A name with spaces, signs or accents needs quotes: {json.dumps(name[:80], ensure_ascii=False)} = ..."
     return 'Write each key once, as key = value, with text in "quotes" and true and false in lower case.'
 
 

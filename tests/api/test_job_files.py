@@ -75,6 +75,7 @@ def test_the_resolved_job_reads_back_as_the_same_job(load):
         ('"y"', "1", 'line 6: app.label: 1 will not do. It must be text, in "quotes".'),
         ('"y"', '""', "line 6: app.label: is empty."),
         ('"y"', "\u201cy\u201d", "curly quotes"),
+        ("mu =", "Age (years) =", 'needs quotes: "Age (years)" = ...'),
         ("data/all", "data\\all", "forward slashes"),
         ('label = "y"\n', "", "line 4: app.label: is required."),
         ("epochs = 2", "epochs = 2\nsteps = 2", "line 11: train.steps: cannot be set together with train.epochs"),
