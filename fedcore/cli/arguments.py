@@ -38,6 +38,10 @@ class _Command(TyperCommand):
     Click 8.5 wipes the help that typer gives an argument, and typer escapes brackets for rich even when it is not used.
     """
 
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """The whole first sentence, which the list of commands wraps. Click would cut it off."""
+        return super().get_short_help_str(max(limit, 200))
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         hints, arguments, options = get_type_hints(self.callback, include_extras=True), [], []
         for param in self.get_params(ctx):

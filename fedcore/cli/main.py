@@ -18,14 +18,29 @@ from fedcore.cli.arguments import (
     SetOption,
     command_group,
 )
-from fedcore.cli.console import log_to_console, say
+from fedcore.cli.console import log_to_console, say, show
 
 app = command_group("Federated learning with secure aggregation and differential privacy.")
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
 app.add_typer(flower.app, name="flower")
-app.command()(sweep.sweep)
-app.command()(merge.merge)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        show(f"fedcore {version('fedcore-fl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -192,6 +207,10 @@ def audit(
     from fedcore.cli.simulate import load_job
 
     show_audit(load_job(job, overrides), canaries, confidence, as_json)
+
+
+app.command()(sweep.sweep)
+app.command()(merge.merge)
 
 
 def main() -> None:

@@ -1,4 +1,6 @@
 import re
+import tomllib
+from pathlib import Path
 
 import pytest
 import typer
@@ -24,3 +26,15 @@ def test_every_command_describes_each_argument_once_and_shows_no_escapes(path):
     assert "\\[" not in text
     assert len(sections) <= 1
     assert not re.search(r"(?m)^  \S+ *$", "".join(sections))
+
+
+def test_the_list_of_commands_begins_with_the_first_steps_and_cuts_nothing_off():
+    listed = fedcore("--help").out.partition("Commands:")[2]
+    assert re.findall(r"(?m)^  (\w+)", listed)[:2] == ["demo", "new"]
+    assert "..." not in listed
+
+
+def test_the_version_is_that_of_the_package():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    result = fedcore("--version")
+    assert (result.status, result.out) == (0, f"fedcore {project['version']}\n")
