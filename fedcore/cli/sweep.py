@@ -17,8 +17,6 @@ TensorBoardOption = Annotated[
     bool, typer.Option("--tensorboard", help="Also write each round's figures for TensorBoard.")
 ]
 
-_PRINTED_METRICS = 2
-
 
 def sweep(
     job: JobArgument,
@@ -53,7 +51,10 @@ def sweep(
 
 def _print(results: "Results") -> None:
     console.out.print(console.plain(f"\n{results.title}", "bold"))
-    columns, rows = results.table(results.leading(_PRINTED_METRICS))
+    # Scores of ranking go together, and often tie where the loss tells two strategies apart.
+    first = results.leading(1)
+    second = [name for name in ("loss", *results.metrics) if name in results.metrics and name not in first]
+    columns, rows = results.table(first if len(first) > 1 else first + second[:1])
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
     for place, name in enumerate(columns):
         figure = place >= len(results.keys)
