@@ -196,8 +196,8 @@ class Ledger:
         if not fits([*filter(None, spends), *([] if own else [wanted])], self._budget.epsilon, self._budget.delta):
             taken = sum(spend.epsilon for job, spend in zip(jobs, spends, strict=True) if spend and job is not own)
             detail = (
-                f"It needs ε = {rounded_up(wanted.epsilon)}, and other jobs have taken {rounded_up(taken)} of the budget of "
-                f'"{self._dataset}": ε = {self._budget.epsilon:g} at δ = {self._budget.delta:g}.'
+                f"It needs ε = {rounded_up(wanted.epsilon)}, and other jobs have taken {rounded_up(taken)} "
+                f'of the budget of "{self._dataset}": ε = {self._budget.epsilon:g} at δ = {self._budget.delta:g}.'
             )
             if held := _reserved([job for job in jobs if job["client"] != self._client]):
                 detail += f" Of that, {held:.3g} is set aside by another client of this ledger, for a run under way."
