@@ -11,8 +11,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from fedcore import Job, simulate
+from tests.docs.manual import ROOT
 
-ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("FEDCORE_DATA", ROOT.parent / "shared" / "data"))
 # Secure sums give the same model, and with 49 hospitals take several times as long.
 QUICK = {"aggregation.method": "mean", "evaluation.every": 30}

@@ -1,9 +1,6 @@
-"""The tutorial's strategy and commands, taken from the page as they stand."""
+"""What the tutorial says of its strategy. test_pages_run.py follows the page itself."""
 
 import json
-import re
-import runpy
-import shlex
 import shutil
 import subprocess
 import sys
@@ -17,27 +14,20 @@ import torch
 from fedcore import Job, simulate
 from fedcore.aggregation.weights import build_model
 from fedcore.report import writing
+from tests.docs import manual
+from tests.docs.deploying import succeed
 from tests.support.commands import fedcore
 from tests.support.deployment import Federation
 from tests.support.packages import on_the_path
 from tests.support.toy import Toy, toy_job
 
-PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text(encoding="utf-8")
+PAGE = "docs/tutorial.md"
+CODE = manual.blocks(PAGE, "python")[0].text
 HOSPITALS = ("leeds", "lyon", "porto")
 
 
-def blocks(language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", PAGE)
-
-
-[CODE] = blocks("python")
-NEW, SIMULATE, RESUME, PRIVATE, LIST = re.findall(r"(?m)^fedcore (.*)", "".join(blocks("sh")))
-
-
 def do(command):
-    result = fedcore(*shlex.split(command))
-    assert result.status == 0, result.err
-    return result.out
+    return succeed(command.split())
 
 
 def summary(run):
@@ -52,7 +42,7 @@ def model(run):
 def package(tmp_path_factory):
     """The package with the page's code in it, installed by pip into a folder beside it."""
     with chdir(home := tmp_path_factory.mktemp("tutorial")):
-        do(NEW)
+        do("new nesterov --template strategy")
     (home / "nesterov/fedcore_nesterov.py").write_text(CODE)
     offline = ["--no-index", "--no-build-isolation", "--disable-pip-version-check", "--no-cache-dir"]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline, "--target", home / "site", home / "nesterov"]
@@ -83,50 +73,47 @@ def test_the_strategy_takes_at_most_15_lines_and_is_torchs_nesterov(tmp_path):
     torch.testing.assert_close(simulate(job).model.state_dict(), pooled.state_dict())
 
 
-def test_it_passes_the_packages_own_check_and_is_listed():
-    runpy.run_path("test_nesterov.py")["test_it_is_pure_resumes_and_gives_the_same_with_secure_sums"]()
-    listed = " ".join(do(LIST).split())
+def test_it_is_listed_once_pip_has_installed_it():
+    listed = " ".join(do("list").split())
     assert "nesterov (fedcore_nesterov 0.1.0) Nesterov momentum on the server. momentum = 0.6" in listed
 
 
 def test_the_mistake_that_the_page_describes_gets_the_message_that_it_shows():
     Path("fedcore_nesterov.py").write_text(CODE.replace(', {"velocity": v}', ""))
-    result = fedcore(*shlex.split(SIMULATE))
-    assert (result.status, [result.err]) == (2, blocks("text"))
+    result = fedcore("simulate", "job.toml", "--out", "run")
+    assert result.status == 2
+    assert result.err in [block.text for block in manual.blocks(PAGE, "text")]
 
 
 def test_it_runs_with_secure_aggregation_and_across_a_resume():
-    do(SIMULATE)
+    do("simulate job.toml --out run")
     halfway = model("run")
-    do(RESUME)
+    do("simulate job.toml --out run --resume --set rounds=10")
     do("simulate job.toml --out whole --set rounds=10 --set aggregation.method=mean")
     assert halfway != model("run") == model("whole")
     assert (summary("run")["aggregation"], summary("run")["rounds"]) == ("secure", 10)
 
 
 @pytest.mark.parametrize(
-    "mode", ["", "privacy.noise=distributed", "privacy.unit=client", "privacy.unit=client --set privacy.noise=central"]
+    ("unit", "noise"),
+    [("record", "local"), ("record", "distributed"), ("client", "distributed"), ("client", "central")],
 )
-def test_it_runs_in_every_privacy_mode(mode):
-    do(f"{PRIVATE} --set rounds=2 --set {mode}" if mode else PRIVATE)
+def test_it_runs_in_every_privacy_mode(unit, noise):
+    privacy = f"--set privacy.epsilon=3 --set privacy.unit={unit} --set privacy.noise={noise}"
+    do(f"simulate job.toml --out private --set rounds=2 {privacy}")
     assert summary("private")["skipped_rounds"] == 0
     assert 2.9 < summary("private")["privacy"]["epsilon"] <= 3
 
 
-def test_it_runs_deployed_and_gives_the_simulations_model_then_again_with_dp(tmp_path):
-    [table] = blocks("toml")
-    Path("job.toml").write_text(re.sub(r"(?s)\[strategy\].*?\n\n", table + "\n", Path("job.toml").read_text()))
-    job, data = Job.load("job.toml", {"rounds": 2}), Path("patients.csv").resolve()
+def test_deployed_it_gives_the_simulations_model(tmp_path):
+    job, data = Job.load("job.toml", {"rounds": 2, "strategy.name": "nesterov"}), Path("patients.csv").resolve()
     assert type(job.strategy).__module__ == "fedcore_nesterov"
     with Federation(tmp_path) as federation:
         federation.enrol(*HOSPITALS, data=data)
-        for out, each in (("plain", job), ("private", Job.load("job.toml", {"rounds": 2, "privacy.epsilon": 3}))):
-            server, clients = federation.serve(each, out), federation.attend(*HOSPITALS)
-            assert server.result()["status"] == "completed"
-            for client in clients:
-                client.result()
-        assert sorted(federation.models("lyon")) == sorted(model(tmp_path / out) for out in ("plain", "private"))
-    assert 2.9 < summary(tmp_path / "private")["privacy"]["epsilon"] <= 3
+        server, clients = federation.serve(job, "deployed"), federation.attend(*HOSPITALS)
+        assert server.result()["status"] == "completed"
+        for client in clients:
+            client.result()
     simulation = {"files": dict.fromkeys(HOSPITALS, data)}
     simulate(Job(rounds=2, app=job.app, strategy=job.strategy, simulation=simulation), out="simulated")
-    assert model(tmp_path / "plain") == model("simulated")
+    assert federation.models("lyon") == [model(tmp_path / "deployed")] == [model("simulated")]
