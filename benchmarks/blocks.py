@@ -175,13 +175,13 @@ def main(source: Path, folder: Path, memory: float, batch: int, rounds: int) -> 
     print(f"The same client without [blocks]: {whole:,.0f} MB, of which that is {by_blocks / whole:.1%}")
     plain, _ = peak_of(lambda apart: apart(plain_loop, folder / f"{NAMES[0]}.txt", batch))
     print(f"A plain PyTorch loop: {plain:,.0f} MB, of which that is {by_blocks / plain:.1%}")
-    return after < before and by_blocks <= TARGET * whole
+    return after < before and by_blocks <= TARGET * min(whole, plain)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="Tiny Shakespeare's input.txt")
-    parser.add_argument("--memory", type=float, default=750, help="blocks.memory, in megabytes")
+    parser.add_argument("--memory", type=float, default=620, help="blocks.memory, in megabytes")
     parser.add_argument("--batch", type=int, default=2, help="windows of 64 tokens in a batch")
     parser.add_argument("--rounds", type=int, default=9, help="with 9, each block has its turn")
     given = parser.parse_args()

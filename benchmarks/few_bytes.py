@@ -1,6 +1,6 @@
 """Trains a small transformer on four clients with few bytes, against averaging gradients at every step.
 
-    python benchmarks/few_bytes.py input.txt        # Tiny Shakespeare; about seven CPU-minutes
+    python benchmarks/few_bytes.py input.txt        # Tiny Shakespeare; about ten CPU-minutes
 
 The last tenth of the text is for validation, and the rest is dealt to the clients at random. Both sides start from the
 same weights and train on as many tokens of that text, at a rate that falls linearly. The baseline is a plain AdamW
@@ -100,9 +100,9 @@ if __name__ == "__main__":
     parser.add_argument("source", type=Path, help="Tiny Shakespeare's input.txt")
     parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--width", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--lr", type=float, default=0.012, help="the clients' rate")
+    parser.add_argument("--lr", type=float, default=0.015, help="the clients' rate")
     parser.add_argument("--momentum", type=float, default=0.7, help="the server's")
     parser.add_argument("--rates", type=float, nargs="+", default=(0.01, 0.02, 0.005), help="the baseline's")
     torch.set_flush_denormal(True)

@@ -1,6 +1,6 @@
 """Federated LoRA on distilgpt2 under secure aggregation, against the base model and each client alone.
 
-    python benchmarks/lora.py input.txt        # Tiny Shakespeare; about three CPU-minutes
+    python benchmarks/lora.py input.txt        # Tiny Shakespeare; about eight CPU-minutes
 
 The clients are the four speakers of examples/shakespeare, without their names. Every model is scored on the same
 text: the first tokens of each speaker's held-out speeches. A client alone takes as many steps as it does in the
@@ -23,8 +23,8 @@ from fedcore import Job, simulate
 from fedcore_clients.language import Language
 
 APP = Language(pretrained="distilbert/distilgpt2", lora=8, context=64, test_fraction=0)
-ROUNDS, STEPS, BATCH = 4, 4, 2
-SCORED_WINDOWS = 8
+ROUNDS, STEPS, BATCH = 12, 4, 2
+SCORED_WINDOWS = 16
 
 speeches = runpy.run_path(str(Path(__file__).parents[1] / "examples/shakespeare/prepare.py"))["speeches"]
 
