@@ -164,6 +164,17 @@ def fitted_to(job: Job, clients: int) -> Job:
     return job.model_copy(update={"privacy": job.privacy.model_copy(update={"max_rounds": turns})})
 
 
+def needless_noise(job: Job) -> str | None:
+    """Advice for an open job that pays for rounds in which a client will not be called."""
+    takes_some = job.cohort.size or job.cohort.asynchronous
+    if not (job.task == "train" and job.cohort.open and takes_some and job.privacy) or job.privacy.max_rounds:
+        return None
+    return (
+        f"The noise allows for each client training in all {job.rounds:,} rounds, since the run is open. For less "
+        "noise, set privacy.max_rounds to about rounds * cohort.size / the clients that you expect."
+    )
+
+
 def loose_delta(job: Job, units: int) -> str | None:
     """Why δ is too large for this many units of privacy, if so: publishing one of them whole would satisfy it."""
     if job.privacy is None or job.privacy.delta * units < 1:

@@ -194,7 +194,7 @@ class Privacy(Options):
         None,
         ge=1,
         description="The most rounds that one client trains in; the fewer, the less noise. By default, its fair part "
-        "of the places in the cohorts.",
+        "of the places in the cohorts, or every round of an open run.",
     )
 
     @model_validator(mode="before")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedcore.api.errors import InputError, blame
-from fedcore.api.job import Job, held_out
+from fedcore.api.job import Job, held_out, needless_noise
 from fedcore.api.simulation import Simulation
 from fedcore.cli.console import say, show
 from fedcore.engine.plan import Plan
@@ -30,6 +30,8 @@ def check_job(path: Path, job: Job, data: Path | None) -> None:
     needs = {"jobs.allow_open": job.cohort.open, "jobs.allow_asynchronous": disclosure.is_asynchronous(job)}
     if keys := [key for key, needed in needs.items() if needed]:
         lines.append(f"A deployed client takes this job only if its policy sets {' and '.join(keys)}.")
+    if advice := needless_noise(job):
+        lines.append(advice)
     verdict = f"{path} is valid" + (f", and {data or 'its data'} fits it" if clients else "")
     show("\n".join(lines))
     show(f"\n{verdict}. Nothing was trained or sent.", "bold")
@@ -106,5 +108,6 @@ def _rows_used(job: Job, clients: Population, data: Path | None) -> str:
     if data:
         return f"{text}."
     if len(sizes) > _CLIENTS_SHOWN:
-        return f"{text}.\nClients: {len(sizes):,}, with {min(sizes.values()):,} to {max(sizes.values()):,} rows each."
+        span = " to ".join(f"{size:,}" for size in sorted({min(sizes.values()), max(sizes.values())}))
+        return f"{text}.\nClients: {len(sizes):,}, with {span} rows each."
     return f"{text}.\nClients: {', '.join(f'{name} ({size:,})' for name, size in sizes.items())}."

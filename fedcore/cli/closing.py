@@ -29,6 +29,8 @@ def print_closing(summary: dict[str, Any]) -> None:
         for label, scores in rows.items():
             table.add_row(label, *(scores.get(name, "") for name in names))
         out.print(table)
+    else:
+        show("The final model has no scores. `fedcore evaluate` can score it.")
     print_protection(summary)
 
 

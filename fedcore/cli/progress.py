@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and a few plain lines anywhere else."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,11 +11,15 @@ from fedcore.cli.console import err, plain, say
 from fedcore.storage.journal import Progress
 from fedcore.sweep.run import SweepProgress
 
+_LONGEST_SILENCE = 60.0
+"""Seconds. A tenth of a deployed run may take hours."""
+
 
 class _Bars(Progress):
     def __init__(self, display: bars.Progress) -> None:
         self._display = display
         self._tasks: dict[str, bars.TaskID] = {}
+        self._last_line = time.monotonic()
 
     def rounds(self, done: int, total: int, line: dict[str, Any] | None) -> None:
         if line or err.is_terminal:
@@ -25,7 +30,9 @@ class _Bars(Progress):
 
     def _show(self, label: str, done: int, total: int, note: str) -> None:
         if not err.is_terminal:
-            if done and (done == total or done % max(total // 10, 1) == 0):
+            overdue = time.monotonic() - self._last_line > _LONGEST_SILENCE
+            if done and (overdue or done == total or done % max(total // 10, 1) == 0):
+                self._last_line = time.monotonic()
                 say(f"{label} {done}/{total}  {note}".rstrip())
             return
         self._display.start()

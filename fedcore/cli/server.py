@@ -47,7 +47,10 @@ def invite(
     if math.isnan(hours):
         raise typer.BadParameter("give a number.", param_hint="--hours")
     home = ServerHome(folder)
+    replaces = name in home.registry.invited()
     print(home.invite(name, timedelta(hours=hours), uses).to_token())
+    if replaces:
+        say(f"The earlier token for {name} is now void.")
     if uses > 1:
         say(f"Up to {uses:,} clients can join with it. One holder can take several places, so mind who gets it.")
     elif name in home.registry.members():

@@ -1,24 +1,27 @@
 """`fedcore server status`. It imports nothing that loads torch."""
 
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 from fedcore.cli.console import out, plain
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.status import Status, read
 from fedcore.privacy.notation import rounded_up
 
+_LISTED = 50
+_EXAMPLES = 3
+
 
 def print_status(folder: Path, as_json: bool) -> None:
     home = ServerHome(folder)
     status, running = read(home)
-    invited = home.registry.invited()
-    fleets = {name: places for name, places in invited.items() if places.uses > 1}
-    standing = _standing(home, status, invited.keys() - fleets.keys())
+    fleets = home.registry.fleets()
+    standing = _standing(home, status, home.registry.invited().keys() - fleets.keys())
     if as_json:
         invitations = {name: asdict(places) for name, places in fleets.items()}
         whole = {"format": 1, "running": running, "clients": standing, "invitations": invitations} | asdict(status)
@@ -31,24 +34,51 @@ def print_status(folder: Path, as_json: bool) -> None:
     if status.fingerprint:
         out.print(f"Roster fingerprint: {status.fingerprint}")
     for name, places in fleets.items():
-        out.print(plain(f'Invitation "{name}": {places.used:,} of {places.uses:,} places taken.'))
+        expired = " It has expired." * places.expired
+        out.print(plain(f'Invitation "{name}": {places.used:,} of {places.uses:,} places taken.{expired}'))
+    if len(standing) > _LISTED:
+        out.print(_groups(status, standing))
+        out.print("--json lists every client.")
+    elif standing:
+        out.print(_clients(status, standing))
+    else:
+        out.print("No client has joined." if fleets else "No client has been invited.")
+
+
+def _clients(status: Status, standing: dict[str, str]) -> Table:
     table = Table("Client", "State", "Job", box=box.SIMPLE_HEAD)
     if status.contributed:
         table.add_column("Rounds", justify="right")
     for name, state in standing.items():
         rounds = [f"{status.contributed[name]:,}"] if name in status.contributed else []
         table.add_row(plain(name), state, plain(_answer(status, name)), *rounds)
-    out.print(table if standing else "No client has joined." if fleets else "No client has been invited.")
+    return table
+
+
+def _groups(status: Status, standing: dict[str, str]) -> Table:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, state in standing.items():
+        groups.setdefault((state, _answer(status, name)), []).append(name)
+    table = Table(Column("Clients", justify="right"), "State", "Job", "Such as", box=box.SIMPLE_HEAD)
+    for (state, answer), names in sorted(groups.items()):
+        table.add_row(f"{len(names):,}", state, plain(answer), plain(", ".join(names[:_EXAMPLES])))
+    return table
 
 
 def _standing(home: ServerHome, status: Status, invited: set[str]) -> dict[str, str]:
     standing = dict.fromkeys(invited, "invited")
+    connected = set(status.connected)
     for name, member in home.registry.members().items():
         if member.revoked:
             standing.setdefault(name, "revoked")
         else:
-            standing[name] = "connected" if name in status.connected else "not connected"
-    return dict(sorted(standing.items()))
+            standing[name] = "connected" if name in connected else "not connected"
+    return {name: standing[name] for name in sorted(standing, key=_in_counting_order)}
+
+
+def _in_counting_order(name: str) -> str:
+    """So that device-2 comes before device-10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 def _answer(status: Status, name: str) -> str:

@@ -45,6 +45,7 @@ class Places:
 
     used: int
     uses: int
+    expired: bool = False
 
 
 class Registry:
@@ -117,6 +118,12 @@ class Registry:
         with self._database.transaction() as db:
             query = "SELECT * FROM invitations WHERE used < uses AND expires >= ? ORDER BY name"
             return {row["name"]: Places(row["used"], row["uses"]) for row in db.execute(query, (time.time(),))}
+
+    def fleets(self) -> dict[str, Places]:
+        """The many-use invitations that are not void, full and expired ones included."""
+        with self._database.transaction() as db:
+            rows = db.execute("SELECT * FROM invitations WHERE uses > 1 ORDER BY name").fetchall()
+        return {row["name"]: Places(row["used"], row["uses"], row["expires"] < time.time()) for row in rows}
 
     def owe(self, run: bytes, folder: Path, names: list[str]) -> None:
         """Notes that these clients are due the result in a run folder, unless they have had it."""

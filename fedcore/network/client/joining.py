@@ -9,6 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 from pydantic import ValidationError
 
 from fedcore.api import jobfile
@@ -112,8 +113,11 @@ def _policy(home: Home, data: Path, chosen: dict[str, Any]) -> tuple[str | None,
     policy = jobfile.load(Policy, path, {})
     for key, value in ({"data.path": data} | chosen).items():
         if attrgetter(key)(policy) != value:
+            table, option = key.split(".")
+            setting = tomli_w.dumps({option: str(value) if isinstance(value, Path) else value}).strip()
             raise InputError(
-                f"{path}: {_FLAGS[key]} differs from {key}, and joining again keeps the policy.\nEdit the file first."
+                f"{path}: {_FLAGS[key]} differs from {key}, and joining keeps a policy that is there.\n"
+                f"Set {setting} under [{table}] in that file."
             )
     if not policy.data.ledger.exists() and not has_joined:
         return jobfile.read_text(path), policy  # A policy written by hand, ahead of the first join.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection
 
 from fedcore.api.errors import InputError, RunError
+from fedcore.api.job import needless_noise
 from fedcore.engine.cohorts import GRACE_SECONDS
 from fedcore.engine.plan import Plan
 from fedcore.network import wire_pb2 as wire
@@ -14,6 +15,13 @@ from fedcore.network.server.rounds import Checkpoint
 
 log = logging.getLogger("fedcore")
 
+_NAMED = 20
+
+
+def some_of(names: Collection[str]) -> str:
+    """A list that stays readable for a fleet."""
+    return ", ".join(sorted(names)[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+
 
 def draw_up(lobby: Lobby, plan: Plan) -> dict[str, bytes]:
     """Waits for the invited clients. The roster is all who have enrolled by then."""
@@ -22,13 +30,20 @@ def draw_up(lobby: Lobby, plan: Plan) -> dict[str, bytes]:
         return {name: member.identity for name, member in lobby.members.items() if not member.revoked}
 
     def absent() -> list[str]:
-        return sorted({*enrolled(), *lobby.invited} - lobby.connected)
+        fleets = {name: places.uses - places.used for name, places in lobby.invited.items() if places.uses > 1}
+        expected = {*enrolled(), *(lobby.invited.keys() - fleets.keys())}
+        return [*expected - lobby.connected, *(f'{left:,} more to join as "{name}"' for name, left in fleets.items())]
 
     timeout = plan.job.cohort.timeout
-    log.info("Waiting up to %g s for %s.", timeout, ", ".join(absent()) or "clients to be invited")
+    log.info("Waiting up to %g s for %s.", timeout, some_of(absent()) or "clients to be invited")
+    if any(places.uses > 1 for places in lobby.invited.values()):
+        log.warning(
+            "The run is closed, so it waits for every place of a many-use invitation. To start sooner, set "
+            "cohort.open = true, or void the invitation with `fedcore server revoke`."
+        )
     lobby.wait(lambda: not absent() and len(lobby.connected) >= plan.smallest, timeout)
     if len(lobby.connected) < plan.smallest:
-        missing = f" Not connected: {', '.join(absent())}." if absent() else ""
+        missing = f" Not connected: {some_of(absent())}." if absent() else ""
         raise RunError(
             f"The run cannot start: {len(lobby.connected)} clients connected in {timeout:g} s, and it needs "
             f"{plan.smallest}.{missing}\nInvite or start more clients, or raise cohort.timeout."
@@ -66,6 +81,8 @@ def gather_openly(lobby: Lobby, plan: Plan, saved: Checkpoint) -> None:
     if job.privacy and job.privacy.unit == "client":
         places = min(places, math.ceil(1 / job.privacy.delta) - 1)
     lobby.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster), places)
+    if advice := needless_noise(job):
+        log.warning("%s", advice)
     log.info("The run is open. Waiting up to %g s for %d clients to accept the job.", job.cohort.timeout, needed)
 
     def accepted() -> list[str]:
@@ -88,7 +105,13 @@ def gather_openly(lobby: Lobby, plan: Plan, saved: Checkpoint) -> None:
 
 def _call_off(lobby: Lobby, run: bytes, asked: Collection[str], accepted: list[str], needed: int) -> Exception:
     lines = [f"The run cannot start: {len(accepted)} clients accepted the job, and it needs {needed}."]
-    lines += [f"  {name} {_why_not(lobby, name)}." for name in sorted(set(asked) - set(accepted))]
+    reasons: dict[str, list[str]] = {}
+    for name in sorted(set(asked) - set(accepted)):
+        reasons.setdefault(_why_not(lobby, name), []).append(name)
+    for reason, names in reasons.items():
+        lines += [f"  {name} {reason}." for name in names[:_NAMED]]
+        if len(names) > _NAMED:
+            lines.append(f"  The same goes for {len(names) - _NAMED:,} more.")
     lobby.end(run, set(asked), "Too few clients accepted the job.")
     if lobby.refused:
         return InputError("\n".join([*lines, "Change the job, or ask those clients' owners."]))

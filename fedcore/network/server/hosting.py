@@ -24,7 +24,7 @@ from fedcore.engine.server import first_state
 from fedcore.network.server import status
 from fedcore.network.server.driver import limits_for
 from fedcore.network.server.gateway import Gateway
-from fedcore.network.server.gathering import draw_up, gather, gather_openly
+from fedcore.network.server.gathering import draw_up, gather, gather_openly, some_of
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.lobby import Lobby
 from fedcore.network.server.rounds import Checkpoint, Rounds, Terms
@@ -33,8 +33,6 @@ from fedcore.storage.journal import Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
 
 log = logging.getLogger("fedcore")
-
-_NAMED = 20
 
 
 def enrol_only(home: ServerHome, metrics: str | None) -> None:
@@ -168,5 +166,4 @@ def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) ->
     lobby.wait(settled, plan.job.cohort.timeout)
     if due:
         cure = f"The next `fedcore server run`, with or without a job, hands it out if {folder.path} is still there."
-        more = f" and {len(due) - _NAMED:,} more" * (len(due) > _NAMED)
-        log.warning("The model has not reached %s%s. %s", ", ".join(sorted(due)[:_NAMED]), more, cure)
+        log.warning("The model has not reached %s. %s", some_of(due), cure)
