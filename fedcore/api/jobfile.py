@@ -181,6 +181,8 @@ def explain(
         problem = _problem(detail)
         if kind and problem.startswith(UNKNOWN_KEY) and (home := _home_of(parts[-1], kind)):
             problem = f"{UNKNOWN_KEY} {home}"
+            if parts[0] in ("app", "strategy"):
+                problem += f" If not, check {parts[0]}.name, which decides this table's keys."
         lines.append(f"{place}: {key}: {problem}" if key else f"{place}: {problem}")
     if (more := error.error_count() - _MISTAKES_SHOWN) > 0:
         lines.append(f"{source}: and {more:,} more.")

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from functools import cache
 
+from fedcore.privacy.opacus_import import load_opacus
+
 ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 128), *(round(128 * 1.05**k) for k in range(73)))
 """The last is above 4,000, which reaches the smallest ε and δ that a job may have."""
 
@@ -19,6 +21,7 @@ def gaussian_rdp(sigma: float, rate: float, steps: int, order: float) -> float:
         return steps * order / (2 * sigma**2)
     if order > _LARGEST_EXACT_ORDER:
         return steps * _rdp_at_large_order(sigma, rate, math.ceil(order))
+    load_opacus()
     from opacus.accountants.analysis.rdp import compute_rdp
 
     return float(compute_rdp(q=rate, noise_multiplier=sigma, steps=steps, orders=[order])[0])

@@ -5,9 +5,11 @@ from collections.abc import Collection
 from torch import nn
 
 from fedcore.api.errors import InputError
+from fedcore.privacy.opacus_import import load_opacus
 
 
 def check_model(model: nn.Module) -> None:
+    load_opacus()
     from opacus.validators import ModuleValidator
 
     for name, layer in model.named_modules():

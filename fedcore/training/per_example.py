@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.tensors import Tensors
+from fedcore.privacy.opacus_import import load_opacus
 from fedcore.training import factors
 from fedcore.training.factors import Call, Factors
 from fedcore.training.loop import losses
@@ -71,6 +72,7 @@ def example_gradients(
 @contextmanager
 def per_example_gradients(app: ClientApp, model: nn.Module) -> Iterator[None]:
     """While this lasts, a backward pass leaves a `grad_sample` on each parameter of a layer that is not factored."""
+    load_opacus()
     from opacus.grad_sample import GradSampleHooks
 
     skipped = {model.get_submodule(name) for name in factored.get(model, ())}

@@ -63,6 +63,7 @@ def test_the_resolved_job_reads_back_as_the_same_job(load):
         ("rounds", "round", 'line 2: round: unknown key. Did you mean "rounds"?'),
         ("[train]", "[training]", 'line 9: training: unknown key. Did you mean "train"?'),
         ("mu =", "muu =", 'line 14: strategy.muu: unknown key. Did you mean "mu"?'),
+        ("mu = ", "alpha = ", 'Did you mean "simulation.alpha"? If not, check strategy.name'),
         ("rounds = 7", "epsilon = 1", 'line 2: epsilon: unknown key. Did you mean "privacy.epsilon"?'),
         ("epochs = 2", "rounds = 2", 'line 10: train.rounds: unknown key. Did you mean "rounds", above the first'),
         ('"fedprox"', '"FedProx"', 'line 13: strategy.name: "FedProx" is not installed. Did you mean "fedprox"?'),
