@@ -19,7 +19,9 @@ def assert_refused(folder, arguments, message):
     result = fedcore(*arguments)
     assert (result.status, result.out) == (2, "")
     assert message in result.err
-    assert len(result.err.splitlines()) <= 2
+    # A cause and a cure. Lines for the user to copy may follow, indented.
+    assert len([line for line in result.err.splitlines() if not line.startswith("  ")]) <= 2
+    assert "Traceback" not in result.err
     assert files_under(folder) == before
 
 
