@@ -1,5 +1,6 @@
 """Turns the rows of a text file or a sheet into a table, telling data from what people put around it."""
 
+import re
 from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,8 @@ _BATCH_CELLS = 2**12  # Larger batches live long enough to set off the garbage c
 _FOOTNOTES = 10
 _BAD_ROWS_SHOWN = 5
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "median", "average", "summe", "gesamt", "totaal", "totale"}
+_SUMMARIES = _TOTALS | {"all", "overall", "subtotal", "count", "sd", "std", "min", "minimum", "max", "maximum"}
+"""Enough to bear out a job that expects a footer."""
 
 
 def build_table(
@@ -104,29 +107,35 @@ class _Body:
         ending = list(tail)
         footer = self._footnotes(ending) if self.reading.footer is None else self.reading.footer
         kept = max(len(ending) - footer, 0)
-        if self.reading.footer and not self.own_footer:
-            kept = self._spare_data(ending, kept)
+        spared = self._spare_data(ending[kept:]) if self.reading.footer and not self.own_footer else {}
         for line, _ in ending[kept:]:
-            self._skip("footer row", line)
+            if line not in spared:
+                self._skip("footer row", line)
         if self.reading.footer is None and kept > 1 and len(self.header.cells) > 1:
             self._refuse_totals(ending[:kept], footer)
         yield from ending[:kept]
+        yield from spared.items()
 
-    def _spare_data(self, ending: list[Row], kept: int) -> int:
+    def _spare_data(self, footer: list[Row]) -> dict[int, list[str]]:
         """A job's footer is for every table that it reads, and one without a footer must not lose its last patient."""
-        named = _filled(self.header.cells)
-        sparsest = min([len(named) // 2 + 1, *(len(_filled(cells)) for _, cells in ending[:kept])])
-        for place in reversed(range(kept, len(ending))):
-            line, cells = ending[place]
-            filled = _filled(cells)
-            whole = len(cells) >= len(named) or self.separator is None or self.reading.short_rows
-            if whole and len(filled) >= max(sparsest, min(len(named), 2)) and not _is_total("".join(filled[:1])):
-                self.findings.note(
-                    f"kept line {line}, which looks like data, despite the job's app.reading.footer. "
-                    "To skip it, delete it or set footer in this table's sidecar."
-                )
-                return place + 1
-        return kept
+        spared = {line: cells for line, cells in footer if self._looks_like_data(cells)}
+        if spared:
+            more = f" The same goes for {count_of(len(spared) - 1, 'row')} above." * (len(spared) > 1)
+            self.findings.note(
+                f"kept line {max(spared)}, which looks like data, despite the job's app.reading.footer.{more} "
+                "To skip it, delete it or set footer in this table's sidecar."
+            )
+        return spared
+
+    def _looks_like_data(self, cells: list[str]) -> bool:
+        """From this row alone. If one patient could bring other rows in or out, no noise would cover that."""
+        named, filled = [place for place, name in enumerate(self.header.cells) if name.strip()], _filled(cells)
+        if len(cells) < len(named) and self.separator is not None and not self.reading.short_rows:
+            return False
+        opening = re.findall(r"\w+", "".join(cells[named[0] :][:1]).casefold())
+        if not opening or _is_total(filled[0]) or opening[0] in _SUMMARIES:
+            return False
+        return 2 * len(filled) > len(named) or (len(filled) > 1 and any(map(parse, filled)))
 
     def _footnotes(self, ending: list[Row]) -> int:
         """Counts closing rows of lone text, which a gap or a lack of separators sets apart from the table."""

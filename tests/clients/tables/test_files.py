@@ -235,3 +235,15 @@ def test_a_jobs_footer_takes_no_data_from_a_table_that_ends_otherwise(read, cont
     values, notes = read(contents, footer=footer)
     np.testing.assert_array_equal(values, EXPECTED)
     assert footer == 1 or "kept line 4" in notes
+
+
+@pytest.mark.parametrize("summary", ["Total,1152.75,3\nSD,2,0\n", "Total (n=3),1152.75,3\n", ",1152.75,3\n"])
+def test_a_jobs_footer_skips_summaries_however_full(read, summary):
+    np.testing.assert_array_equal(read(CLEAN + summary, footer=2)[0], EXPECTED)
+
+
+@pytest.mark.parametrize(("row", "rows"), [("61,1,,,\n", 9), ("61,,,,\n", 0)])
+def test_one_more_patient_brings_no_other_rows_out_of_a_jobs_footer(read, row, rows):
+    table, age = "age,b,c,d,e\n" + row * 9, {"age": Column()}
+    counts = [len(read(table + "48,1,1,1,1\n" * full, age, footer=1000)[0]) for full in (1, 2)]
+    assert counts == [rows + 1, rows + 2]
