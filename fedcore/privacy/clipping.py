@@ -1,6 +1,6 @@
 """Bounding what one unit of privacy can add to a sum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,8 +20,17 @@ def clip_rows(parts: Sequence[Tensor], bound: float) -> list[Tensor]:
     ]
 
 
-def mean_by_unit(rows: Tensor, owners: Tensor) -> Tensor:
-    """The mean of each unit's rows. `owners` numbers the units from 0."""
-    counts = torch.bincount(owners)
-    sums = rows.new_zeros(len(counts), *rows.shape[1:]).index_add_(0, owners, rows)
-    return sums / counts.reshape(-1, *[1] * (rows.dim() - 1))
+def mean_by_unit(
+    rows_of: Callable[..., Mapping[str, Tensor]], batch: Sequence[Tensor], owners: Tensor, at_once: int
+) -> dict[str, Tensor]:
+    """Each unit's mean of `rows_of(*batch)`, in float64. `owners` numbers the units from 0.
+
+    It takes `at_once` rows at a time: running out of memory on a large unit would tell the server that it exists.
+    """
+    counts, sums = torch.bincount(owners), dict[str, Tensor]()
+    for own, *part in zip(*(tensor.split(at_once) for tensor in (owners, *batch)), strict=True):
+        for name, rows in rows_of(*part).items():
+            if name not in sums:
+                sums[name] = torch.zeros(len(counts), *rows.shape[1:], dtype=torch.float64)
+            sums[name].index_add_(0, own, rows.to(sums[name]))
+    return {name: total.div_(counts.reshape(-1, *[1] * (total.dim() - 1))) for name, total in sums.items()}

@@ -1,8 +1,8 @@
 """DP-SGD (Abadi et al., 2016): Poisson samples, per-example gradients, clipping and secure noise."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
 from fedcore.privacy.budget import Budget
-from fedcore.privacy.clipping import clip_rows
+from fedcore.privacy.clipping import clip_rows, mean_by_unit
 from fedcore.privacy.noise import Noise
 from fedcore.privacy.schedule import Schedule
 from fedcore.training.examples import Examples
@@ -73,25 +73,13 @@ def clipped_sum(
     def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> Clipped:
         if owners is None:
             return Clipped.of(gradients(inputs, targets), clip)
-        # A unit may have any number of rows. Running out of memory on one would tell the server that it exists.
-        passes = map(gradients, inputs.split(at_once), targets.split(at_once))
-        return Clipped.of(_mean_by_unit(passes, owners, at_once), clip)
+        unfactored = cast(Callable[..., Tensors], gradients)
+        return Clipped.of(mean_by_unit(unfactored, (inputs, targets), owners, at_once), clip)
 
     sums = zero_sums(params)
     for part in isolation.each(examples, units, at_once, clipped):
         part.add_to(sums)
     return sums
-
-
-def _mean_by_unit(passes: Iterator[Gradients], owners: Tensor, at_once: int) -> Tensors:
-    counts, sums = torch.bincount(owners), Tensors()
-    for own in owners.split(at_once):
-        for name, rows in next(passes).items():
-            assert isinstance(rows, Tensor)
-            if name not in sums:
-                sums[name] = torch.zeros(len(counts), *rows.shape[1:], dtype=torch.float64)
-            sums[name].index_add_(0, own, rows.to(sums[name]))
-    return {name: total.div_(counts.reshape(-1, *[1] * (total.dim() - 1))) for name, total in sums.items()}
 
 
 def zero_sums(params: Tensors) -> Tensors:

@@ -36,15 +36,19 @@ def bounded(
 ) -> Tensors:
     """Each unit adds the mean of its clipped rows, and 1 to the count. There is no noise yet."""
 
-    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
-        parts = []
+    def clipped_rows(inputs: Tensor, targets: Tensor) -> Tensors:
+        parts = {}
         for name, rows in example_rows(app, hook, survey, forward, inputs, targets).items():
             spec = survey.sums[name]
             if isinstance(spec, Histogram):
                 rows = torch.zeros(len(rows), spec.size).scatter_add_(1, rows, torch.ones(rows.shape))
-            [rows] = clip_rows([rows], sensitivity(spec))
-            parts.append(rows if owners is None else mean_by_unit(rows, owners))
+            [parts[name]] = clip_rows([rows], sensitivity(spec))
         return parts
+
+    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
+        if owners is None:
+            return list(clipped_rows(inputs, targets).values())
+        return list(mean_by_unit(clipped_rows, (inputs, targets), owners, _BATCH).values())
 
     sums = _zeros(survey)
     isolation.add(list(sums.values()), examples, torch.arange(examples.unit_count), _BATCH, clipped)

@@ -31,4 +31,5 @@ def test_rounding_in_a_narrow_type_does_not_lift_a_row_over_the_bound(dtype):
 
 
 def test_each_unit_gets_the_mean_of_its_rows():
-    assert mean_by_unit(torch.tensor([[1.0], [5.0], [3.0]]), torch.tensor([0, 1, 0])).tolist() == [[2], [5]]
+    batch, owners = [torch.tensor([[1.0], [5.0], [3.0]])], torch.tensor([0, 1, 0])
+    assert mean_by_unit(lambda rows: {"x": rows}, batch, owners, at_once=2)["x"].tolist() == [[2], [5]]

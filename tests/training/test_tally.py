@@ -72,3 +72,15 @@ def test_the_server_is_told_the_noise_that_its_clients_added():
 def test_a_sum_without_a_bound_is_refused_under_dp(bound):
     with pytest.raises(InputError, match='"loss" has no bound'):
         Rig(app_with(metrics=lambda self, private: {"loss": Total(self.loss, bound=bound)}), privacy={})
+
+
+def test_a_unit_of_very_many_rows_is_summed_a_few_rows_at_a_time():
+    def of(inputs, _):
+        passes.append(len(inputs))
+        return inputs
+
+    passes, app = [], app_with(statistics=lambda self, private: {"inputs": Total(of, size=4, bound=3.0)})
+    inputs = torch.tensor([[1.0, 0, 0, 0]] + [[0, 1, 0, 0]] * 900 + [[0, 0, 6, 0]] * 300)
+    examples = examples_of(inputs, torch.zeros(1201), ["small"] + ["large"] * 1200)
+    [found] = Rig(app, privacy={}).before_noise(examples, "statistics")
+    assert found.tolist() == pytest.approx([1, 0.75, 0.75, 0]) and max(passes) <= 512
