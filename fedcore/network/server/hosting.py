@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedcore.api import jobfile, plugins
+from fedcore.api.comparison import as_table, differences
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job, fitted_to, loose_delta
 from fedcore.engine import stopping
@@ -141,9 +142,14 @@ def _require_installed(job: Job) -> None:
 def _require_readable(job: Job) -> None:
     """Reads the job as a client will, since a client's refusal would not say what is wrong."""
     try:
-        Job.model_validate(jobfile.parse(as_offered(job), "The job"), context={"folder": None})
+        read = Job.model_validate(jobfile.parse(as_offered(job), "The job"), context={"folder": None})
     except ValidationError as error:
         raise InputError(jobfile.explain(error, "The job")) from None
+    for key, ours, theirs in differences(as_table(job) | {"start": None}, read):
+        raise InputError(
+            f"{key}: clients would read {theirs!r} where the server has {ours!r}.\n"
+            "An option must read back as it is written, and a file cannot hold None. Correct the plugin's option."
+        )
 
 
 def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) -> None:

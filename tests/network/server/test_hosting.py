@@ -2,8 +2,10 @@ import json
 import shutil
 import socket
 import urllib.request
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from fedcore import simulate
 from fedcore.api.errors import InputError, RunError
@@ -12,6 +14,7 @@ from fedcore.network.server import driver, gathering, hosting
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.lobby import Lobby
 from fedcore.privacy.policy import REFUSALS
+from fedcore_strategies import fednova
 from tests.support.commands import fedcore
 from tests.support.deployment import APP, PATIENCE, Pause, free_port, until
 from tests.support.mock_client import MockClient
@@ -257,3 +260,13 @@ def test_prometheus_gets_counts_and_no_names(federation):
 def test_a_metrics_port_in_use_is_refused(federation):
     with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(InputError, match="--metrics: cannot listen"):
         federation.serve(metrics=f"127.0.0.1:{other.getsockname()[1]}").result()
+
+
+def test_a_job_that_clients_would_read_otherwise_is_never_offered(federation, monkeypatch):
+    class Switched(fednova.FedNova):
+        tau_eff: Annotated[float | None, AfterValidator(lambda value: value or None)] = 1.0
+
+    monkeypatch.setattr(fednova, "FedNova", Switched)
+    job = federation.job(strategy={"name": "fednova", "tau_eff": 0})
+    with pytest.raises(InputError, match=r"strategy\.tau_eff: clients would read 1\.0 where the server has None"):
+        federation.serve(job).result()
