@@ -1,10 +1,14 @@
 """What a server could get from a client, or have it do, that no record would show."""
 
 import shutil
+from unittest import mock
+
+import pytest
 
 from fedcore.api import InputError
 from fedcore.engine import messages as m
 from fedcore.network.client import results
+from fedcore.storage.homes import Home
 from fedcore_clients.language import sources
 from tests.network.client.script import Script
 from tests.support.deployment import APP
@@ -35,3 +39,18 @@ def test_keeping_a_final_model_starts_no_download(server, monkeypatch):
     folder.write("job.toml", b'[app]\nname = "language"\npretrained = "some/model"\n[personal]\nfine_tune = 1\n')
     results.keep(server.home, folder, "{}", b"model")
     assert asked == [False, False]
+
+
+@pytest.mark.parametrize("step", ["Ledger.admit", "require_room", "Home.write_record"])
+def test_a_client_that_dies_while_it_enters_a_run_is_not_taken_for_its_twin(server, step):
+    writes = Home.write_record
+
+    def die(*arguments, **_):
+        if step == "Home.write_record" and arguments[1] != "approval.json":
+            return writes(*arguments)
+        raise KeyboardInterrupt
+
+    with mock.patch(f"fedcore.network.client.admission.{step}", die), pytest.raises(KeyboardInterrupt):
+        server.offer(privacy={})
+    server.restart()
+    assert server.offer(privacy={}) == "accepted"
