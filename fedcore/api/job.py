@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_serializer, field_validator, model_validator
 
 from fedcore.api import jobfile, pairings, plugins
 from fedcore.api.app import ClientApp
-from fedcore.api.errors import blame
-from fedcore.api.options import JobPath, Options, mistakes
+from fedcore.api.errors import InputError, blame
+from fedcore.api.options import UNKNOWN_KEY, JobPath, Options, mistakes, suggest
 from fedcore.api.sections import Aggregation, Blocks, Cohort, Compression, Evaluation, Personal, Privacy, Stats, Train
 from fedcore.api.simulation import Simulation
 from fedcore.api.strategy import Strategy
+
+Table = TypeVar("Table", bound=Options)
 
 ADAM_LR = 0.003
 POOLED_GRADIENT_SPEEDUP = 6
@@ -120,6 +122,25 @@ class Job(Options):
     @field_serializer("app", "strategy")
     def _name_plugin(self, plugin: ClientApp | Strategy) -> dict[str, Any]:
         return {"name": plugins.name_of(plugin)} | plugin.model_dump(mode="json", exclude_none=True, by_alias=True)
+
+
+def checked(job: Job) -> Job:
+    """The job built anew, since pydantic's `model_copy` and `model_construct` skip every check."""
+    return _rebuilt(job, "job")
+
+
+def _rebuilt(table: Table, place: str) -> Table:
+    kind, given = type(table), {key: getattr(table, key) for key in sorted(table.model_fields_set)}
+    if isinstance(table, ClientApp | Strategy):
+        # A plugin's validators may do real work, such as running a Flower project, so they are not repeated.
+        if stray := next((key for key in given if key not in kind.model_fields), None):
+            raise InputError(f"{place}: {stray}: {UNKNOWN_KEY} {suggest(stray, kind.model_fields)}")
+        return table
+    given |= {key: _rebuilt(value, f"{place}.{key}") for key, value in given.items() if isinstance(value, Options)}
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        raise InputError(jobfile.explain(error, place)) from None
 
 
 def smallest_sum(job: Job) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from fedcore.api.errors import InputError, RunError
-from fedcore.api.job import Job, fitted_to
+from fedcore.api.job import Job, checked, fitted_to
 from fedcore.engine.forecast import too_small
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
@@ -72,7 +72,7 @@ def simulate(
     """
     if not isinstance(job, Job):
         raise TypeError(f"simulate takes a Job, not {type(job).__name__}. Read a job file with Job.load(path).")
-    return run(job, None if out is None else Path(out), baselines, resume, Progress(), data=data)
+    return run(checked(job), None if out is None else Path(out), baselines, resume, Progress(), data=data)
 
 
 def run(

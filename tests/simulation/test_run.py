@@ -8,6 +8,7 @@ import torch
 
 from fedcore import Job, simulate
 from fedcore.api import InputError, RunError
+from fedcore.api.sections import Aggregation, Privacy
 from fedcore.simulation import population
 from fedcore.simulation.run import run
 from fedcore.storage.journal import Progress
@@ -94,3 +95,26 @@ def test_baselines_without_test_rows_are_refused_before_training(tmp_path):
     with pytest.raises(InputError, match="no test rows"):
         simulate(toy_job(tmp_path, app=Toy(test_fraction=0)), out=tmp_path / "run", baselines=True)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        ({"privacy": Privacy(noise="distributed"), "aggregation": Aggregation(method="mean")}, "job: aggregation"),
+        ({"privacy": {"noise": "central"}}, "job: privacy.noise"),
+        ({"privacy": Privacy().model_copy(update={"delta": 0.5})}, "job.privacy: delta: 0.5 will not do"),
+        ({"privcy": Privacy()}, 'Did you mean "privacy"'),
+        ({"app": Toy().model_copy(update={"hiden": 3})}, 'job.app: hiden: unknown key. Did you mean "hidden"'),
+    ],
+)
+def test_a_copied_job_is_checked_before_it_runs(tmp_path, update, message):
+    with pytest.raises(InputError, match=message):
+        simulate(toy_job(tmp_path).model_copy(update=update), out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_sound_copy_runs_as_the_job_built_with_the_same_options(tmp_path):
+    options = {"rounds": 2, "cohort": {"size": 3}, "strategy": {"name": "fedprox", "mu": 0.5}}
+    assert (
+        simulate(toy_job(tmp_path).model_copy(update=options)).history == simulate(toy_job(tmp_path, **options)).history
+    )
