@@ -6,11 +6,13 @@ import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
-from fedcore.engine.codec import Encoded
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.channels import chunk_size
+
+if TYPE_CHECKING:
+    from fedcore.engine.codec import Encoded
 
 PROTOCOL = 1
 SERVICE = "fedcore.v1.Federation"
@@ -22,12 +24,12 @@ class BadFrame(Exception):
     """The peer broke the framing or a limit."""
 
 
-def parcel(encoded: Encoded, clients: int = 1) -> Iterator[wire.Frame]:
+def parcel(encoded: "Encoded", clients: int = 1) -> Iterator[wire.Frame]:
     """`clients` is how many the server may be talking to at once."""
     return cut(encoded, chunk_size(clients))
 
 
-def cut(encoded: Encoded, size: int) -> Iterator[wire.Frame]:
+def cut(encoded: "Encoded", size: int) -> Iterator[wire.Frame]:
     yield wire.Frame(parcel=wire.Parcel(head_size=len(encoded.head), tensors_size=len(encoded.tensors)))
     for part in encoded:
         for start in range(0, len(part), size):
@@ -57,8 +59,10 @@ class Staging:
         if not self.missing:
             self._file.flush()
 
-    def take(self, *, mapped: bool = False) -> Encoded:
+    def take(self, *, mapped: bool = False) -> "Encoded":
         """The whole message, once. With `mapped`, a large one's tensors stay in the file, and take no memory."""
+        from fedcore.engine.codec import Encoded  # It loads torch, which `client join` should not wait for.
+
         with self._file as file:
             file.seek(self._start)
             head = file.read(self._head_size)

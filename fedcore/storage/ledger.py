@@ -2,13 +2,15 @@
 
 import sqlite3
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from fedcore.engine.effects import Charge, Release
 from fedcore.privacy.composition import Spend, fits
 from fedcore.privacy.notation import rounded_up
 from fedcore.privacy.policy import Policy, Refusal
 from fedcore.storage.database import Database
+
+if TYPE_CHECKING:
+    from fedcore.engine.effects import Charge, Release
 
 FORMAT = 1
 
@@ -87,7 +89,7 @@ class Ledger:
         with self._database.transaction(write=True) as db:
             db.execute(query, (self._client, run))
 
-    def charge(self, run: bytes, charge: Charge) -> None:
+    def charge(self, run: bytes, charge: "Charge") -> None:
         """Raises `Refusal`, and charges nothing, if the budget would be overspent."""
         with self._database.transaction(write=True) as db:
             job = self._job(db, run)
@@ -108,7 +110,7 @@ class Ledger:
             )
             self._require_budget(db, run, _spend(self._job(db, run)))
 
-    def release(self, run: bytes, release: Release) -> None:
+    def release(self, run: bytes, release: "Release") -> None:
         with self._database.transaction(write=True) as db:
             db.execute(
                 "INSERT INTO entries (job, time, entry, round, kind, numbers, members)"

@@ -2,7 +2,8 @@ import pytest
 
 from fedcore.api import Job
 from fedcore.privacy.disclosure import quoted, what_is_read, what_leaves, what_protects_it
-from fedcore.privacy.policy import REFUSALS, Policy, objections
+from fedcore.privacy.objections import objections
+from fedcore.privacy.policy import REFUSALS, Policy
 from tests.support.deployment import APP
 from tests.support.toy import Toy
 

@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 from fedcore.api import jobfile
 from fedcore.api.errors import FedcoreError, InputError
-from fedcore.api.job import Job
 from fedcore.network import certificates, keyfiles
 from fedcore.network.channels import Credentials
 from fedcore.network.client.withdrawal import RUNS, WITHDRAWN
@@ -21,7 +20,6 @@ from fedcore.privacy.policy import Allowance, DataSet, Limits, Policy, Rules
 from fedcore.secagg.keys import Identity
 from fedcore.storage.homes import Home
 from fedcore.storage.ledger import Ledger
-from fedcore.storage.runs import SUMMARY
 
 SETTINGS, POLICY, LEDGER = "client.json", "policy.toml", "ledger.sqlite"
 AUTHORITY, CERTIFICATE, TLS_KEY, IDENTITY_KEY = "ca.crt", "tls.crt", "tls.key", "identity.key"
@@ -137,7 +135,7 @@ class ClientHome(Home):
         """The whole of the job that is waiting for the owner."""
         return self.path / _OFFER
 
-    def ask_owner(self, pending: Pending, job: Job) -> None:
+    def ask_owner(self, pending: Pending, job: BaseModel) -> None:
         self.write(_OFFER, jobfile.dumps(job).encode())
         self.write_record(_PENDING, pending)
 
@@ -162,6 +160,8 @@ class ClientHome(Home):
         return (self.run_folder(run).path / WITHDRAWN).exists()
 
     def has_completed(self, run: bytes) -> bool:
+        from fedcore.storage.runs import SUMMARY  # It loads torch, which `client join` should not wait for.
+
         return (self.run_folder(run).path / SUMMARY).exists()
 
     def keep_private(self, error: Exception) -> str:

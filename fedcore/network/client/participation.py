@@ -16,7 +16,8 @@ from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import ClientHome
 from fedcore.network.client.limits import limit_threads
 from fedcore.network.client.peers import Peers
-from fedcore.privacy.policy import Policy, Refusal, objections
+from fedcore.privacy.objections import objections
+from fedcore.privacy.policy import Policy, Refusal
 from fedcore.storage import checkpoint
 from fedcore.training.room import NoRoom
 from fedcore.training.worker import Worker

@@ -16,7 +16,7 @@ from fedcore.network.client.admission import approved_data
 from fedcore.network.client.home import ClientHome
 from fedcore.network.client.participation import STATE
 from fedcore.network.client.withdrawal import WITHDRAWN
-from fedcore.privacy.policy import objections
+from fedcore.privacy.objections import objections
 from fedcore.storage import checkpoint, models
 from fedcore.storage.homes import Home
 from fedcore.storage.runs import EXHIBITS, JOB, MODEL, PERSONAL_MODEL, SUMMARY, RunFolder

@@ -28,6 +28,20 @@ sys.exit("torch" in sys.modules)
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=PATIENCE, capture_output=True)
 
 
+def test_joining_does_not_import_torch(federation):
+    script = """
+import sys
+from fedcore.cli.main import app
+app(["client", "join", "a", sys.argv[1], "--data", "a.csv", "--max-epsilon", "3"], standalone_mode=False)
+sys.exit("torch" in sys.modules)
+"""
+    federation.table("a")
+    arguments = [sys.executable, "-c", script, federation.invite("a")]
+    with federation.listening():
+        subprocess.run(arguments, cwd=federation.folder, check=True, timeout=PATIENCE, capture_output=True)
+    assert federation.client("a").settings.name == "a"
+
+
 def test_every_public_name_loads_on_first_use():
     assert all(getattr(fedcore.api, name) for name in dir(fedcore.api))
     assert not hasattr(fedcore.api, "Missing")

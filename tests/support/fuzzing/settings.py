@@ -10,7 +10,8 @@ from fedcore.network import wire_pb2 as wire
 from fedcore.network.client.consent import Proposal
 from fedcore.network.client.home import Trust
 from fedcore.privacy import disclosure
-from fedcore.privacy.policy import Policy, objections
+from fedcore.privacy.objections import objections
+from fedcore.privacy.policy import Policy
 from tests.support.fuzzing import formats
 from tests.support.fuzzing.data import COLUMNS
 from tests.support.fuzzing.mutation import NESTED, TEXTS, spoil_text
