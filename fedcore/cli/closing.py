@@ -8,10 +8,12 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from fedcore.aggregation.survey import PERSONAL, by_model
+from fedcore.api.job import Job
 from fedcore.cli.console import out, plain, show
 from fedcore.cli.progress import duration
+from fedcore.privacy.disclosure import unit_of
 from fedcore.privacy.notation import rounded_up
-from fedcore.report.notation import count
+from fedcore.report.notation import count, untrained
 
 _OUTSIDE = {
     "start": "That leaves out the training of the model that this run started from.",
@@ -19,7 +21,7 @@ _OUTSIDE = {
 }
 
 
-def print_closing(summary: dict[str, Any]) -> None:
+def print_closing(summary: dict[str, Any], job: Job) -> None:
     print_heading(summary)
     rows = _rows(summary)
     if names := list(dict.fromkeys(name for scores in rows.values() for name in scores)):
@@ -31,7 +33,7 @@ def print_closing(summary: dict[str, Any]) -> None:
         out.print(table)
     else:
         show("The final model has no scores. `fedcore evaluate` can score it.")
-    print_protection(summary)
+    print_protection(summary, job)
 
 
 def print_heading(summary: dict[str, Any]) -> None:
@@ -67,8 +69,8 @@ def print_table(exhibit: dict[str, Any]) -> None:
         show(exhibit["note"])
 
 
-def print_protection(summary: dict[str, Any]) -> None:
-    for sentence in _sentences(summary):
+def print_protection(summary: dict[str, Any], job: Job) -> None:
+    for sentence in _sentences(summary, job):
         show(sentence)
 
 
@@ -115,6 +117,8 @@ def _course(summary: dict[str, Any]) -> Iterator[str]:
             yield _reaching(target)
     if summary["stopped_early"]:
         yield "Training stopped early, as the score had stopped improving."
+    if blocks := summary["untrained_blocks"]:
+        yield untrained(blocks)
     if summary["kept_round"]:
         yield f"The model is that of round {summary['kept_round']}. The test rows chose it, so its scores flatter it."
     if PERSONAL in by_model(summary["metrics"]):
@@ -128,7 +132,7 @@ def _reaching(target: dict[str, Any]) -> str:
     return f"{name}: not reached{'' if target['best'] is None else '; the best was ' + _number(target['best'])}."
 
 
-def _sentences(summary: dict[str, Any]) -> list[str]:
+def _sentences(summary: dict[str, Any], job: Job) -> list[str]:
     method = summary["aggregation"]
     saw = "on; the server saw only sums" if method == "secure" else "off; the server saw each upload"
     if summary.get("masks_skipped"):
@@ -136,7 +140,7 @@ def _sentences(summary: dict[str, Any]) -> list[str]:
     robust = "" if method in ("secure", "mean") else f", which {method} needs"
     sentences = [*_course(summary), f"Secure aggregation: {saw}{robust}."]
     if privacy := summary["privacy"]:
-        spent = f"ε = {rounded_up(privacy['epsilon'])}, δ = {privacy['delta']:g} for each {privacy['unit']}"
+        spent = f"ε = {rounded_up(privacy['epsilon'])}, δ = {privacy['delta']:g} for each {unit_of(job)}"
         if "not_private" in summary:
             sentences.append(
                 f"Differential privacy: NONE, as {summary['not_private']}. Secret noise would give {spent}."

@@ -54,7 +54,7 @@ def run_demo(keep: Path | None) -> None:
         # The table goes with this folder, so an interrupted demo cannot be resumed.
         with following(None) as progress:
             summary = run(job, keep, True, False, progress).summary
-    print_closing(summary)
+    print_closing(summary, job)
     _print_lesson(summary["baselines"])
     out.print()
     if keep:

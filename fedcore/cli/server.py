@@ -102,7 +102,7 @@ def run(
         loaded = load_job(job, overrides)
         with following(out) as progress:
             summary = hosting.host(home, loaded, out, resume, metrics, progress)
-        print_result(summary, out)
+        print_result(summary, loaded, out)
     else:
         with suppress(KeyboardInterrupt):
             hosting.enrol_only(home, metrics)

@@ -30,7 +30,7 @@ def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:
 def run_simulation(job: Job, out: Path | None, baselines: bool, resume: bool, tensorboard: bool = False) -> Run:
     with following(out) as progress, charting(out if tensorboard else None, progress) as observer:
         result = run(job, out, baselines, resume, observer)
-    print_result(result.summary, out)
+    print_result(result.summary, job, out)
     return result
 
 
@@ -46,8 +46,8 @@ def following(out: Path | None) -> Iterator[Progress]:
         raise typer.Exit(console.INTERRUPTED) from None
 
 
-def print_result(summary: dict[str, Any], out: Path | None) -> None:
-    print_closing(summary)
+def print_result(summary: dict[str, Any], job: Job, out: Path | None) -> None:
+    print_closing(summary, job)
     if out:
         console.show(f"The model and its metrics are in {out}")
         point_to_report(out)

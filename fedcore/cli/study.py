@@ -29,11 +29,12 @@ _OF_THE_DATA = ("reading", "missing", "patient")
 def show_stats(
     job: Path, assignments: list[str] | None, server: Path | None, folder: Path | None, resume: bool
 ) -> None:
-    summary, exhibits = _carry_out(_load(job, assignments, {"task": "stats"}), None, server, folder, resume)
+    loaded = _load(job, assignments, {"task": "stats"})
+    summary, exhibits = _carry_out(loaded, None, server, folder, resume)
     closing.print_heading(summary)
     for table in exhibits:
         closing.print_table(table)
-    _close(summary, folder)
+    _close(summary, loaded, folder)
 
 
 def evaluate(
@@ -70,7 +71,7 @@ def evaluate(
     closing.print_heading(summary)
     closing.print_scores(summary["metrics"], summary["intervals"], summary["test_rows"], bool(summary["privacy"]))
     _print_results(exhibits, trained_job, model)
-    _close(summary, folder)
+    _close(summary, loaded, folder)
 
 
 def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
@@ -146,8 +147,8 @@ def _carry_out(
         return summary, json.loads((folder / EXHIBITS).read_bytes())["exhibits"]
 
 
-def _close(summary: dict[str, Any], folder: Path | None) -> None:
-    closing.print_protection(summary)
+def _close(summary: dict[str, Any], job: Job, folder: Path | None) -> None:
+    closing.print_protection(summary, job)
     if folder:
         show(f"The results are in {folder}")
         point_to_report(folder)

@@ -117,11 +117,24 @@ def what_protects_it(job: Job) -> list[str]:
     return [*sentences, guarantee(job)]
 
 
+def unit_of(job: Job) -> str:
+    """What ε protects one of, in its owner's words."""
+    assert job.privacy is not None
+    return name_unit(job.privacy.unit, name_of(job.app), getattr(job.app, "patient", None))
+
+
+def name_unit(unit: str, app: object, patient: object) -> str:
+    """Only of the tabular app is it known that an option called `patient` makes one record of a patient's rows."""
+    if unit == "record" and app == "tabular" and isinstance(patient, str):
+        return f"patient (all of a client's rows with one {quoted(patient)})"
+    return unit
+
+
 def guarantee(job: Job) -> str:
     """What differential privacy promises, and against whom."""
     if (privacy := job.privacy) is None:
         return "There is NO differential privacy: the sums and the model may reveal something about a person."
-    unit = "each record" if privacy.unit == "record" else "each client's whole data"
+    unit = f"each {unit_of(job)}" if privacy.unit == "record" else "each client's whole data"
     gives = f"That gives {unit} differential privacy with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}"
     if privacy.noise == "local":
         return f"Each client adds noise to all that it sends. {gives}, whatever the server and the other clients do."

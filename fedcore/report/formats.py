@@ -15,10 +15,6 @@ class Spent(BaseModel):
     epsilon: float = Field(ge=0)
     delta: float = Field(ge=0)
 
-    @property
-    def protected(self) -> str:
-        return "client's whole data" if self.unit == "client" else self.unit
-
 
 class Traffic(BaseModel):
     bytes_up: Count
@@ -78,6 +74,7 @@ class Summary(BaseModel):
     status: Literal["running", "completed", "interrupted", "failed"]
     rounds: Count
     skipped_rounds: Count = 0
+    untrained_blocks: list[str] = []
     budget_ran_out: bool = False
     stopped_early: bool = False
     kept_round: Count | None = None

@@ -43,11 +43,12 @@ def guaranteed(run: RunRecord) -> list[str]:
             " and that the clients hold each other's true keys."
         )
     if summary.privacy and run.private:
-        found.append(_differential_privacy(summary.privacy, allies))
+        found.append(_differential_privacy(summary.privacy, run.unit, allies))
     return found
 
 
-def _differential_privacy(spent: Spent, allies: object) -> str:
+def _differential_privacy(spent: Spent, unit: str, allies: object) -> str:
+    protected = "client's whole data" if unit == "client" else unit
     scope, grounds = {
         "local": (
             "All that a client sends",
@@ -62,12 +63,12 @@ def _differential_privacy(spent: Spent, allies: object) -> str:
         spent.noise, ("What the server publishes", "This holds only if the server adds the noise, and keeps it secret.")
     )
     text = (
-        f"{scope} in this run is differentially private for each {spent.protected},"
+        f"{scope} in this run is differentially private for each {protected},"
         f" with ε = {rounded_up(spent.epsilon)} and δ = {write.delta(spent.delta)}."
     )
     if spent.epsilon <= _WEAK_EPSILON:
         text += (
-            f" Adding or removing one {spent.protected} makes no outcome more than"
+            f" Adding or removing one {protected.partition(' (')[0]} makes no outcome more than"
             f" {rounded_up(math.exp(spent.epsilon))} times as likely, apart from a probability of δ."
         )
     return f"{text} {grounds}"

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from fedcore.aggregation.survey import PERSONAL
 
+_NAMED_BLOCKS = 10
 _METRICS = {
     "auroc": ("AUROC", "How often a case is ranked above a non-case. 0.5 is chance, and 1 is perfect."),
     "auprc": ("AUPRC", "The area under the precision-recall curve. Chance is the share of cases."),
@@ -74,6 +75,16 @@ def duration(seconds: float) -> str:
 
 def listing(phrases: Sequence[str]) -> str:
     return " and ".join([", ".join(phrases[:-1]), phrases[-1]]) if len(phrases) > 1 else "".join(phrases)
+
+
+def untrained(blocks: Sequence[str]) -> str:
+    """Names the blocks that a run never trained, and the cure."""
+    more = [f"{len(blocks) - _NAMED_BLOCKS:,} more"] * (len(blocks) > _NAMED_BLOCKS)
+    names = listing([*(f'"{block}"' for block in blocks[:_NAMED_BLOCKS]), *more])
+    return (
+        f"No round changed the block{'s' * (len(blocks) > 1)} {names}. Raise blocks.memory or the clients' own limits, "
+        "lower train.batch_size, or run at least as many rounds as there are blocks."
+    )
 
 
 def option(key: str, value: Any) -> str:

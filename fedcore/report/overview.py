@@ -47,6 +47,8 @@ def cautions(run: RunRecord) -> list[Caution]:
         found.append(Caution("The run has not ended.", "It is under way, or was killed. These figures lag it.", True))
     if summary.budget_ran_out:
         found.append(Caution("Training ended early.", "Too few clients had any privacy budget left to go on."))
+    if summary.untrained_blocks:
+        found.append(Caution("Part of the model was never trained.", write.untrained(summary.untrained_blocks)))
     if summary.kept_round and summary.metrics:
         text = (
             f"The model is that of round {summary.kept_round:,}, which had the best {_watched(run)} on the test rows."
@@ -205,7 +207,7 @@ def _protection(run: RunRecord) -> str:
     else:
         text += "They are not masked: the server reads each client's own. "
     if summary.privacy and run.private:
-        unit = summary.privacy.unit
+        unit = run.unit
         if summary.privacy.noise == "central":
             return (
                 text + f"The server is trusted to add noise, which limits what others can learn about any one {unit}."

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
+from fedcore.privacy.disclosure import name_unit
 from fedcore.report.formats import Curve, Exhibits, Round, Summary, Table
 from fedcore.storage.runs import EXHIBITS, FORMAT, JOB, METRICS, SUMMARY
 
@@ -34,6 +35,12 @@ class RunRecord:
     def private(self) -> bool:
         """Whether differential privacy holds, which takes more than noise having been added."""
         return self.summary.privacy is not None and self.summary.not_private is None
+
+    @property
+    def unit(self) -> str:
+        """What ε protects one of, in a run with DP."""
+        assert self.summary.privacy is not None
+        return name_unit(self.summary.privacy.unit, self.options.get("app.name"), self.options.get("app.patient"))
 
     @property
     def keeps_layers(self) -> bool:

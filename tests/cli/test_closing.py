@@ -1,5 +1,11 @@
-import pytest
+import html
+import json
 
+import pytest
+from safetensors.torch import load_file
+
+from fedcore import Job
+from fedcore.aggregation.weights import build_model
 from tests.support.commands import fedcore
 
 
@@ -7,3 +13,33 @@ from tests.support.commands import fedcore
 def test_a_run_that_ends_without_scores_says_so(project, held_out):
     result = fedcore("simulate", "job.toml", "--out", "run", "--set", f"app.test_fraction={held_out}")
     assert (result.status, "has no scores" in result.out) == (0, not held_out)
+
+
+def simulated(project, *settings):
+    """The closing lines, the report and the summary."""
+    result = fedcore("simulate", "job.toml", "--out", "run", *(f"--set={setting}" for setting in settings))
+    assert result.status == 0, result.err
+    report = html.unescape((project / "run/report.html").read_text(encoding="utf-8"))
+    return " ".join(result.out.split()), report, json.loads((project / "run/summary.json").read_text())
+
+
+@pytest.mark.parametrize(("rounds", "untrained"), [(2, ["hidden.0"]), (3, [])])
+def test_the_blocks_that_no_round_changed_are_named(project, rounds, untrained):
+    *texts, summary = simulated(project, "app.hidden=[4,4]", "blocks.most=1", f"rounds={rounds}")
+    first = build_model(Job.load(project / "run/job.toml").app, seed=0).state_dict()
+    last = load_file(project / "run/model.safetensors")
+    same = [name for name in ("hidden.0", "hidden.2", "output") if first[f"{name}.bias"].equal(last[f"{name}.bias"])]
+    assert summary["untrained_blocks"] == same == untrained
+    for text in texts:
+        assert ("No round changed" in text) == ('the block "hidden.0". Raise blocks.memory' in text) == bool(untrained)
+
+
+def test_epsilon_is_said_to_be_for_each_patient_where_their_rows_are_one_record(project):
+    heading, *rows = (project / "patients.csv").read_text().splitlines()
+    lines = [f"{heading},id", *(f"{row},p{number % 100}" for number, row in enumerate(rows))]
+    (project / "patients.csv").write_text("\n".join(lines))
+    *texts, summary = simulated(project, "app.patient=id", "privacy={}", "app.columns.ill.values=[0,1]", "rounds=1")
+    assert summary["privacy"]["unit"] == "record"
+    for text in [*texts, " ".join(fedcore("privacy", "run/job.toml").out.split())]:
+        assert "each patient (all of a client's rows with one 'id')" in text
+        assert "each record" not in text and "any one record" not in text

@@ -150,17 +150,17 @@ def test_each_device_trains_within_its_own_memory(tmp_path):
 
 
 def test_the_target_is_reached_in_the_first_round_whose_score_meets_it(tmp_path, capsys):
-    run = simulate(toy_job(tmp_path, rounds=8, simulation={"target": {"loss": 0.5}}))
+    run = simulate(job := toy_job(tmp_path, rounds=8, simulation={"target": {"loss": 0.5}}))
     line = next(line for line in run.history if line["metrics"]["loss"] <= 0.5)
     target = run.summary["clock"]["target"]
     assert 1 < line["round"] < 8 and (target["round"], target["seconds"]) == (line["round"], line["clock"])
-    print_closing(run.summary)
+    print_closing(run.summary, job)
     assert f"loss 0.5: reached after {line['clock']:.3g} s, in round {line['round']}." in capsys.readouterr().out
 
 
 def test_a_missed_target_gives_the_best_score_and_is_outside_the_guarantee(tmp_path, capsys):
-    run = simulate(toy_job(tmp_path, rounds=1, privacy=CENTRAL, simulation={"target": {"loss": 1e-9}}))
-    print_closing(run.summary)
+    run = simulate(job := toy_job(tmp_path, rounds=1, privacy=CENTRAL, simulation={"target": {"loss": 1e-9}}))
+    print_closing(run.summary, job)
     said = capsys.readouterr().out
     assert f"not reached; the best was {run.summary['clock']['target']['best']:.3f}" in said
     assert "The target was scored on the test rows themselves, outside that guarantee." in said

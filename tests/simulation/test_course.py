@@ -154,7 +154,8 @@ def test_the_closing_lines_say_what_epsilon_leaves_out(tmp_path, caplog, capsys)
     options = {"app": Toy(hidden=2), "rounds": 1, "personal": {"layers": ["2"]}, **PLAIN}
     simulate(toy_job(tmp_path, **options), out=tmp_path / "first")
     privacy = {"unit": "client", "noise": "central"}
-    print_closing(simulate(toy_job(tmp_path, start=tmp_path / "first", privacy=privacy, **options)).summary)
+    job = toy_job(tmp_path, start=tmp_path / "first", privacy=privacy, **options)
+    print_closing(simulate(job).summary, job)
     said = capsys.readouterr().out
     assert "the model that this run started from" in said and "personal models learn without noise" in said
     assert "here they start untrained" in caplog.text
