@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -44,7 +45,8 @@ def read(path: Path) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path}, line {line}: there is a zero byte, which text never has.\n{_CURE}")
-    text = text.rstrip("\n")
+    # An accent may be saved as a character of its own, which looks the same and would be other tokens.
+    text = unicodedata.normalize("NFC", text.rstrip("\n"))
     return text and f"{text}\n"
 
 

@@ -38,8 +38,9 @@ def test_every_byte_is_predicted_once_from_the_bytes_before_it(tmp_path):
         CLEAN.replace("\n", "\r"),
         CLEAN.rstrip(),
         f"{CLEAN}\r\n\r\n\x1a",
+        CLEAN.replace("ù", "u\u0300"),
     ],
-    ids=["bom", "windows", "big-endian", "utf-32", "old mac", "no last line end", "dos"],
+    ids=["bom", "windows", "big-endian", "utf-32", "old mac", "no last line end", "dos", "separate accent"],
 )
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path, saved):
     assert spelt(load(tmp_path, saved).examples.tensors[1]) == CLEAN
