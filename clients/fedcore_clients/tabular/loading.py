@@ -71,6 +71,12 @@ class Loader:
         reader = self._open(path, list(self.features), optional)
         inputs, table = self._inputs(reader), reader.table
         table.findings.raise_problems()
+        # Such a row may be a patient, or a line of dashes. Dropping it would move every later prediction up.
+        if len(blank := table.lines[inputs.isnan().all(dim=1).numpy()]):
+            table.findings.note(
+                f"predicted {count_of(len(blank), 'row')} with no value in any of the model's columns, "
+                f"{'on' if len(blank) == 1 else 'the first on'} line {blank[0]}. Such a prediction is of no use."
+            )
         patients = {
             name: list(map(tidy, cells.texts[cells.codes].tolist()))
             for name, cells in table.columns.items()

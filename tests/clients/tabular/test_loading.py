@@ -142,3 +142,12 @@ def test_predictions_cover_every_row_and_name_classes_as_the_job_does(save):
     assert results.pop("prediction") == [3, "Soon", "No"]
     assert list(results) == ["probability_No", "probability_Soon", "probability_3"]
     assert [sum(row) for row in zip(*results.values(), strict=True)] == pytest.approx([1, 1, 1])
+
+
+def test_a_row_of_dashes_changes_no_example_and_its_prediction_is_pointed_out(save):
+    plain, dashed = "age,sex,died\n70,,1\n,M,0\n", "age,sex,died\n-,-,-\n70,,1\n,M,0\n"
+    assert as_bytes(APP.load(save(dashed))) == as_bytes(APP.load(save(plain)))
+    results, notes = APP.predict(APP.model(), save(dashed))
+    assert len(results["prediction"]) == 3
+    assert any("1 row with no value in any of the model's columns, on line 2" in note for note in notes)
+    assert not any("no value" in note for note in APP.predict(APP.model(), save(plain))[1])
