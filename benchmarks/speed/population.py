@@ -69,11 +69,8 @@ def measure(case: str, clients: int, cohort: int, rounds: int) -> tuple[float, f
     counted = [line["clients"] for line in run.history]
     if counted != [cohort] * rounds or not work.mean_loss(run.model) < work.mean_loss(work.first):
         sys.exit(f"The {case} run of {clients:,} clients fell short, or did not lower the loss.")
-    return (
-        median(end - start for start, end in pairwise(round_ends)),
-        round_ends[0] - started,
-        peak_megabytes() - before,
-    )
+    ends = round_ends[-rounds:]  # The job's checks try the strategy too.
+    return median(end - start for start, end in pairwise(ends)), ends[0] - started, peak_megabytes() - before
 
 
 def peak_megabytes() -> float:

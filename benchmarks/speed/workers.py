@@ -35,7 +35,7 @@ def measure(work: works.Work, rounds: int, simulation: dict[str, int]) -> tuple[
     round_ends.clear()
     started = time.perf_counter()
     model = with_fedcore.run(work, rounds, strategy=ClockedFedAvg(), simulation=simulation)
-    each = median(end - start for start, end in pairwise(round_ends))
+    each = median(end - start for start, end in pairwise(round_ends[-rounds:]))
     return each, time.perf_counter() - started - rounds * each, model
 
 
