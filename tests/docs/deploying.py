@@ -3,6 +3,7 @@
 import io
 import sys
 from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,7 @@ class Deployment:
         self._federation, self._do = federation, do
         self._home, self._server = "server", None
         self._tokens, self._joined, self._waiting = [], {}, {}
+        self._peers = (f"peer-{number}" for number in count(1))
 
     def run(self, words, stdin):
         """Returns what the command prints, if it ends by itself."""
@@ -68,7 +70,7 @@ class Deployment:
         server = self._server
         flags = next(reversed(self._joined.values()), ["--data", "patients.csv"])
         while len(self._joined) < _FEWEST or any(uses == 1 for _, uses in self._tokens):
-            self._do("client", "join", f"peer-{len(self._joined)}", "TOKEN", *flags)
+            self._do("client", "join", next(self._peers), "TOKEN", *flags)
         clients = {name: self._start(waiting.get(name, ["client", "run", name])) for name in self._joined}
         until(lambda: self._approve(clients) or not server.is_alive())
         assert not server.result()

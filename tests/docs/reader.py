@@ -26,6 +26,7 @@ NOT_RUN = {
 }
 """The programs that are left out. Every `fedcore` command is run."""
 
+_JOB_FILE = Path("job.toml")
 _ROUNDS = ["--set", "rounds=2"]
 _SHORTER = {"simulate": _ROUNDS, "server run": _ROUNDS, "sweep": ["--set", "rounds=1"]}
 _SHORTER["audit"] = ["--set", "rounds=1", "--canaries", "60"]
@@ -37,7 +38,7 @@ class Reader:
         self.names = {"__name__": "__main__"}
         """What the page's Python has defined."""
         self._stack, self._deployment = stack, Deployment(federation, self.fedcore)
-        self._job_file, self._job, self._unchanged = Path("job.toml"), samples.JOB, None
+        self._job, self._unchanged = samples.JOB, None
 
     def follow(self, page):
         steps = dict.fromkeys(manual.SHELLS, self._shell) | {"python": self._python, "toml": self._toml}
@@ -64,10 +65,7 @@ class Reader:
         if name.startswith(("server", "client")):
             return self._deployment.run(words, stdin)
         self._deployment.finish()
-        out = succeed(words)
-        if name == "new" and values["table"]:
-            self._job_file, self._unchanged = Path(values["folder"], "job.toml"), None
-        return out
+        return succeed(words)
 
     def provide(self, kind, path):
         """`kind` is what the commands' help calls it."""
@@ -83,7 +81,7 @@ class Reader:
         elif kind in ("RUN", "MODEL"):
             self._deployment.finish()
             if not path.exists():
-                self.fedcore("simulate", self._job_file, "--out", path, "--set", "rounds=1")
+                self.fedcore("simulate", _JOB_FILE, "--out", path, "--set", "rounds=1")
         elif kind == "APP_DIR":
             samples.write_flower_project(path)
 
@@ -108,7 +106,7 @@ class Reader:
         path.write_text(tomli_w.dumps(table), encoding="utf-8")
 
     def _toml(self, block):
-        """A whole job replaces the reader's. A part of one is added to it, in place of any earlier part."""
+        """A whole job becomes job.toml. A part of one is added to it, in place of any earlier part."""
         self._deployment.finish()
         table = tomllib.loads(block.text)
         if settings.model_of(table) is not Job:
@@ -117,13 +115,13 @@ class Reader:
                 self._save(Path("node.toml"), table)
         elif settings.is_whole(table):
             self._unchanged = None
-            self._save(self._job_file, table)
-            self.fedcore("check", self._job_file)
+            self._save(_JOB_FILE, table)
+            self.fedcore("check", _JOB_FILE)
         else:
             if self._unchanged is None:
-                self._unchanged = tomllib.loads(self._job_file.read_text()) if self._job_file.exists() else samples.JOB
-            self._save(self._job_file, settings.add(self._unchanged, table))
-            Job.load(self._job_file)
+                self._unchanged = tomllib.loads(_JOB_FILE.read_text()) if _JOB_FILE.exists() else samples.JOB
+            self._save(_JOB_FILE, settings.add(self._unchanged, table))
+            Job.load(_JOB_FILE)
 
     def _python(self, block):
         self._deployment.finish()

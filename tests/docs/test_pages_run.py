@@ -23,11 +23,12 @@ def test_a_page_can_be_followed(reader, page):
     reader.follow(page)
 
 
-def test_the_readme_ends_in_scores_and_a_deployed_model(reader):
+def test_the_readme_ends_in_scores_and_deployed_models(reader):
     reader.follow("README.md")
     assert "prediction" in Path("scores.csv").read_text().partition("\n")[0]
-    summary = json.loads(Path("deployed/summary.json").read_text())
-    assert (summary["status"], summary["clients"], summary["skipped_rounds"]) == ("completed", 3, 0)
+    for run in ("deployed", "fleet"):
+        summary = json.loads(Path(run, "summary.json").read_text())
+        assert (summary["status"], summary["clients"], summary["skipped_rounds"]) == ("completed", 3, 0)
 
 
 def test_the_plugins_run_from_a_job_file_and_from_a_script(reader, capsys):
