@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ class Linears:
         outputs = _product(rows, self.params[f"{prefix}weight"].mT)
         if prefix in self.changes:
             inputs, steps = self.changes[prefix]
-            outputs.baddbmm_(torch.bmm(rows, inputs.mT), steps)
+            outputs.baddbmm_(_overlaps(rows, inputs), steps)
         bias = self.params.get(f"{prefix}bias")
         return outputs if bias is None else outputs.add_(bias.unsqueeze(1))
 
@@ -31,9 +32,17 @@ class Linears:
         earlier = _product(errors, self.params[f"{prefix}weight"])
         if prefix in self.changes:
             inputs, steps = self.changes[prefix]
-            earlier.baddbmm_(torch.bmm(errors, steps.mT), inputs)
+            earlier.baddbmm_(_overlaps(errors, steps), inputs)
         return earlier
 
 
 def _product(rows: Tensor, matrix: Tensor) -> Tensor:
     return torch.bmm(rows, matrix) if matrix.dim() == 3 else rows @ matrix
+
+
+def _overlaps(rows: Tensor, earlier: Tensor) -> Tensor:
+    """`rows @ earlier.mT`. For a few long rows, NumPy's kernels can take a third of the time of torch's."""
+    if rows.requires_grad or earlier.requires_grad:
+        return torch.bmm(rows, earlier.mT)
+    with np.errstate(all="ignore"):  # A client that diverges is found by its loss.
+        return torch.from_numpy(earlier.numpy() @ rows.mT.numpy()).mT
