@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from fedcore import Job, simulate
+from tests.docs.test_examples import DATA, ROOT, prepare
 from tests.support.deployment import PATIENCE, until
-from tests.test_examples import DATA, ROOT, prepare
 
 
 def deploy_and_simulate(federation, path):

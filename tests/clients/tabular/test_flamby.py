@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 
-from tests.test_examples import DATA, ROOT
+from tests.docs.test_examples import DATA, ROOT
 
 
 @pytest.mark.parametrize(("name", "sizes", "least"), [("heart", [486, 254], 0.78), ("tcga_brca", [866, 222], 0.83)])
