@@ -36,6 +36,13 @@ def replacing(path: Path, mode: int = 0o666, writer: str = "") -> Iterator[Binar
         _sync_folder(path.parent)
 
 
+def make_folder(path: Path) -> None:
+    """For its owner alone, and durably."""
+    with writing(path):
+        path.mkdir(mode=0o700, exist_ok=True)
+        _sync_folder(path.parent)
+
+
 def append_line(path: Path, line: str) -> None:
     with writing(path), path.open("ab") as file:
         file.write(line.encode() + b"\n")

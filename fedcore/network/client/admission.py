@@ -17,7 +17,7 @@ from fedcore.network.client.participation import Participation, misfit, require_
 from fedcore.network.roster import fingerprint
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Policy, Refusal
-from fedcore.storage.files import writing
+from fedcore.storage.files import make_folder
 from fedcore.storage.homes import Home
 from fedcore.storage.ledger import Ledger
 from fedcore.storage.runs import JOB
@@ -80,9 +80,8 @@ def approved_data(folder: Home) -> str:
 def _enter(ledger: Ledger, folder: Home, proposal: Proposal) -> None:
     """The run's folder is made first, so a ledger that lists the run before then has it from some other folder."""
     is_new = not folder.path.exists()
-    with writing(folder.path):
-        for path in (folder.path.parent, folder.path):
-            path.mkdir(mode=0o700, exist_ok=True)
+    for path in (folder.path.parent, folder.path):
+        make_folder(path)
     try:
         ledger.admit(proposal.run, proposal.job.name, proposal.spend, is_new=is_new)
     except Exception:
