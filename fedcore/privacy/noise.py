@@ -11,7 +11,7 @@ from fedcore.api.randomness import Entropy, keystream
 from fedcore.privacy.poisson import SMALLEST_MEAN, Floats, poisson_offsets
 
 _GRID_BITS = 10
-_BLOCK = 1 << 18  # values at a time, which bounds the memory that the sampler takes
+_BLOCK = 1 << 16  # values at a time; with more, the sampler's arrays leave the cache and come fresh from the system
 _SPARE = 16  # the cipher asks for room for a block more than it writes
 _TWISTER_STATE = slice(24, 24 + 8 * 624)  # where torch keeps it, in the bytes of a CPU generator's state
 

@@ -27,7 +27,7 @@ log = logging.getLogger("fedcore")
 _CONNECT_SECONDS = 10
 _DASK_SETTINGS = {
     "distributed.admin.large-graph-warning-threshold": "1 TB",
-    # With Dask's value, a worker hands its activations' memory back to the system at every step, and is a third slower.
+    # With Dask's value, a worker hands its activations' memory back to the system at every step, which slows it down.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
 }
 
