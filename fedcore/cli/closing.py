@@ -118,7 +118,7 @@ def _course(summary: dict[str, Any]) -> Iterator[str]:
     if summary["stopped_early"]:
         yield "Training stopped early, as the score had stopped improving."
     if blocks := summary["untrained_blocks"]:
-        yield untrained(blocks)
+        yield untrained(blocks, summary["kept_round"])
     if summary["kept_round"]:
         yield f"The model is that of round {summary['kept_round']}. The test rows chose it, so its scores flatter it."
     if PERSONAL in by_model(summary["metrics"]):

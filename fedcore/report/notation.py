@@ -77,12 +77,13 @@ def listing(phrases: Sequence[str]) -> str:
     return " and ".join([", ".join(phrases[:-1]), phrases[-1]]) if len(phrases) > 1 else "".join(phrases)
 
 
-def untrained(blocks: Sequence[str]) -> str:
-    """Names the blocks that a run never trained, and the cure."""
+def untrained(blocks: Sequence[str], kept_round: int | None) -> str:
+    """Names the blocks that are untrained in a run's model, and the cure."""
     more = [f"{len(blocks) - _NAMED_BLOCKS:,} more"] * (len(blocks) > _NAMED_BLOCKS)
     names = listing([*(f'"{block}"' for block in blocks[:_NAMED_BLOCKS]), *more])
+    rounds = "No round up to the kept one" if kept_round else "No round"
     return (
-        f"No round changed the block{'s' * (len(blocks) > 1)} {names}. Raise blocks.memory or the clients' own limits, "
+        f"{rounds} changed the block{'s' * (len(blocks) > 1)} {names}. Raise blocks.memory or the clients' own limits, "
         "lower train.batch_size, or run at least as many rounds as there are blocks."
     )
 

@@ -48,7 +48,8 @@ def cautions(run: RunRecord) -> list[Caution]:
     if summary.budget_ran_out:
         found.append(Caution("Training ended early.", "Too few clients had any privacy budget left to go on."))
     if summary.untrained_blocks:
-        found.append(Caution("Part of the model was never trained.", write.untrained(summary.untrained_blocks)))
+        text = write.untrained(summary.untrained_blocks, summary.kept_round)
+        found.append(Caution("Part of the model was never trained.", text))
     if summary.kept_round and summary.metrics:
         text = (
             f"The model is that of round {summary.kept_round:,}, which had the best {_watched(run)} on the test rows."

@@ -127,7 +127,7 @@ class Journal:
             "stopped_early": is_over and self._rounds_done < job.rounds,
             "kept_round": min(best.round, rounds) if best else None,
             "skipped_rounds": rounds - self._state.updates if self._plan.trains else 0,
-            "untrained_blocks": self._untrained_blocks(),
+            "untrained_blocks": self._untrained_blocks(best.round if best else rounds),
             "clients": self.clients,
             "aggregation": job.aggregation.method,
             "metrics": scored.get("metrics", {}),
@@ -144,10 +144,10 @@ class Journal:
     def _rounds_done(self) -> int:
         return max(self._state.record.round - 1, 0)
 
-    def _untrained_blocks(self) -> list[str]:
+    def _untrained_blocks(self, kept_round: int) -> list[str]:
         if not (self._plan.blocks and self._status == "completed"):
             return []
-        trained = {block for line in self.history for block in line.get("blocks", ())}
+        trained = {block for line in self.history if line["round"] <= kept_round for block in line.get("blocks", ())}
         return [block for block in self._plan.blocks.names if block not in trained]
 
     def _conclude(self) -> None:

@@ -23,15 +23,26 @@ def simulated(project, *settings):
     return " ".join(result.out.split()), report, json.loads((project / "run/summary.json").read_text())
 
 
-@pytest.mark.parametrize(("rounds", "untrained"), [(2, ["hidden.0"]), (3, [])])
-def test_the_blocks_that_no_round_changed_are_named(project, rounds, untrained):
-    *texts, summary = simulated(project, "app.hidden=[4,4]", "blocks.most=1", f"rounds={rounds}")
+@pytest.mark.parametrize(
+    ("settings", "untrained", "sentence"),
+    [
+        (["rounds=2"], ["hidden.0"], 'No round changed the block "hidden.0". Raise blocks.memory'),
+        (["rounds=3"], [], None),
+        (
+            ["rounds=3", "evaluation.keep=best", "evaluation.maximize=loss"],
+            ["hidden.0", "hidden.2"],
+            'No round up to the kept one changed the blocks "hidden.0" and "hidden.2".',
+        ),
+    ],
+)
+def test_the_blocks_that_the_saved_model_has_untrained_are_named(project, settings, untrained, sentence):
+    *texts, summary = simulated(project, "app.hidden=[4,4]", "blocks.most=1", *settings)
     first = build_model(Job.load(project / "run/job.toml").app, seed=0).state_dict()
     last = load_file(project / "run/model.safetensors")
     same = [name for name in ("hidden.0", "hidden.2", "output") if first[f"{name}.bias"].equal(last[f"{name}.bias"])]
     assert summary["untrained_blocks"] == same == untrained
     for text in texts:
-        assert ("No round changed" in text) == ('the block "hidden.0". Raise blocks.memory' in text) == bool(untrained)
+        assert sentence in text if sentence else "No round" not in text
 
 
 def test_epsilon_is_said_to_be_for_each_patient_where_their_rows_are_one_record(project):
