@@ -9,6 +9,7 @@ import fedcore_clients.tabular
 from fedcore import Job, simulate
 from fedcore.api import InputError, Options
 from fedcore.api.sections import Cohort, Train
+from fedcore.engine import offers
 from fedcore.engine.offers import as_offered
 from fedcore.engine.plan import Plan
 from fedcore.network import wire_pb2 as wire
@@ -59,7 +60,7 @@ class CarefulJob(Job):
 def upgrade(monkeypatch):
     def upgrade():
         monkeypatch.setattr(fedcore_clients.tabular, "Tabular", LaterTabular)
-        monkeypatch.setattr(consent, "Job", LaterJob)
+        monkeypatch.setattr(offers, "Job", LaterJob)
 
     return upgrade
 

@@ -9,6 +9,7 @@ from fedcore.api import jobfile
 from fedcore.api.comparison import differences
 from fedcore.api.job import Job
 from fedcore.api.plugins import name_of
+from fedcore.engine.offers import as_read
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client.home import Trust
 from fedcore.network.roster import fingerprint, is_name
@@ -59,7 +60,7 @@ class Proposal:
             table = jobfile.parse(offer.job, "The job")
             jobfile.require_format(Job, table, "The job")
             table.pop("simulation", None)
-            job = Job.model_validate(table, context={"folder": None})
+            job = as_read(table)
             misread = next(differences(table, job), None)
         except ValidationError as error:
             raise cannot_run(jobfile.explain(error, "The job")) from None

@@ -10,6 +10,7 @@ from fedcore.aggregation.weights import snapshot
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job, held_out
+from fedcore.engine.offers import as_read
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState
 from fedcore.network.client.admission import approved_data
@@ -52,7 +53,7 @@ def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -
 def _job_in(folder: Home) -> Job:
     """It is still a server's job, so it may no more name a file or start a download than when it was offered."""
     path = folder.path / JOB
-    return Job.model_validate(jobfile.parse(jobfile.read_text(path), str(path)), context={"folder": None})
+    return as_read(jobfile.parse(jobfile.read_text(path), str(path)))
 
 
 def _personalise(home: ClientHome, folder: Home) -> None:

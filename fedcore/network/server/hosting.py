@@ -19,7 +19,7 @@ from fedcore.api.errors import InputError
 from fedcore.api.job import Job, fitted_to, loose_delta
 from fedcore.engine import stopping
 from fedcore.engine.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
-from fedcore.engine.offers import as_offered
+from fedcore.engine.offers import as_offered, as_read
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
 from fedcore.network.server import status
@@ -142,7 +142,7 @@ def _require_installed(job: Job) -> None:
 def _require_readable(job: Job) -> None:
     """Reads the job as a client will, since a client's refusal would not say what is wrong."""
     try:
-        read = Job.model_validate(jobfile.parse(as_offered(job), "The job"), context={"folder": None})
+        read = as_read(jobfile.parse(as_offered(job), "The job"))
     except ValidationError as error:
         raise InputError(jobfile.explain(error, "The job")) from None
     for key, ours, theirs in differences(as_table(job) | {"start": None}, read):
