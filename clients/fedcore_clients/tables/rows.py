@@ -15,7 +15,7 @@ from fedcore_clients.tables.header import SEARCHED_ROWS, Header, Row, locate
 from fedcore_clients.tables.limits import check_shape
 from fedcore_clients.tables.numerals import parse
 from fedcore_clients.tables.options import Reading
-from fedcore_clients.tables.spelling import count_of, key, quote
+from fedcore_clients.tables.spelling import count_of, key, on_line, quote
 from fedcore_clients.tables.table import CellsBuilder, Request, Table
 
 _BATCH_CELLS = 2**12  # Larger batches live long enough to set off the garbage collector's full passes.
@@ -70,8 +70,7 @@ class _Body:
 
     def report(self) -> None:
         for kind, count in self.skipped.items():
-            where = "on" if count == 1 else "the first on"
-            self.findings.tally("skipped", f"{count_of(count, kind)}, {where} line {self.first_skipped[kind]}")
+            self.findings.tally("skipped", f"{count_of(count, kind)}, {on_line(count, self.first_skipped[kind])}")
         if self.bad_rows > _BAD_ROWS_SHOWN:
             rest = count_of(self.bad_rows - _BAD_ROWS_SHOWN, "more row")
             self.findings.problem(f"the cells of {rest} do not line up with the header.", "Correct them likewise.")

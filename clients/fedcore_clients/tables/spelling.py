@@ -83,3 +83,8 @@ def listing(texts: Iterable[str], most: int = 12) -> str:
 
 def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def on_line(count: int, first: int) -> str:
+    """Where so many rows are."""
+    return f"{'on' if count == 1 else 'the first on'} line {first}"

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fedcore.api import Data
 from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table, spell
-from fedcore_clients.tables.spelling import count_of, key, tidy
+from fedcore_clients.tables.spelling import count_of, key, on_line, tidy
 from fedcore_clients.tabular.objective import Objective
 
 
@@ -75,7 +75,7 @@ class Loader:
         if len(blank := table.lines[inputs.isnan().all(dim=1).numpy()]):
             table.findings.note(
                 f"predicted {count_of(len(blank), 'row')} with no value in any of the model's columns, "
-                f"{'on' if len(blank) == 1 else 'the first on'} line {blank[0]}. Such a prediction is of no use."
+                f"{on_line(len(blank), blank[0])}. Such a prediction is of no use."
             )
         patients = {
             name: list(map(tidy, cells.texts[cells.codes].tolist()))
@@ -121,8 +121,7 @@ def _keep(reader: ColumnReader, rows: np.ndarray, reason: str) -> ColumnReader:
     if rows.all():
         return reader
     lines = reader.table.lines[~rows]
-    where = "on" if len(lines) == 1 else "the first on"
-    reader.table.findings.note(f"left out {count_of(len(lines), 'row')} {reason}, {where} line {lines[0]}.")
+    reader.table.findings.note(f"left out {count_of(len(lines), 'row')} {reason}, {on_line(len(lines), lines[0])}.")
     return replace(reader, table=reader.table.select(rows))
 
 
