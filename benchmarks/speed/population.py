@@ -17,33 +17,15 @@ from itertools import pairwise
 from statistics import median
 
 import torch
+from contenders.clocked import ClockedFedAvg, ClockedScaffold, round_ends
 from contenders.with_fedcore import App
 from contenders.works import tabular
 from simulation import positive
 from torch.utils.data import TensorDataset
 
 from fedcore import Job, simulate
-from fedcore_strategies.fedavg import FedAvg
-from fedcore_strategies.scaffold import Scaffold
 
 ROWS, TARGET = 4, 1.5
-
-round_ends: list[float] = []
-
-
-class Clocked:
-    def update(self, *arguments):
-        round_ends.append(time.process_time())
-        return super().update(*arguments)
-
-
-class ClockedFedAvg(Clocked, FedAvg):
-    pass
-
-
-class ClockedScaffold(Clocked, Scaffold):
-    pass
-
 
 CASES = {
     "plain": {},
@@ -69,7 +51,7 @@ def measure(case: str, clients: int, cohort: int, rounds: int) -> tuple[float, f
     counted = [line["clients"] for line in run.history]
     if counted != [cohort] * rounds or not work.mean_loss(run.model) < work.mean_loss(work.first):
         sys.exit(f"The {case} run of {clients:,} clients fell short, or did not lower the loss.")
-    ends = round_ends[-rounds:]  # The job's checks try the strategy too.
+    ends = [end.cpu for end in round_ends(rounds)]
     return median(end - start for start, end in pairwise(ends)), ends[0] - started, peak_megabytes() - before
 
 

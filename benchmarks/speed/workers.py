@@ -13,29 +13,19 @@ from statistics import median
 
 import torch
 from contenders import with_fedcore, works
+from contenders.clocked import ClockedFedAvg, round_ends
 from simulation import gap, positive
 from torch import nn
-
-from fedcore_strategies.fedavg import FedAvg
 
 TARGET, MOST_GAP = 1.6, 1e-3
 WAYS = {"no cluster": {}, "1 worker": {"workers": 1}, "2 workers": {"workers": 2}}
 
-round_ends: list[float] = []
-
-
-class ClockedFedAvg(FedAvg):
-    def update(self, *arguments):
-        round_ends.append(time.perf_counter())
-        return super().update(*arguments)
-
 
 def measure(work: works.Work, rounds: int, simulation: dict[str, int]) -> tuple[float, float, nn.Module]:
     """The seconds of a round and of the set-up, and the model."""
-    round_ends.clear()
     started = time.perf_counter()
     model = with_fedcore.run(work, rounds, strategy=ClockedFedAvg(), simulation=simulation)
-    each = median(end - start for start, end in pairwise(round_ends[-rounds:]))
+    each = median(end.wall - start.wall for start, end in pairwise(round_ends(rounds)))
     return each, time.perf_counter() - started - rounds * each, model
 
 
