@@ -42,8 +42,9 @@ def deal(examples: Examples, options: Simulation, seed: int) -> dict[str, Exampl
             owners[order] = _shards(labels, clients, random)
         else:
             owners[order] = _dirichlet(labels, clients, options.alpha, random)
-    rows = examples.rows[torch.from_numpy(np.argsort(owners[units], kind="stable"))]
-    hands, digits = rows.split(np.bincount(owners[units], minlength=clients).tolist()), len(str(clients))
+    takers = owners[units]
+    rows = examples.rows[torch.from_numpy(np.argsort(takers, kind="stable"))]
+    hands, digits = rows.split(np.bincount(takers, minlength=clients).tolist()), len(str(clients))
     return {
         f"client-{number:0{digits}}": Examples(examples.source, hand, examples.units, examples.opaque)
         for number, hand in enumerate(hands, 1)
