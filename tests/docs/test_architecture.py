@@ -1,9 +1,9 @@
 import re
 import tomllib
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+from tests.docs.manual import ROOT, read
+
+PAGE = read("docs/architecture.md")
 
 
 def test_every_file_that_the_architecture_names_exists():
@@ -12,9 +12,7 @@ def test_every_file_that_the_architecture_names_exists():
 
 
 def test_the_layers_are_those_that_the_linter_checks():
-    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["importlinter"][
-        "contracts"
-    ]
+    contracts = tomllib.loads(read("pyproject.toml"))["tool"]["importlinter"]["contracts"]
     [layers] = [contract["layers"] for contract in contracts if contract["type"] == "layers"]
     rows = re.findall(r"(?m)^\| (`.*?) \|", PAGE.partition("## Layers")[2].partition("\n## ")[0])
     assert [set(re.findall(r"\w+", row)) for row in rows] == [set(layer.split(" | ")) for layer in layers]
