@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fedcore.api.exhibits import Curve, Table
     from fedcore.api.job import Job
     from fedcore.api.options import Options
+    from fedcore.api.schema import Schema
     from fedcore.api.strategy import Aggregate, Local, Pool, Strategy
     from fedcore.api.tensors import Bundle, Tensors
     from fedcore.api.totals import Histogram, Total, Totals
@@ -29,6 +30,7 @@ __all__ = [
     "Pool",
     "Result",
     "RunError",
+    "Schema",
     "Strategy",
     "Table",
     "Tensors",
@@ -37,12 +39,14 @@ __all__ = [
     "Turn",
 ]
 
+_MODULES = ("errors", "options", "schema", "tensors", "totals", "exhibits", "turns", "strategy", "app", "job")
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         # Loaded on first use, so that a command that needs only the errors does not wait for torch.
         if name in __all__:
-            for module in ("errors", "options", "tensors", "totals", "exhibits", "turns", "strategy", "app", "job"):
+            for module in _MODULES:
                 if name in (names := vars(import_module(f"{__name__}.{module}"))):
                     return names[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from fedcore.api.errors import InputError, PluginError
 from fedcore.api.exhibits import Curve, Table
 from fedcore.api.options import Options
+from fedcore.api.schema import Schema
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram, Total, Totals
 from fedcore.api.turns import Result, Turn
@@ -27,6 +28,8 @@ class Data:
     _: KW_ONLY
     units: Sequence[str] | None = None
     """Whose each example is. A person's examples stay on one side of the split and are one unit of privacy."""
+    keys: Sequence[bytes] | None = None
+    """Without `units`: a hash of each example's whole record. It decides the example's side of the split."""
     notes: Sequence[str] = ()
     """What the data's owner should know, such as rows left out. Notes never leave the client."""
 
@@ -104,6 +107,18 @@ class ClientApp(Options):
     def reads(self) -> Sequence[str] | None:
         """Every column that `load` uses, for a client's policy and its owner; None if the data has no columns."""
         return None
+
+    def bind(self, schema: Schema, private: bool) -> Self:
+        """On a deployed client: a copy whose `load` follows the owner's schema, and not the job's word on the data.
+
+        It reads no data, and raises `InputError` if the job asks for what the schema does not have. With `private`,
+        no record may make that `load` fail: a bad value is missing, and a bad record is absent.
+        """
+        return self
+
+    def readable(self, path: Path) -> Mapping[str, float]:
+        """After `bind`, for the owner: the share of all records in which each column, or other part, can be read."""
+        return {}
 
     def load_by(self, path: Path, column: str) -> Mapping[str, Data]:
         """For `simulation.split_by`: reads one file as a client for each value of a column."""

@@ -1,0 +1,7 @@
+"""The schema of a text file."""
+
+from fedcore.api import Schema
+
+
+class TextSchema(Schema):
+    kind: str = "text"
