@@ -107,6 +107,11 @@ def test_rare_categories_and_stray_text_stay_out_of_the_draft(frame):
     assert_runs()
 
 
+def test_an_identifier_that_repeats_is_drafted_as_the_patient(frame):
+    app = draft(frame.rename(columns={"PatientID": "donor"}).assign(id=np.arange(ROWS)))[0]
+    assert (app["patient"], list(app["columns"])) == ("donor", ["outcome", "age", "pH", "sex"])
+
+
 def test_a_category_is_rare_by_its_patients_and_not_its_rows(frame):
     frame = frame.assign(illness=np.resize(["flu", "gout"], ROWS))
     frame.loc[:9, ["PatientID", "illness"]] = "P9999", "kuru"
@@ -214,8 +219,8 @@ def test_the_flags_that_a_refusal_proposes_then_work(frame, trouble):
         ("ktas_triage.csv", "mistriage", "1,267"),
         ("hcc-data.txt", "1_survives_0_dies", "165"),
         ("heart_bom.csv", "target", "303"),
-        ("tb_trial.xlsx", "radiologic_6m", "107"),
-        ("messy_aki.xlsx", "HD catheter", "19"),
+        ("tb_trial.xlsx", "radiologic_6m", "107, of 107 people"),
+        ("messy_aki.xlsx", "HD catheter", "19, of 17 people"),
     ],
 )
 def test_a_messy_export_goes_through_new_check_and_simulate(tmp_path, monkeypatch, file, label, rows):

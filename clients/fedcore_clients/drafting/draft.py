@@ -1,11 +1,10 @@
 """Reads a sample table, and puts its job together."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, model_validator
 
 from fedcore.api import InputError, Options
@@ -13,6 +12,7 @@ from fedcore_clients.drafting import entries, names
 from fedcore_clients.drafting.entries import Entry
 from fedcore_clients.drafting.label import choose_objective, classes
 from fedcore_clients.drafting.leaks import gives_away
+from fedcore_clients.drafting.patients import find_patient
 from fedcore_clients.drafting.profile import RARE, Profile, profile
 from fedcore_clients.drafting.text import job_text
 from fedcore_clients.tables import Column, ColumnReader, Reading, Table, Value, Vocabulary, quote, read_table, spell
@@ -68,15 +68,18 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     table = read_table(path, asked, app.reading, [spell(mark) for mark in app.missing], everything=True)
     table.findings.raise_problems()
     reader = ColumnReader(table, app.missing, app.reading.decimal)
-    likely_patient = app.patient or next(filter(names.names_a_person, table.columns), None)
-    columns = _profiles(table, app, likely_patient)
+    unassigned = {name: cells for name, cells in table.columns.items() if name not in asked}
+    patient = app.patient or find_patient(replace(table, columns=unassigned))
+    columns = _profiles(table, app, patient)
+    if patient and not (app.patient or columns[patient].repeats or columns[patient].filled == len(table)):
+        patient = None  # It groups no rows, and loading would refuse its empty cells.
 
     objective, label = _label(columns[app.label], app, table.findings.place(None, app.label))
     drafted = {name: entries.feature(column) for name, column in columns.items()} | {app.label: label}
     if app.time:
         drafted[app.time] = entries.number(columns[app.time])
         drafted[app.time].remarks.insert(0, "the time to the event or to the end of follow-up")
-    for name, reason in ((app.patient, "it is app.patient"), (site, "it is simulation.split_by")):
+    for name, reason in ((patient, "it is app.patient"), (site, "it is simulation.split_by")):
         if name:
             drafted[name] = Entry(name, left_out=reason)
     for name in table.findings.shared_names:
@@ -104,11 +107,11 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
         entry.remarks.insert(0, "CHECK: it all but gives away the label; remove it unless it is known beforehand")
 
     sites = [name for name, column in columns.items() if names.names_a_site(name) and _could_split(column)]
-    patient = likely_patient if likely_patient not in (*roles, *used) else None
-    job = {**job, "app": {"name": job["app"].get("name"), "label": app.label, "objective": objective} | job["app"]}
-    text = job_text(job, [label, *(e for e in drafted.values() if e is not label)], patient, next(iter(sites), None))
+    found = {"name": job["app"].get("name"), "label": app.label, "objective": objective, "patient": patient}
+    job = {**job, "app": {option: value for option, value in found.items() if value} | job["app"]}
+    text = job_text(job, [label, *(e for e in drafted.values() if e is not label)], next(iter(sites), None))
     notes = [f"The objective is {objective}, from {count_of(len(features), 'column')}."]
-    if left_out := [name for name, entry in drafted.items() if entry.left_out and name not in roles]:
+    if left_out := [name for name, entry in drafted.items() if entry.left_out and name not in (*roles, patient)]:
         notes.append(f"Left out, with the reasons in the draft: {listing(left_out)}.")
     if leaks:
         notes.append(
@@ -119,9 +122,10 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
         notes.append(f"These seem to have two spellings of one value, which count as two: {listing(doubled)}.")
     if censored := [entry.name for entry in features if entry.is_number and entries.is_censored(columns[entry.name])]:
         notes.append(f"These have results with < or >, which are read as missing: {listing(censored)}.")
-    if patient and len(columns[patient].keys) < columns[patient].filled:
+    if patient and not app.patient:
         notes.append(
-            f"{quote(patient)} repeats. If it names patients, set app.patient to keep each one's rows together."
+            f"{quote(patient)} is taken to name patients: {len(columns[patient].keys):,} in "
+            f"{count_of(len(table), 'row')}. If it does not, change app.patient."
         )
     if label.options.get("values") and (columns[app.label].people < RARE).any() and "others" not in label.options:
         notes.append(f"Fewer than {RARE} patients are in one of the label's classes, and the draft names it.")
@@ -129,12 +133,7 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
 
 
 def _profiles(table: Table, app: _App, patient: str | None) -> dict[str, Profile]:
-    patients: NDArray[np.intp] | None = None
-    if patient:
-        patients = profile(patient, table.columns[patient], (), None).rows
-        # A column that only seems to name patients, such as a "study_id" with one value, would make everything rare.
-        if not app.patient and patients.max(initial=0) < 4 * RARE:
-            patients = None
+    patients = profile(patient, table.columns[patient], (), None).rows if patient else None
     declared, given = Vocabulary(app.columns), list(app.columns.values())
     profiles = {}
     for name, cells in table.columns.items():

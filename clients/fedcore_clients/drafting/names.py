@@ -2,11 +2,12 @@
 
 import re
 
-_NUMBER = r"(id|no|nr|num|number|code|key)"
-_PERSON = re.compile(
-    rf"(patient|pat|pt|u?subj|subject|participant|person|record|medicalrecord|study|case|nhs|chart){_NUMBER}"
-    r"|patient|subject|participant|id|pid|mrn"
+_NUMBER = r"(id|identifier|no|nr|nbr|num|number|code|key|barcode)"
+_PATIENT = re.compile(
+    r"(unique|bcr|anon|pseudo)?(patient(en|e)?|paciente|paziente|pat|pt|u?subj|subject|participant|person|proband"
+    rf"|medicalrecord|nhs)({_NUMBER}|name)|patient|subject|subj|participant|person|pid|uniquepid|mrn|ssn"
 )
+_RECORD = re.compile(rf"(record|study|case|chart){_NUMBER}|id")
 _SITE = re.compile(
     r"(study|trial|recruiting)?(site|hospital|hosp|centre|center|clinic|institution|facility)(id|no|nr|num|number|code|name)?"
 )
@@ -16,10 +17,47 @@ _CONTACT = {
 }
 _DATE = re.compile(r"(?!(up|candi|vali|exu|transu|se|man)date)\w*(date|datum)|date\w*|dob|dod|fecha|birthday|timestamp")
 _AMOUNT = {"num", "number", "count", "score", "age", "hours", "days", "weeks", "months", "years", "dose"}
+_NOT_PATIENTS = {
+    *(
+        "site",
+        "centre",
+        "center",
+        "clinic",
+        "inst",
+        "institution",
+        "facility",
+        "practice",
+        "ward",
+        "unit",
+        "department",
+    ),
+    *("doctor", "physician", "surgeon", "nurse", "provider", "caregiver", "clinician", "reader", "rater", "operator"),
+    *("diagnosis", "diag", "dx", "icd", "drg", "procedure", "drug", "medication", "item", "concept", "test", "gene"),
+    *("type", "category", "class", "group", "arm", "source", "disposition", "batch", "plate", "device", "bed", "room"),
+    *("region", "county", "district", "village", "school", "cluster", "zip", "zipcode", "postcode", "postal", "trial"),
+    *("count", "score", "age", "hours", "days", "weeks", "months", "years", "dose", "time", "day", "week", "year"),
+}
+
+
+def names_a_patient(name: str) -> bool:
+    words = _words(name)
+    return any(_PATIENT.fullmatch("".join(order)) for order in (words, words[::-1]))
 
 
 def names_a_person(name: str) -> bool:
-    return _PERSON.fullmatch("".join(_words(name))) is not None
+    """A patient, or a record that may be one patient's."""
+    return names_a_patient(name) or _RECORD.fullmatch("".join(_words(name))) is not None
+
+
+def names_something_else(name: str) -> bool:
+    """Whether the name rules out patients: it has a word for a place, a carer, a code or a measurement."""
+    words = _words(name)
+    elsewhere = not names_a_site(name) and not {"hospital", "hosp"}.isdisjoint(words)
+    return elsewhere or not _NOT_PATIENTS.isdisjoint(words)
+
+
+def may_number_patients(name: str) -> bool:
+    return _words(name) in (["hospital", "number"], ["hospital", "no"])
 
 
 def names_a_site(name: str) -> bool:

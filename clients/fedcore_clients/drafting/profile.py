@@ -63,6 +63,10 @@ class Profile:
         return int(self.counts.sum())
 
     @property
+    def repeats(self) -> bool:
+        return len(self.keys) < self.filled
+
+    @property
     def is_numeric(self) -> bool:
         return bool(self.counts[~np.isnan(self.numbers)].sum() >= 0.8 * self.filled)
 

@@ -26,15 +26,15 @@ _PRIVACY = """\
 _ALIGNED = 56
 
 
-def job_text(job: Mapping[str, Any], entries: Sequence[Entry], patient: str | None, site: str | None) -> str:
-    """`patient` and `site` are columns to suggest."""
+def job_text(job: Mapping[str, Any], entries: Sequence[Entry], site: str | None) -> str:
+    """`site` is a column to suggest."""
     app = {key: value for key, value in job["app"].items() if key not in ("columns", "reading")}
     blocks = [[_OPENING, "", *_pairs({key: value for key, value in job.items() if not isinstance(value, dict)})]]
     blocks.append(["[app]", *_pairs(app)])
     if "hidden" not in app:
         blocks[-1].append(_remarked("# hidden = [32]", "an MLP in place of a linear model"))
-    if patient:
-        blocks[-1].append(_remarked(f"# patient = {_value(patient)}", "if a patient can have several rows"))
+    if "patient" not in app:
+        blocks[-1].append(_remarked('# patient = "COLUMN"', "if a patient can have several rows"))
     if reading := job["app"].get("reading"):
         blocks.append(["[app.reading]", _READING, *_pairs(reading)])
     used = [entry for entry in entries if not entry.left_out]
