@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedcore.api.app import ClientApp, Data
+    from fedcore.api.decoding import decode
     from fedcore.api.errors import FedcoreError, InputError, RunError
     from fedcore.api.exhibits import Curve, Table
     from fedcore.api.job import Job
@@ -37,9 +38,22 @@ __all__ = [
     "Total",
     "Totals",
     "Turn",
+    "decode",
 ]
 
-_MODULES = ("errors", "options", "schema", "tensors", "totals", "exhibits", "turns", "strategy", "app", "job")
+_MODULES = (
+    "errors",
+    "options",
+    "schema",
+    "decoding",
+    "tensors",
+    "totals",
+    "exhibits",
+    "turns",
+    "strategy",
+    "app",
+    "job",
+)
 
 if not TYPE_CHECKING:
 

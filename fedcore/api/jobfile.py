@@ -1,6 +1,5 @@
 """Reads and writes job files, and turns their mistakes into messages that name the line."""
 
-import codecs
 import copy
 import json
 import re
@@ -13,6 +12,7 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from fedcore.api.decoding import decode
 from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.options import UNKNOWN_KEY
 
@@ -92,12 +92,8 @@ def read_text(path: Path) -> str:
         raise InputError(
             f"{path}: a settings file has at most {MAX_BYTES >> 20} MiB.\nCheck that this is the TOML file."
         )
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text.\nSave the file as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
+    # TOML is Unicode, and a setting that was guessed at could match the wrong cells.
+    return re.sub(r"\r\n?", "\n", decode(raw, path, "utf-8", option=None).text)
 
 
 def parse(text: str, source: str) -> dict[str, Any]:

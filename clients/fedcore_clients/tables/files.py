@@ -32,19 +32,19 @@ def read_table(
     path: Path,
     names: Sequence[str] = (),
     reading: Reading | None = None,
-    words: Sequence[str] = (),
+    _words: Sequence[str] = (),
     *,
     everything: bool = False,
     optional: Sequence[str] = (),
 ) -> Table:
     """Reads the named columns as text; with `everything` or no names, all of them. It follows the table's sidecar.
 
-    `optional` columns are read if they are there. `words` that the file may hold help to tell its encoding. A file that
-    cannot be read at all raises `InputError`. Lesser problems are left in the table's findings.
+    `optional` columns are read if they are there. A file that cannot be read at all raises `InputError`.
+    Lesser problems are left in the table's findings.
     """
     path, reading = Path(shown(path)), reading or Reading()
     raw, sidecar = _contents(path), read_sidecar(path)
-    request = Request(path, list(dict.fromkeys(names)), words, everything, optional)
+    request = Request(path, list(dict.fromkeys(names)), everything, optional)
     if sidecar:
         request, reading = sidecar.ask(request), sidecar.settle(reading)
     # A table that is read whole has no job yet, so there is nothing to map it to.

@@ -1,6 +1,5 @@
 """The file in which a table's owner says how that table differs from what jobs expect. No job can see or set it."""
 
-import codecs
 import re
 import tomllib
 from collections import Counter, defaultdict
@@ -11,7 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from fedcore.api import InputError, Options
+from fedcore.api import InputError, Options, decode
 from fedcore_clients.tables.findings import Findings, shown
 from fedcore_clients.tables.options import Reading, Value
 from fedcore_clients.tables.spelling import BEYOND_A_LIMIT, key, listing, quote, spell, tidy
@@ -65,12 +64,10 @@ class Sidecar(Options):
 
     def ask(self, request: Request) -> Request:
         """The request, in the table's own names."""
-        codes = [spell(text) for entry in self.columns.values() for text in (*entry.codes, *entry.missing)]
         return replace(
             request,
             names=list(dict.fromkeys(self.own_names(request.names).values())),
             optional=list(self.own_names(request.optional).values()),
-            words=[*request.words, *codes],
             own_footer=self.reading.footer is not None,
         )
 
@@ -185,15 +182,11 @@ def _refuse_near_misses(table: Path, path: Path) -> None:
 def _parse(raw: bytes, source: str) -> dict[str, Any]:
     if len(raw) > _MAX_BYTES:
         raise InputError(f"{source}: a settings file has at most {_MAX_BYTES >> 20} MiB.\nCheck that it is TOML.")
-    text = ""
+    text = decode(raw, source, "utf-8", option=None).text
     try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         if _LONG_KEY.search(text):
             raise InputError(f"{source}: a key has over 50 parts.\nCheck that this is the TOML file.")
         return tomllib.loads(re.sub(r"\r\n?", "\n", text))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{source}, line {line}: this is not UTF-8 text.\nSave the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         cure = 'Write each key once, as key = value. Put text, and keys with spaces or accents, in straight "quotes".'
         if "\u00a0" in text:

@@ -67,8 +67,6 @@ class Request:
     path: Path
     names: Sequence[str]
     """The columns to read; every one if this is empty."""
-    words: Sequence[str] = ()
-    """Other text that the file is likely to hold, which shows its encoding."""
     everything: bool = False
     """Whether to read the other named columns too."""
     optional: Sequence[str] = ()

@@ -203,8 +203,7 @@ class Tabular(ClientApp):
         return Encoding(list(self._features().values()))
 
     def _loader(self) -> Loader:
-        words = [spell(value) for column in self.columns.values() for value in column.values or ()]
-        return Loader(self._objective(), self._features(), self.patient, self.missing, self.reading, words)
+        return Loader(self._objective(), self._features(), self.patient, self.missing, self.reading)
 
 
 def _require_ranges(columns: Mapping[str, Column]) -> None:

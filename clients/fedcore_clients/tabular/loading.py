@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from fedcore.api import Data
-from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table, spell
+from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table
 from fedcore_clients.tables.spelling import count_of, key, on_line, tidy
 from fedcore_clients.tabular.objective import Objective
 
@@ -22,8 +22,6 @@ class Loader:
     patient: str | None
     missing: Sequence[Value]
     reading: Reading
-    words: Sequence[str]
-    """The job's categories, which help to tell a file's encoding."""
 
     @property
     def names(self) -> list[str]:
@@ -85,8 +83,7 @@ class Loader:
         return inputs, patients, table.findings.notes
 
     def _open(self, path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> ColumnReader:
-        words = [*self.words, *map(spell, self.missing), *optional]
-        table = read_table(path, names, self.reading, words, optional=optional)
+        table = read_table(path, names, self.reading, optional=optional)
         return ColumnReader(table, self.missing, self.reading.decimal)
 
     def _labelled(self, reader: ColumnReader) -> ColumnReader:

@@ -21,8 +21,7 @@ def read(tmp_path):
     def read(contents, columns=COLUMNS, **reading):
         path = tmp_path / "ward"
         path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        words = [str(value) for column in columns.values() for value in column.values or ()]
-        table = read_table(path, list(columns), Reading(**reading), words)
+        table = read_table(path, list(columns), Reading(**reading))
         values = ColumnReader(table).read(columns)
         table.findings.raise_problems()
         return np.column_stack(list(values.values())), " ".join(table.findings.notes)
@@ -54,7 +53,7 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.strip(),
     "dos end mark": CLEAN + "\x1a",
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "mac_roman")},
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "titles and empty rows": "Ward 3, by age\n\n" + CLEAN.replace("\n48", "\n,,\n\n48") + "\n",
@@ -76,11 +75,10 @@ def test_a_table_reads_the_same_however_it_was_saved(read, form):
     np.testing.assert_array_equal(read(SAVED[form])[0], EXPECTED)
 
 
-@pytest.mark.parametrize(("encoding", "word"), [("cp1251", "Киев"), ("cp932", "東京"), ("cp1250", "Łódź")])
-def test_the_jobs_own_words_show_a_legacy_encoding(read, encoding, word):
-    values, notes = read(f"town\n{word}\n".encode(encoding), {"town": Column(values=("Lyon", word))})
-    assert values.tolist() == [[1]]
-    assert encoding in notes
+def test_a_guessed_encoding_is_noted_with_the_accented_values_as_read(read):
+    assert (
+        'read as cp1252: "Zürich". If those look wrong, give its encoding with --encoding' in read(SAVED["cp1252"])[1]
+    )
 
 
 def test_a_set_encoding_is_used_for_files_that_are_not_unicode(read):
@@ -122,8 +120,9 @@ def test_every_problem_is_listed_at_once(read):
         (CLEAN.replace(",", "^"), "none of the job's columns.*\n.*separator", {"separator": "^"}),
         ("title\n" * 300 + CLEAN, "none of the job's columns.*\n.*header", {"header": 301}),
         (workbook(old=ROWS[:2], new=ROWS), 'app.reading.sheet to one of "old", "new"', {"sheet": "New"}),
+        (CLEAN.encode("mac_roman"), "is not one of.*\n.*app.reading.encoding", {"encoding": "mac_roman"}),
     ],
-    ids=["short row", "totals", "separator", "header", "sheet"],
+    ids=["short row", "totals", "separator", "header", "sheet", "encoding"],
 )
 def test_an_ambiguous_file_names_the_setting_that_then_settles_it(read, contents, message, cure):
     with pytest.raises(InputError, match=message):
@@ -149,8 +148,9 @@ REFUSED = {
     "Parquet file is damaged": SAVED["parquet"][:-20],
     "no xlsx workbook": zipped(CLEAN),
     "old or password-protected": b"\xd0\xcf\x11\xe0" + bytes(100),
-    "not a table in text": bytes(range(256)) * 8,
-    "line 4: this is not utf-16": SAVED["utf-16"][:-3],
+    "this is not text": bytes(range(256)) * 8,
+    "not a table in text": b"plain" + bytes(100),
+    "line 4: this is not UTF-16": SAVED["utf-16"][:-3],
     "never calculated": workbook(data=[ROWS[0], [61, "=A2*2", "Lyon"]]),
     "2020-01-02.* is not a number": workbook(data=[ROWS[0], [61, pd.Timestamp("2020-01-02"), "Lyon"]]),
 }
