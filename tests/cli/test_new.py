@@ -63,7 +63,7 @@ def test_the_commented_suggestions_run_once_switched_on(frame):
     text = re.sub(r"(?m)^# (?=\w+ = |\[privacy\]$)", "", draft(frame)[1])
     job = tomllib.loads(text)
     assert (job["app"]["patient"], job["simulation"]["split_by"]) == ("PatientID", "hospital")
-    assert job["privacy"]["epsilon"] == 1
+    assert job["privacy"] == {"noise": "distributed", "epsilon": 2, "delta": 5e-6}
     Path("study/job.toml").write_text(text)
     assert_runs()
 
@@ -122,10 +122,9 @@ def test_a_category_is_rare_by_its_patients_and_not_its_rows(frame):
     ("cells", "objective", "values"),
     [
         (["Dead", "alive", "Dead"], "binary", ["alive", "Dead"]),
-        (["relapse", "remission", "remission"], "binary", ["remission", "relapse"]),
-        ([2.0, 1.0], "binary", [1, 2]),
+        ([1.0, 0.0, "[Not Available]"], "binary", [0, 1]),
         (["none", "mild", "severe"], "multiclass", ["mild", "none", "severe"]),
-        ([0] * 99 + [1] * 80 + [2] * 19 + [3] * 2, "multiclass", [0, 1, 2, 3]),
+        ([0] * 99 + [1] * 80 + [2] * 19 + [3] * 2, "multiclass", [0, 1, 2]),
         ([1.5, 20, 33.25, 7], "regression", None),
     ],
 )
@@ -149,7 +148,50 @@ def test_columns_that_give_away_the_label_are_flagged_and_no_others(frame):
 
 def test_a_number_that_may_mean_unknown_is_pointed_out(frame):
     frame.loc[:3, "age"] = 999
-    assert "missing = [999]" in draft(frame)[1]
+    assert '999 in "age"' in " ".join(new(frame).err.split())
+
+
+def test_an_event_that_is_asked_for_can_be_given_as_advised(frame):
+    refusal = new(frame.assign(outcome=np.resize(["sent home", "on ward", "on ward"], ROWS)))
+    assert (refusal.status, Path("study").exists()) == (2, False)
+    advice = shlex.split(re.search(r"or (--event .*)", refusal.err)[1])
+    assert draft(None, *advice)[0]["columns"]["outcome"] == {"values": ["on ward", "sent home"]}
+
+
+def test_a_status_with_three_values_is_refused_and_can_be_recoded_as_advised(frame):
+    frame = frame.assign(days=np.arange(ROWS) % 70 + 1, outcome=["graft"] * 2 + ["dead", "alive"] * 99)
+    refusal = new(frame, "--time", "days")
+    assert refusal.status == 2 and 'has 3: "alive", "dead", "graft"' in refusal.err
+    sidecar = re.search(r"\[columns\]\n.*", refusal.err)[0].replace('"dead" = 0', '"dead" = 1')
+    Path("export.csv.fedcore.toml").write_text(sidecar)
+    assert draft(None, "--time", "days")[0]["columns"]["outcome"] == {"values": [0, 1]}
+
+
+def test_classes_too_small_to_draft_can_be_listed_as_advised(frame):
+    refusal = new(frame.assign(outcome=["dead"] * 2 + ["alive"] * 198))
+    advice = shlex.split(re.search(r"--set .*", refusal.err)[0])
+    assert draft(None, *advice)[0]["columns"]["outcome"] == {"values": ["alive", "dead"]}
+
+
+def test_a_number_is_still_one_with_many_marks_for_unknown(frame):
+    packs = np.where(np.arange(ROWS) % 5 < 2, "[Not Available]", frame.age.astype(str))
+    column = draft(frame.assign(packs=packs))[0]["columns"]["packs"]
+    assert column["missing"] == ["[Not Available]"] and column["max"] > 90 and "others" not in column
+
+
+def test_an_unfamiliar_word_among_numbers_can_be_declared_missing_as_advised(frame):
+    text = draft(frame.assign(packs=np.where(np.arange(ROWS) % 5 < 2, "brak", frame.age.astype(str))))[1]
+    Path("study/job.toml").unlink()
+    advice = shlex.split(re.search(r"#   packs: .*(--set .*)", text)[1])
+    assert draft(None, *advice)[0]["columns"]["packs"]["max"] > 90
+
+
+def test_a_file_that_is_not_unicode_is_shown_as_read_and_can_be_given_its_encoding(frame):
+    frame.assign(town=np.resize(["Zürich", "Genève"], ROWS)).to_csv("export.csv", index=False, encoding="cp1252")
+    assert re.search("not Unicode.*Zürich.*--encoding", " ".join(new(None).err.split()))
+    Path("study/job.toml").unlink()
+    frame.assign(town=np.resize(["Zürich", "Genève"], ROWS)).to_csv("export.csv", index=False, encoding="cp850")
+    assert draft(None, "--encoding", "cp850")[0]["columns"]["town"] == {"values": ["Genève", "Zürich"]}
 
 
 def test_what_is_set_on_the_command_line_is_kept(frame):
@@ -227,7 +269,7 @@ def test_a_messy_export_goes_through_new_check_and_simulate(tmp_path, monkeypatc
     if not (MESSY / file).exists():
         pytest.skip(f"{MESSY / file} is absent. Set FEDCORE_DATA to a folder that holds messy/{file}.")
     monkeypatch.chdir(tmp_path)
-    command = ("new", "study", "--from", MESSY / file, "--label", label)
+    command = ("new", "study", "--from", MESSY / file, "--label", label, *["--event", "0"] * file.startswith("hcc"))
     if (result := fedcore(*command)).status:
         assert file == "tb_trial.xlsx", result.err
         assert fedcore(*command, *advised(result.err)).status == 0

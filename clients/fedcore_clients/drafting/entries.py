@@ -1,5 +1,6 @@
 """Decides each column's line of `[app.columns]`."""
 
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,19 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcore_clients.drafting import names
-from fedcore_clients.drafting.profile import RARE, Kind, Profile, kind_of
-from fedcore_clients.drafting.ranges import outward, sentinel
-from fedcore_clients.tables.spelling import BEYOND_A_LIMIT, NO_YES, key, listing, spell
+from fedcore_clients.drafting.profile import Kind, Profile, kind_of
+from fedcore_clients.drafting.ranges import public_range, sentinel
+from fedcore_clients.tables import Vocabulary, natural_order
+from fedcore_clients.tables.spelling import NO_YES, key, listing, spell
 
+TOO_FEW = "it is empty, or too few patients have a value in it"
 _REASONS = {
-    Kind.EMPTY: "it is empty",
-    Kind.CONSTANT: "it has one value only",
+    Kind.EMPTY: TOO_FEW,
+    Kind.CONSTANT: "it has one value only, or nearly so",
     Kind.DATE: "it holds dates or times; an age or a duration made from it can be used",
     Kind.IDENTIFIER: "it looks like an identifier",
     Kind.WITH_UNITS: "its numbers carry units, or signs such as <; make them plain numbers in the table",
     Kind.TEXT: "it is free text",
     Kind.SCATTERED: "its values are too many or too rare to list; group them in the table",
 }
+_FEWEST_NUMBERS, _MOST_WORDS = 10, 3
 _SYNONYMS = (("f", "female", "woman"), ("m", "male", "man"), *NO_YES)
 
 
@@ -37,29 +41,44 @@ class Entry:
 
 
 def feature(column: Profile) -> Entry:
-    kind = kind_of(column)
-    if kind not in (Kind.EMPTY, Kind.CONSTANT) and names.names_a_site(column.name) and not column.is_no_yes:
+    usual = column.without_strays()
+    kind = kind_of(usual)
+    if kind not in (Kind.EMPTY, Kind.CONSTANT) and names.names_a_site(column.name) and not usual.is_no_yes:
         return Entry(column.name, left_out="it seems to name the site")
     if kind is Kind.NUMBER:
         return number(column)
+    if kind is not Kind.DATE and (words := _words_among_numbers(usual)):
+        cure = f'if that means "unknown", draft again with --set {shlex.quote(f"app.missing=[{words}]")}'
+        return Entry(column.name, left_out=f"it holds numbers and {words}; {cure}")
     if kind is not Kind.CATEGORY:
         return Entry(column.name, left_out=_REASONS[kind])
-    entry = category(column, column.common())
-    if column.is_numeric and not np.isnan(column.numbers).any() and column.are_codes(len(column.keys)):
-        # A whole run of codes does not say which of them someone has, and loses no rare grade.
-        run = range(int(column.numbers.min()), int(column.numbers.max()) + 1)
-        if len(run) < 1.5 * len(column.keys):
-            entry = Entry(column.name, {"values": list(run)})
-    if column.is_numeric and len(entry.options["values"]) > 2:
+    common = column.common()
+    if len(common) < 2:
+        return Entry(column.name, left_out=_REASONS[Kind.CONSTANT])
+    entry = category(column, common)
+    if usual.is_numeric and len(entry.options["values"]) > 2:
         entry.remarks.insert(0, "codes? If it is an amount, give min and max")
     return entry
 
 
+def _words_among_numbers(column: Profile) -> str:
+    """The words that many patients have in a column of measurements, as a list for a message."""
+    text = np.isnan(column.numbers)
+    words = [column.spellings[index] for index in column.common() if text[index]]
+    if np.count_nonzero(~text) < _FEWEST_NUMBERS or np.count_nonzero(text) > _MOST_WORDS:
+        return ""
+    return "" if any(map(str.isdigit, "".join(words))) else listing(words)
+
+
 def category(column: Profile, values: list[int]) -> Entry:
-    entry = Entry(column.name, {"values": [column.value(index) for index in values]})
-    if len(values) < len(column.keys):
-        entry.options["others"] = "missing"
-        entry.remarks.append(f"values of under {RARE} patients are not listed")
+    listed = [column.value(index) for index in values]
+    codes = [value for value in listed if isinstance(value, int)]
+    if len(codes) == len(listed) > 2 and max(codes) - min(codes) + 1 < 1.5 * len(codes):
+        # A run between common codes is the same whether or not anyone has those inside it, and loses no rare grade.
+        listed = list(range(min(codes), max(codes) + 1))
+    known = Vocabulary(listed)
+    unlisted = any(known.find(text) is None for text in column.spellings)
+    entry = Entry(column.name, {"values": listed} | _missing(column, unlisted))
     if alike := synonyms(entry):
         entry.remarks.append(f"if {listing(alike)} mean the same, write one of them throughout the table")
     return entry
@@ -74,22 +93,28 @@ def synonyms(entry: Entry) -> list[str]:
 
 def number(column: Profile) -> Entry:
     """Its range is added by `bound`, once all the number columns have been read together."""
-    if not np.isnan(column.numbers).any():
-        return Entry(column.name)
-    remark = "some cells hold text; `fedcore check` shows the first"
-    if is_censored(column):
-        remark = "results with < or > are read as missing, which hides the extremes; write numbers in their place"
-    return Entry(column.name, {"others": "missing"}, [remark])
+    text = np.isnan(column.numbers)
+    entry = Entry(column.name, _missing(column, bool(text.any())))
+    if column.is_shared(column.beyond_a_limit()):
+        entry.remarks.append("results with < or > are read as missing, which hides the extremes; write numbers instead")
+    elif column.is_shared(text):
+        entry.remarks.append("some cells hold text; `fedcore check` shows the first")
+    return entry
 
 
-def is_censored(column: Profile) -> bool:
-    return any(map(BEYOND_A_LIMIT.match, column.spellings))
+def _missing(column: Profile, unlisted: bool) -> dict[str, Any]:
+    """The options that read a column's marks, and whatever else the draft does not list, as missing."""
+    marks = natural_order(mark for mark, patients in column.marks.items() if patients >= column.min_cell)
+    options: dict[str, Any] = {"missing": marks} if marks else {}
+    return options | ({"others": "missing"} if unlisted or len(marks) < len(column.marks) else {})
 
 
-def bound(entry: Entry, values: NDArray[np.float64]) -> None:
-    numbers = values[~np.isnan(values)]
-    if len(numbers) and not entry.options.keys() & {"min", "max"}:
-        low, high = outward(numbers)
-        entry.options = {"min": low, "max": high} | entry.options
-        if (mark := sentinel(numbers)) is not None:
-            entry.remarks.append(f'if {mark} means "unknown", add missing = [{mark}] and narrow the range')
+def bound(entry: Entry, column: Profile, values: NDArray[np.float64]) -> bool:
+    """Gives a number its range, and says whether enough patients have a value for one."""
+    ends = public_range(values, column.patients, column.min_cell)
+    if ends is None:
+        return False
+    entry.options = {"min": ends[0], "max": ends[1]} | entry.options
+    if (mark := sentinel(values, column.patients, column.min_cell)) is not None:
+        entry.remarks.append(f'if {mark} means "unknown", add missing = [{mark}] and narrow the range')
+    return True

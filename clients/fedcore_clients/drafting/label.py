@@ -1,19 +1,47 @@
 """Chooses the objective, and the classes of a label that has them."""
 
+import shlex
+from collections.abc import Sequence
+
 import numpy as np
 
 from fedcore.api import InputError
-from fedcore_clients.drafting.profile import RARE, Kind, Profile, kind_of
-from fedcore_clients.tables import natural_order
-from fedcore_clients.tables.spelling import NO_YES
+from fedcore_clients.drafting import entries
+from fedcore_clients.drafting.entries import Entry
+from fedcore_clients.drafting.events import find_event
+from fedcore_clients.drafting.profile import Kind, Profile, kind_of
+from fedcore_clients.tables import Value, Vocabulary, natural_order, quote, spell
+from fedcore_clients.tables.spelling import listing
 
 _MOST_CODES = 10
-_NEGATIVE = {*NO_YES[0], "-", "neg", "negative", "absent", "none", "alive", "living", "survived", "censored"}
-_NEGATIVE |= {"benign", "control", "healthy", "normal"}
-_POSITIVE = {*NO_YES[1], "+", "pos", "positive", "present", "dead", "died", "deceased", "malignant", "case", "event"}
 
 
-def choose_objective(label: Profile, place: str) -> str:
+def label_entry(
+    label: Profile, objective: str | None, event: str | None, declared: Sequence[Value] | None, place: str
+) -> tuple[str, Entry]:
+    """The objective, if it was not given, and the label's line. `declared` are the values that the user listed."""
+    if len(label.keys) < 2:
+        found = "has one value only" if label.keys else "is empty"
+        raise InputError(f"{place}: the label {found}, so there is nothing to learn.\nChoose another --label or table.")
+    if event is not None and objective in ("multiclass", "regression"):
+        raise InputError(f'A "{objective}" label has no event.\nLeave out --event, or --objective.')
+    if declared:
+        if event is not None and Vocabulary(declared).find(event) != len(declared) - 1:
+            raise InputError("--event is not the last of the label's values, which is the event.\nGive only one.")
+        objective = objective or ("binary" if len(declared) == 2 else "multiclass")
+        return objective, Entry(label.name, {"values": list(declared)})
+    objective = objective or ("binary" if event is not None else _choose_objective(label.without_strays(2), place))
+    if objective == "regression":
+        if not label.is_numeric:
+            raise InputError(f'{place}: a "regression" label holds numbers.\nChoose another --label or --objective.')
+        return objective, entries.number(label)
+    if objective == "multiclass":
+        return objective, entries.category(label, _classes(label, label.common(), place))
+    pair = _two_classes(label, objective, event, place)
+    return objective, entries.category(label, _event_last(label, pair, event, place))
+
+
+def _choose_objective(label: Profile, place: str) -> str:
     common = label.common()
     covered = label.counts[common].sum() / label.filled
     coded = label.is_numeric and label.are_codes(_MOST_CODES)
@@ -25,30 +53,52 @@ def choose_objective(label: Profile, place: str) -> str:
         if len(common) > 1 and covered >= 0.5:
             return "multiclass"
     raise InputError(
-        f"{place}: its {len(label.keys):,} values are neither numbers nor classes of {RARE} or more patients.\n"
-        "Choose another --label, or group its values in the table."
+        f"{place}: its {len(label.keys):,} values are neither numbers nor classes of {label.min_cell} or more "
+        "patients.\nChoose another --label, or group its values in the table."
     )
 
 
-def classes(label: Profile, objective: str, place: str) -> list[int]:
-    """The classes to declare, with the positive one last if there are two."""
-    chosen = label.common() if len(label.keys) > 2 else [0, 1]
-    if objective == "multiclass" and label.is_numeric and label.are_codes(_MOST_CODES):
-        chosen = [int(index) for index in label.numbers.argsort() if not np.isnan(label.numbers[index])]
-    if len(chosen) < 2 or (objective != "multiclass" and len(chosen) > 2):
-        needed = "two or more" if objective == "multiclass" else "two"
+def _two_classes(label: Profile, objective: str, event: str | None, place: str) -> list[int]:
+    # Neither a coding of no and yes, nor a value that the user typed, is learned from a patient.
+    if label.is_no_yes:
+        return [0, 1]
+    named = None if event is None else Vocabulary(label.spellings).find(event)
+    chosen = label.common()
+    chosen += [named] if named is not None and named not in chosen else []
+    # A third status is seldom a slip, and leaving its patients out would bias the survival of the rest.
+    if len(chosen) > 2 or len(label.keys) > (2 if objective == "survival" else _MOST_CODES + 2):
+        other = "censoring" if objective == "survival" else "its absence"
         raise InputError(
-            f'{place}: a "{objective}" label has {needed} classes, but {len(chosen):,} of its {len(label.keys):,} '
-            f"values are held by {RARE} or more patients.\nChoose another --label or --objective."
+            f'{place}: a "{objective}" label has two classes, the event and {other}, but this one has '
+            f"{len(label.keys):,}: {listing(natural_order(label.spellings))}.\n"
+            "Choose another --label or --objective, or recode each value as 1 for the event or 0 for the rest, in a "
+            f"file beside the table with .fedcore.toml added to its name:\n[columns]\n{quote(label.name)}.codes = "
+            f"{{ {', '.join(f'{quote(text)} = 0' for text in natural_order(label.spellings)[:_MOST_CODES])} }}"
         )
-    if objective == "multiclass" and len(chosen) > 2:
-        return chosen
-    order = natural_order(label.keys[index] for index in chosen)
+    return _classes(label, chosen, place)
 
-    def positiveness(index: int) -> tuple[int, int, int]:
-        folded = label.keys[index]
-        if label.is_numeric:
-            return 0, 0, order.index(folded)
-        return (folded in _POSITIVE) - (folded in _NEGATIVE), -int(label.counts[index]), order.index(folded)
 
-    return sorted(chosen, key=positiveness)
+def _classes(label: Profile, chosen: list[int], place: str) -> list[int]:
+    if len(chosen) < 2:
+        column = (
+            f"{quote(label.name)} = {{ values = [{listing(label.spellings[i] for i in np.argsort(-label.people))}] }}"
+        )
+        raise InputError(
+            f"{place}: it has no two classes of {label.min_cell} or more patients, and a draft names no smaller one.\n"
+            "Use a larger table. If the classes are no secret, list them yourself, with any event last: "
+            f"--set {shlex.quote(f'app.columns={{ {column} }}')}"
+        )
+    return chosen
+
+
+def _event_last(label: Profile, pair: list[int], event: str | None, place: str) -> list[int]:
+    first, second = (spell(label.value(index)) for index in pair)
+    found = find_event(label.name, (first, second)) if event is None else Vocabulary([first, second]).find(event)
+    if found is None:
+        problem = "the words do not say which is the event" if event is None else f"neither is {quote(event)}"
+        raise InputError(
+            f"{place}: the label holds {quote(first)} and {quote(second)}, and {problem}.\n"
+            f"Name the outcome whose risk the model is to predict: --event {shlex.quote(first)} or --event "
+            f"{shlex.quote(second)}"
+        )
+    return [pair[1 - found], pair[found]]

@@ -17,6 +17,9 @@ _CONTACT = {
 }
 _DATE = re.compile(r"(?!(up|candi|vali|exu|transu|se|man)date)\w*(date|datum)|date\w*|dob|dod|fecha|birthday|timestamp")
 _AMOUNT = {"num", "number", "count", "score", "age", "hours", "days", "weeks", "months", "years", "dose"}
+_ABSENCE = re.compile(
+    r"\w*(censor|censur|zensi|alive|survi|[uü]berleb)\w*|cens|cnsr|surv|living|lebend|vivant|vivo|vital\w*|\w*free|not?|non"
+)
 _NOT_PATIENTS = {
     *(
         "site",
@@ -58,6 +61,11 @@ def names_something_else(name: str) -> bool:
 
 def may_number_patients(name: str) -> bool:
     return _words(name) in (["hospital", "number"], ["hospital", "no"])
+
+
+def names_an_absence(name: str) -> bool:
+    """Whether "yes" in such a column may mean that the event did not happen, as in "censored" or "alive"."""
+    return any(map(_ABSENCE.fullmatch, _words(name)))
 
 
 def names_a_site(name: str) -> bool:

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +14,11 @@ from fedcore_clients.drafting import names
 from fedcore_clients.tables import Value, natural_order, spell
 from fedcore_clients.tables.limits import MAX_NUMBER
 from fedcore_clients.tables.numerals import TwoWays, parse
-from fedcore_clients.tables.spelling import NO_YES, is_usual_mark, key, tidy
+from fedcore_clients.tables.spelling import BEYOND_A_LIMIT, NO_YES, is_usual_mark, key, tidy
 from fedcore_clients.tables.table import Cells
 
-RARE = 5
-"""A category that fewer people have is not written into a job."""
+MIN_CELL = 5
+"""Unless the job sets `stats.min_cell`."""
 
 _MOST_CODES, _LARGEST_CODE = 8, 12
 _FEW_VALUES, _MOST_VALUES, _LONGEST_VALUE = 12, 100, 60
@@ -26,6 +27,11 @@ _DATE = re.compile(
     rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{{4}}|\d\d)|(19|20)\d\d[-/]\d\d|\d\d?:\d\d(:\d\d)?"
     rf"|(\d\d?[- ]?)?{_MONTH}[- ]?\d\d?(,? ?\d{{2,4}})?)([ t:].*)?"
     r"|(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+)
+_MARK = re.compile(
+    r"[\[(]?(not[ _](available|applicable|done|recorded|reported|evaluated|assessed|measured|known|tested|collected)"
+    r"|no data|unavailable|unknown|unk|n\.d\.?|n/d|pending|discrepancy|'--"
+    r"|k\. ?a\.?|unbekannt|inconnu|desconocido)[\])]?"
 )
 _WITH_UNIT = re.compile(r"[<>≤≥$€£]? ?-?\d[\d., ]*([^\d\s]{1,10}2?)?")
 
@@ -57,6 +63,12 @@ class Profile:
     """How many people have each value."""
     numbers: NDArray[np.float64]
     """Each value as a number, good enough to tell the column's kind; NaN if it is text."""
+    patients: NDArray[np.intp]
+    """Each row's patient, as an index."""
+    min_cell: int
+    """A value that fewer patients have is not written into a job."""
+    marks: Mapping[str, int] = field(default_factory=dict)
+    """Words for "unknown" that a job would have to declare, and how many patients have each. They are no values."""
 
     @property
     def filled(self) -> int:
@@ -80,16 +92,46 @@ class Profile:
         return len(numbers) <= most and bool(((numbers % 1 == 0) & (abs(numbers) <= _LARGEST_CODE)).all())
 
     def common(self) -> list[int]:
-        """The values that may be published, in natural order. That a column holds no and yes is no secret."""
-        indices = {self.keys[index]: int(index) for index in np.flatnonzero((self.people >= RARE) | self.is_no_yes)}
+        """The values that may be published, in natural order."""
+        indices = {self.keys[index]: int(index) for index in np.flatnonzero(self.people >= self.min_cell)}
         return [indices[folded] for folded in natural_order(indices)]
+
+    def beyond_a_limit(self) -> NDArray[np.bool_]:
+        """Which values are results such as <5."""
+        return np.array([BEYOND_A_LIMIT.match(text) is not None for text in self.spellings], np.bool_)
+
+    def is_shared(self, values: NDArray[np.bool_]) -> bool:
+        """Whether `min_cell` patients have one or another of these values."""
+        return len(np.unique(self.patients[np.isin(self.rows, np.flatnonzero(values))])) >= self.min_cell
+
+    def only(self, values: NDArray[np.bool_]) -> Self:
+        """With the other values as missing."""
+        kept = np.flatnonzero(values)
+        indices = np.full(len(self.keys) + 1, -1)
+        indices[kept] = np.arange(len(kept))
+        return replace(
+            self,
+            keys=[self.keys[index] for index in kept],
+            spellings=[self.spellings[index] for index in kept],
+            rows=indices[self.rows],
+            counts=self.counts[kept],
+            people=self.people[kept],
+            numbers=self.numbers[kept],
+        )
+
+    def without_strays(self, leaving: int = 0) -> Self:
+        """Without its rare values, if under `min_cell` patients have them all and `leaving` other values remain."""
+        rare = self.people < self.min_cell
+        return self if self.is_shared(rare) or np.count_nonzero(~rare) < leaving else self.only(~rare)
 
     def value(self, index: int) -> Value:
         text = self.spellings[index]
         return int(self.keys[index]) if re.fullmatch(r"-?(0|[1-9][0-9]{0,14})([.,]0{1,2})?", text) else text
 
 
-def profile(name: str, cells: Cells, missing: Sequence[Value], patients: NDArray[np.intp] | None) -> Profile:
+def profile(
+    name: str, cells: Cells, missing: Sequence[Value], patients: NDArray[np.intp] | None, min_cell: int = MIN_CELL
+) -> Profile:
     marks, counts = {key(spell(mark)) for mark in missing}, cells.counts()
     texts = {code: tidy(text) for code, text in cells.used()}
     present = {code: text for code, text in texts.items() if not is_usual_mark(text)}
@@ -112,7 +154,17 @@ def profile(name: str, cells: Cells, missing: Sequence[Value], patients: NDArray
         people = np.unique(np.stack([held, patients[rows >= 0]]), axis=1)[0]
     rows_of, people_of = (np.bincount(each, minlength=len(indices)) for each in (held, people))
     numbers = np.array(list(map(_number, spellings))).clip(-MAX_NUMBER, MAX_NUMBER)  # "1e999" reads as infinity.
-    return Profile(name, list(indices), spellings, rows, rows_of, people_of, numbers)
+    owners = np.arange(len(rows)) if patients is None else patients
+    return _without_marks(Profile(name, list(indices), spellings, rows, rows_of, people_of, numbers, owners, min_cell))
+
+
+def _without_marks(column: Profile) -> Profile:
+    marked = np.array([_MARK.fullmatch(folded) is not None for folded in column.keys], np.bool_)
+    # Beside "done" alone, "not done" is an answer.
+    if not marked.any() or np.count_nonzero(~marked) == 1:
+        return column
+    marks = {column.spellings[index]: int(column.people[index]) for index in np.flatnonzero(marked)}
+    return replace(column.only(~marked), marks=marks)
 
 
 def kind_of(column: Profile) -> Kind:

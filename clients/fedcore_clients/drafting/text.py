@@ -10,19 +10,23 @@ from fedcore_clients.drafting.entries import Entry
 _OPENING = """\
 # A draft: read it through, then run `fedcore check` and `fedcore simulate` on it.
 #
-# The ranges and categories below were read from real patients, and a job is PUBLIC: the server and every client
-# see it, and [privacy] does not cover it. Before you share it, replace them with what is plausible at any hospital."""
+# The ranges and categories below were read from real patients, leaving out values that only a few have. A job is
+# PUBLIC: the server and every client see it, and [privacy] does not cover it. Before you share it, replace them with
+# what is plausible at any hospital."""
 _COLUMNS = """\
 # No other column is used. A number outside its range is moved to the nearer end. Text among numbers, or a category
 # that is not listed, is an error; with others = "missing" it is read as missing instead, and counted."""
 _READING = """\
 # These hold for every client's table. A setting that suits one table only belongs in its TABLE.fedcore.toml."""
 _PRIVACY = """\
-# Without [privacy] each client's update is masked, but the sums and the model may reveal something about a patient.
-# For differential privacy, remove the # from the next lines. It costs accuracy, the more so the fewer the rows.
+# Without [privacy] each client's update is masked, but the sums and the model may reveal something about a patient,
+# and clients with the default policy refuse the job. For differential privacy, remove the # from the next lines.
+# It costs accuracy, the more so the fewer the rows. A default client allows ε = 3 and δ = 1e-5 in all. The model
+# takes ε = 2 and half of δ, and Table 1 can take the remaining 1: `fedcore stats job.toml --set privacy.epsilon=1`.
 # [privacy]
-# epsilon = 1.0
-# delta = 1e-5"""
+# noise = "distributed"
+# epsilon = 2.0
+# delta = 5e-6"""
 _ALIGNED = 56
 
 
