@@ -94,6 +94,7 @@ class Attempts(Exchange, ABC):
             yield SaveServer(self.state)
             # Nobody gets back a block that they gave up: the grid has no room for it, and few bits would wrap.
             members = self._assigned(task, {name: members[name] for name in opened.present})
+            sent = m.hash_reserved(sent) if self._plan.layout(task).packed else sent
         return (yield from self._sum(task, members, sent))
 
     def _await_clients(self) -> Script[None]:
@@ -183,11 +184,11 @@ class Attempts(Exchange, ABC):
 
     def _invite(self, task: m.Task, invited: Sequence[str]) -> m.Invite:
         shared = hooks.share(self._job.strategy, self.state.strategy) if task == "update" else {}
-        last = self.state.counted if self._plan.keeps_memory else {}
+        last, taken = (self.state.counted, self.state.taken) if self._plan.keeps_memory else ({}, ())
         counted = {name: last[name] for name in invited if name in last}
         clip, bases = (self.state.clip, self.state.bases) if task == "update" else (None, {})
         model, digest = self.state.model, self._downloads.digest(self.state.model)
-        return m.Invite(self._tag(task), model, shared, self._plan.frozen, counted, clip, bases, digest)
+        return m.Invite(self._tag(task), model, shared, self._plan.frozen, counted, clip, bases, digest, taken=taken)
 
     def _keep_scale(self, opened: Opened) -> None:
         names, bounds = sorted(self._plan.updates.layout.scaled), opened.total.values[MAGNITUDES].tolist()

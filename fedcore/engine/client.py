@@ -5,12 +5,12 @@ from typing import Any
 
 from fedcore.aggregation.weights import outline
 from fedcore.api.randomness import Entropy
+from fedcore.engine import memory, seals, uploads
 from fedcore.engine import messages as m
-from fedcore.engine import seals, uploads
 from fedcore.engine.downloads import Version, catch_up
 from fedcore.engine.effects import Answer, Charge, ClientEffect, KeepModel, Notice, Release, SaveClient, Work
 from fedcore.engine.plan import Plan
-from fedcore.engine.state import ClientState, Outcome
+from fedcore.engine.state import ClientState, Memory, Outcome, Receipt
 from fedcore.secagg.grid import Grid
 from fedcore.secagg.keys import Identity, Roster
 from fedcore.secagg.manifest import Manifest
@@ -54,6 +54,8 @@ class Client:
         self._plan, self._run, self._entropy = plan, run, entropy
         self._name, self._identity, self._roster = name, identity, roster
         self._outcome = state.outcome
+        self._memory: Memory | None = None
+        """That of `_outcome`, if the work was done again after an upload."""
         self._invited: seals.Invited | None = None
         self._working: tuple[Work, m.Invite, bytes] | None = None
         self._sum: _Sum | None = None
@@ -93,7 +95,10 @@ class Client:
             self._change(turns=self.state.turns + 1)
         if work.round != self.state.round:
             self._change(opened=())
-        if outcome.memory is not None:
+        if self.state.next_receipt:
+            # The earlier upload may yet be counted, so its memory stays until another upload replaces it.
+            self._memory = outcome.memory
+        elif work.task == "update":
             self._change(next_memory=outcome.memory, next_memory_round=work.round)
         self._outcome = replace(outcome, memory=None)
         to_resend = self._outcome if self._plan.noise == "local" else None
@@ -102,7 +107,7 @@ class Client:
 
     def end_round(self) -> ClientState:
         """Lets go of what only a retry could need. Under DP the client then sits out any retry of its last task."""
-        self._outcome = self._invited = self._sum = None
+        self._outcome = self._memory = self._invited = self._sum = None
         self._change(outcome=None)
         return self.state
 
@@ -140,14 +145,13 @@ class Client:
                 raise _SitOut("lost_place")
         elif tag.sum == "update" and state.turns >= self._plan.turns:
             raise _SitOut("spent")
-        elif state.next_memory is not None:
-            counted = invite.counted.get(self._name) == state.next_memory_round
-            self._change(memory=state.next_memory if counted else state.memory, next_memory=None)
+        elif self._plan.keeps_memory:
+            self.state = memory.settled(state, invite, self._name, self._plan.secure)
 
-        self._outcome = self._invited = self._sum = None
+        self._outcome = self._memory = self._invited = self._sum = None
         self._sent_plain.clear()
-        memory = self.state.memory
-        work = Work(tag.sum, tag.round, invite.model, invite.shared, memory, state.count, invite.clip, invite.bases)
+        kept = self.state.memory
+        work = Work(tag.sum, tag.round, invite.model, invite.shared, kept, state.count, invite.clip, invite.bases)
         self._working = (work, invite, inputs)
         return [work]
 
@@ -155,7 +159,7 @@ class Client:
         if outcome.failure:
             return Answer(m.Decline(invite.tag, outcome.failure))
         sent = b"" if self._plan.is_asynchronous(invite.tag.sum) else m.hash_sent(invite, self.state.inputs)
-        self._invited = seals.Invited(invite.tag, sent, invite.bases, outcome.blocks)
+        self._invited = seals.Invited(replace(invite, model={}, shared={}), sent, outcome.blocks)
         return Answer(m.Ready(invite.tag, outcome.blocks))
 
     def _step(self, request: m.Request) -> list[ClientEffect]:
@@ -171,16 +175,17 @@ class Client:
             return [Answer(answer)] if answer else []
 
         effects: list[ClientEffect] = []
-        tag, member = request.tag, current.member
+        tag, member, before = request.tag, current.member, self.state
         reply: m.Reply
         match request:
             case m.Peers():
                 reply = m.Shares(tag, member.share(request.keys))
             case m.Inbox():
-                before, grid = self.state, current.manifest.grid
+                grid = current.manifest.grid
                 vector = self._encode(tag, current.manifest)
                 member.mask(request.shares, vector, request.absent)
                 reply = _upload(tag, grid, vector)
+                self._keep_receipt(tag, member.maskers, len(member.maskers) - current.manifest.threshold)
                 if self._plan.uploads_once(tag.sum):
                     # The server could open this sum without this client's help, and then a second with other peers.
                     # So the upload itself is the one look.
@@ -188,6 +193,8 @@ class Client:
                 effects += [*self._saved_since(before), self._release(tag, grid)]
             case m.Survivors():
                 reply = m.Confirmation(tag, member.confirm(request.names))
+                self._keep_receipt(tag, request.names, 0, is_signed=True)
+                effects += self._saved_since(before)
             case m.Unmask():
                 reply = m.Reveal(tag, member.reveal(request.confirmations))
                 # Record first: after a crash the client must still know that this sum has had its one look.
@@ -201,8 +208,14 @@ class Client:
     def _join(self, seal: m.Seal) -> list[ClientEffect]:
         if self._invited is None or not seals.follows(self._plan, seal.tag, self._invited.tag):
             raise _SitOut("lost_place")
-        manifest = seals.checked(self._plan, seal, self._invited, self._name, self._roster)
-        return self._advertise(seal, manifest) if self._plan.secure else self._upload_plain(seal, manifest)
+        plan, invited = self._plan, self._invited
+        if self._is_reserved(seal.tag):
+            invited = replace(invited, sent=m.hash_reserved(invited.sent))
+        manifest = seals.checked(plan, seal, invited, self._name, self._roster)
+        # Asynchronous members have each had an invitation of their own, so there is none for all to vouch for.
+        if self.state.receipt and not plan.job.cohort.asynchronous:
+            memory.check(self.state.receipt, invited.invite, self._name, seal.members)
+        return self._advertise(seal, manifest) if plan.secure else self._upload_plain(seal, manifest)
 
     def _upload_plain(self, seal: m.Seal, manifest: Manifest) -> list[ClientEffect]:
         release = [] if seal in self._sent_plain else [self._release(seal.tag, manifest.grid)]
@@ -228,16 +241,25 @@ class Client:
 
     def _encode(self, tag: m.Tag, manifest: Manifest) -> Vector:
         assert self._outcome is not None and self._invited is not None
-        plan, grid, attempt = self._plan, manifest.grid, (tag.round, tag.attempt)
+        plan, grid = self._plan, manifest.grid
         blocks = manifest.blocks[manifest.points[self._name] - 1] if manifest.blocks else ()
         outcome = uploads.as_sealed(plan, self._outcome, tag.round - self.state.round, blocks)
-        vector = uploads.encode(plan, tag.sum, grid, outcome, reserved=self._scaled_in == attempt)
+        vector = uploads.encode(plan, tag.sum, grid, outcome, self._is_reserved(tag))
         if tag.sum == "scale":
-            self._scaled_in = attempt
-        elif plan.layout(tag.sum).packed and self.state.next_memory:
-            rounding = uploads.rounding(plan, grid, outcome, vector, self._invited.bases)
-            self._change(next_memory=replace(self.state.next_memory, rounding=rounding))
+            self._scaled_in = (tag.round, tag.attempt)
+        elif kept := self._memory or self.state.next_memory:
+            if plan.layout(tag.sum).packed:
+                kept = replace(kept, rounding=uploads.rounding(plan, grid, outcome, vector, self._invited.invite.bases))
+            if kept is not self.state.next_memory:
+                self._change(next_memory=kept)
         return vector
+
+    def _is_reserved(self, tag: m.Tag) -> bool:
+        return self._scaled_in == (tag.round, tag.attempt) and bool(self._plan.layout(tag.sum).packed)
+
+    def _keep_receipt(self, tag: m.Tag, names: tuple[str, ...], may_drop: int, is_signed: bool = False) -> None:
+        if tag.sum == "update" and self._plan.keeps_memory:
+            self._change(next_receipt=Receipt(tag.round, tag.attempt, names, may_drop, is_signed))
 
     def _release(self, tag: m.Tag, grid: Grid) -> Release:
         return Release(self.state.round, tag.sum, sum(slot.size for slot in grid.slots), grid.members)

@@ -70,7 +70,7 @@ class Invite:
     frozen: bytes
     """The hash of the tensors that are never sent."""
     counted: dict[str, Count]
-    """The last round in which each invited client's update was counted, where clients keep a memory."""
+    """The last round in which each invited client's update was counted, where clients keep a memory. They check it."""
     clip: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """For client-level DP."""
     bases: Tensors = field(default_factory=dict)
@@ -78,6 +78,8 @@ class Invite:
     digest: bytes = b""
     """The model's hash, where clients keep their last model. `model` may then be empty."""
     patches: tuple[Patch, ...] = ()
+    taken: tuple[tuple[Count, Count], ...] = ()
+    """With `counted`: (round, attempt) for each update that came from a retry, and (round, 0) for each skipped."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,15 @@ def hash_inputs(invite: Invite) -> bytes:
 
 def hash_sent(invite: Invite, inputs: bytes) -> bytes:
     """Covers the whole invitation but its tag, for the manifest."""
-    return keys.digest("sent", inputs, invite.frozen, sorted(invite.counted.items()))
+    return keys.digest("sent", inputs, invite.frozen, sorted(invite.counted.items()), *invite.taken)
+
+
+def hash_reserved(sent: bytes) -> bytes:
+    """Takes the place of `sent` where each member may fill as much of a packed grid as it put into the scale sum.
+
+    One member that alone was let into a scale sum would otherwise outweigh the rest on a grid that is too fine.
+    """
+    return keys.digest("reserved", sent)
 
 
 def describe_absences(missing: dict[str, str]) -> str:

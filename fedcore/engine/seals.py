@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from fedcore.api.tensors import Tensors
 from fedcore.engine import messages as m
 from fedcore.engine.plan import Plan
 from fedcore.secagg.keys import Roster
@@ -14,12 +13,16 @@ from fedcore.secagg.member import Violation
 class Invited:
     """An invitation that the client has answered with `Ready`."""
 
-    tag: m.Tag
+    invite: m.Invite
+    """Without the model and the shared state, which only the work needs."""
     sent: bytes
     """Its hash, for the manifest."""
-    bases: Tensors
     blocks: tuple[int, ...]
     """Those that the client has trained."""
+
+    @property
+    def tag(self) -> m.Tag:
+        return self.invite.tag
 
 
 def follows(plan: Plan, tag: m.Tag, invited: m.Tag) -> bool:

@@ -55,6 +55,8 @@ class Server(Attempts):
         for task, group in self._schedule()[self.state.done :]:
             yield from self._try_until_opened(task, group)
             self._buffer.release_sealed()
+            if task == "update":
+                self._note_taken()
             self._change(done=self.state.done + 1, masked=None)
         if self._round == 0:
             if self.state.done and not self.state.surveyed_clients:
@@ -70,6 +72,11 @@ class Server(Attempts):
             self._change(totals=state.surveyed, totals_noises=state.surveyed_noises)
         self.state = stopping.watch(self._job, self.state, record)
         yield RoundEnded(record, self.state)
+
+    def _note_taken(self) -> None:
+        attempt = self.state.attempt if self.state.record.status == "updated" else 0
+        if attempt != 1 and self._plan.keeps_memory and self._plan.secure:
+            self._change(taken=(*self.state.taken, (self._round, attempt)))
 
     def _is_spent(self) -> bool:
         if not self.state.turns:

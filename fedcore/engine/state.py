@@ -84,6 +84,8 @@ class ServerState:
     """The last round's metrics or description, for the report."""
     totals_noises: float = 0.0
     counted: dict[str, int] = field(default_factory=dict)
+    taken: tuple[tuple[int, int], ...] = ()
+    """As in an invitation."""
     updates: int = 0
     """How many rounds have changed the model."""
     turns: dict[str, int] = field(default_factory=dict)
@@ -115,6 +117,7 @@ class ServerState:
         fresh = ServerState(self.model, self.strategy, Record(self.record.round + 1))
         kept = (
             "counted",
+            "taken",
             "updates",
             "turns",
             "clip",
@@ -140,6 +143,19 @@ class Memory:
     """What `compression.rank` has left out of its updates."""
     rounding: Tensors = field(default_factory=dict)
     """What `compression.bits` has left out of its last."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What a client knows at first hand of the masked sum that it put an update into."""
+
+    round: int
+    attempt: int
+    names: tuple[str, ...] = ()
+    """The survivors that it signed or, until then, the members who masked."""
+    may_drop: int = 0
+    """How many of those may be missing from the sum."""
+    is_signed: bool = False
 
 
 @dataclass(frozen=True)
@@ -178,3 +194,7 @@ class ClientState:
     next_memory: Memory | None = None
     """Takes the place of `memory` if the update of `next_memory_round` was counted."""
     next_memory_round: int = 0
+    receipt: Receipt | None = None
+    """For `memory`."""
+    next_receipt: Receipt | None = None
+    """For `next_memory`, once its update is uploaded."""

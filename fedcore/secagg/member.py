@@ -105,6 +105,11 @@ class Member:
         vector.add_masks(masks)
         self._next = "confirm"
 
+    @property
+    def maskers(self) -> tuple[str, ...]:
+        """After `mask`: all the members who may have uploaded."""
+        return tuple(sorted(self._maskers))
+
     def confirm(self, survivors: Collection[str]) -> bytes:
         """Signs the list of those whose uploads are in the sum."""
         self._begin("confirm")

@@ -1,10 +1,12 @@
 """Sums without messages or masks. The server is the real one, and gets what the protocol would have opened."""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from fedcore.aggregation import robust
+from fedcore.engine import memory
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
@@ -41,7 +43,7 @@ class Shortcut:
             self._attendance = Attendance(self._plan, tag.round)
         uploaders = self._attendance.uploaders(tag, invited)
         work = Work(task, tag.round, invite.model, invite.shared, None, None, invite.clip)
-        states = {name: _settled(self._states[name], invite, name) for name in uploaders if name in self._states}
+        states = {name: self._settled(name, invite) for name in uploaders if name in self._states}
         total = self._perform(work, uploaders, states)
         for name, error in total.complaints:
             self._complain(name, error)
@@ -51,6 +53,13 @@ class Shortcut:
         survivors, members = self._attendance.play(tag, invited, missing)
         self._states.update(total.states)
         return self._opened(tag, total, len(survivors), members), survivors, members
+
+    def _settled(self, name: str, invite: m.Invite) -> ClientState:
+        """A run resumed from rounds with real messages has receipts, which sums without any would leave outdated."""
+        state = self._states[name]
+        if state.next_memory or state.receipt:
+            self._states[name] = state = replace(memory.settled(state, invite, name, secure=False), receipt=None)
+        return state
 
     def _opened(self, tag: m.Tag, total: Partial, survivors: int, members: int) -> Sum:
         plan, values = self._plan, total.values
@@ -71,9 +80,3 @@ class Shortcut:
         sent = [*invite.model.values(), *(tensor for part in invite.shared.values() for tensor in part.values())]
         self._traffic.bytes_down += invited * sum(tensor.nbytes for tensor in sent)
         self._traffic.bytes_up += survivors * 4 * self._plan.layout(invite.tag.sum).words()
-
-
-def _settled(state: ClientState, invite: m.Invite, name: str) -> ClientState:
-    """A run resumed from rounds with real messages has clients that do not yet know if they were counted."""
-    is_counted = state.next_memory and invite.counted.get(name) == state.next_memory_round
-    return ClientState(memory=state.next_memory, count=state.count) if is_counted else state

@@ -12,6 +12,7 @@ from fedcore.storage.files import writing
 
 FOLDER = "clients"
 HELD_BYTES = 128 * 2**20
+_NAME_BYTES = 64
 
 
 class ClientStates(MutableMapping[str, ClientState]):
@@ -80,4 +81,5 @@ def _size(state: ClientState) -> int:
     memories = [memory for memory in (state.memory, state.next_memory) if memory]
     parts = [part for each in memories for part in (*each.strategy.values(), *each.app.values())]
     parts += [part for each in memories for part in (each.buffers, each.residual, each.rounding)]
-    return sum(tensor.nbytes for part in parts for tensor in part.values())
+    names = sum(len(receipt.names) for receipt in (state.receipt, state.next_receipt) if receipt)
+    return sum(tensor.nbytes for part in parts for tensor in part.values()) + _NAME_BYTES * names

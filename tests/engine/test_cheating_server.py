@@ -88,7 +88,7 @@ def test_singling_a_client_out_with_different_inputs_is_refused_before_any_uploa
     other = {
         "model": script.start | {"bias": script.start["bias"] + 1e-12},
         "shared": {"control": {"bias": torch.ones(1)}},
-        "counted": {"c0": 1},
+        "counted": {"c1": 1},
     }
     script.ask("c0", script.invite(**{part: other[part]}))
     script.tell(script.invite(), script.names[1:])
