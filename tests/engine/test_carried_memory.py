@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedcore import Job
+from fedcore import Job, simulate
 from fedcore.aggregation.updates import delta_slot
 from fedcore.engine import messages as m
 from fedcore.engine.effects import Work
@@ -16,6 +16,7 @@ from fedcore.engine.state import Memory, Outcome
 from fedcore.engine.sums import FellShort, Sums
 from fedcore.secagg.unmask import UnmaskingFailed
 from tests.support.rig import SCALED, Exact, Rig, make_plan, silent_from
+from tests.support.toy import toy_job
 
 FINE, COARSE, TOO_FINE = -4, 40, -20
 """Exponents of a grid: one that fits, one on which a whole update becomes the residual, and one that saturates."""
@@ -187,3 +188,16 @@ def test_a_state_without_receipts_goes_on_with_the_memory_that_was_counted(metho
     rig.play()
     assert [ended.record.clients for ended in rig.ended[2:]] == [5, 5]
     assert [bool(rig.emitted(name, Work)[1].memory) for name in ("c0", "c1")] == [stage is m.Confirmation, True]
+
+
+def test_a_run_goes_from_masks_to_the_shortcut_and_back_with_the_same_memories(tmp_path):
+    def run(rounds, masks, **where):
+        options = {"strategy": {"name": "scaffold"}, "simulation": {"masks": masks, "dropout": 0.15}}
+        return simulate(toy_job(tmp_path, [30] * 7, rounds=rounds, **options), **where)
+
+    run(3, True, out=tmp_path / "run")
+    run(5, False, out=tmp_path / "run", resume=True)
+    resumed, whole = run(8, True, out=tmp_path / "run", resume=True), run(8, True)
+    assert [line["left_out"] for line in resumed.history] == [line["left_out"] for line in whole.history]
+    assert any(line["left_out"] for line in whole.history)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
