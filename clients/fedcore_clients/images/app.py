@@ -9,11 +9,13 @@ import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import TensorDataset
 
-from fedcore.api import ClientApp, Curve, Data, Histogram, InputError, Table, Total, Totals
-from fedcore_clients.images import folders, idx, networks, pixels
-from fedcore_clients.images.pixels import Shape
+from fedcore.api import ClientApp, Curve, Data, Histogram, InputError, Schema, Table, Total, Totals
+from fedcore_clients.images import loading, networks
+from fedcore_clients.pictures import folders, idx, pixels
+from fedcore_clients.pictures.pixels import Shape
+from fedcore_clients.pictures.walking import printable
+from fedcore_clients.schemas.images import ImagesSchema, Patient
 from fedcore_clients.scores.classes import accuracy, class_intervals, class_sums, mean_loss
 from fedcore_clients.scores.diagnostics import confusion
 from fedcore_clients.scores.uncertainty import Interval
@@ -40,6 +42,14 @@ class Images(ClientApp):
         "cnn", description="A small CNN, two hidden layers of 200, an 8-layer ResNet, or a linear model."
     )
     norm: Literal["group", "batch"] = Field("group", description="For `resnet`: GroupNorm or BatchNorm.")
+    patient: Patient | None = Field(
+        None,
+        description="In a simulation: whether each folder in a class's folder is one patient, as by default, or each "
+        "image. A deployed client follows its schema instead.",
+    )
+
+    _schema: ImagesSchema | None = None
+    _private: bool = False
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -80,13 +90,29 @@ class Images(ClientApp):
         return {"cnn": networks.cnn, "mlp": networks.mlp, "linear": networks.linear}[self.network](shape, len(classes))
 
     def load(self, path: Path) -> Data:
-        classes, shape = self._agreed()
-        file, notes = idx.find(path)
-        if file:
-            targets, images = idx.targets(file, classes), idx.images(file, shape)
-        else:
-            images, targets, notes = folders.labelled(path, classes, shape)
-        return Data(TensorDataset(torch.from_numpy(images), torch.tensor(targets)), notes=notes)
+        if self._schema is None:
+            return loading.as_found(path, *self._agreed(), self.patient)
+        return loading.by_schema(path, *self._agreed(), self._schema, self._private)
+
+    def bind(self, schema: Schema, private: bool) -> Self:
+        if not isinstance(schema, ImagesSchema):
+            raise InputError(
+                f'app.name: this job reads images, and the schema\'s kind is "{schema.kind}".\n'
+                "Send it to clients that hold images."
+            )
+        _, shape = self._agreed()
+        if schema.most_images * shape.values > pixels.MAX_BYTES:
+            raise InputError(
+                f"app.size: the {schema.most_images:,} images that the schema allows would take more than "
+                f"{pixels.MAX_BYTES >> 30} GiB of memory at {shape.height}×{shape.width}.\n"
+                "Lower app.size, or the schema's most_images."
+            )
+        bound = self.model_copy()
+        bound._schema, bound._private = schema, private
+        return bound
+
+    def readable(self, path: Path) -> Mapping[str, float]:
+        return {"images": loading.usable_share(path, *self._agreed(), self._schema or ImagesSchema())}
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets, reduction="none")
@@ -122,11 +148,11 @@ class Images(ClientApp):
                 names |= {str(label): str(label) for label in set(idx.labels(file).tolist())}
                 shapes.add(idx.shape_of(file))
                 continue
-            groups, _ = folders.by_class(path)
+            pictures, _ = folders.pictures_in(path)
             if not self.classes:
-                names |= {folders.key(name): name for name in folders.classes_of(path, groups)}
+                names |= {folders.key(name): name for name in folders.classes_of(path, pictures)}
             if not (self.size and self.channels):
-                shapes.update(folders.shapes(file for files in groups.values() for file in files))
+                shapes.update(folders.shapes(picture.file for picture in pictures))
         if not self.classes and not 2 <= len(names) <= _MAX_CLASSES:
             raise InputError(
                 f"{paths[0]}: there must be 2 to {_MAX_CLASSES:,} classes, and the data has {len(names):,}.\n"
@@ -148,12 +174,12 @@ class Images(ClientApp):
         single = path.suffix.lower() in pixels.ENDINGS and path.is_file()
         file, notes = (None, []) if single else idx.find(path)
         if file:
-            images = idx.images(file, shape)
+            images = idx.fitted(idx.stored(file), shape, file)
         else:
-            folder, (files, notes) = (path.parent, ([path], [])) if single else (path, folders.pictures(path))
-            images, remarks = folders.read_all(folder, files, shape)
+            folder, (files, notes) = (path.parent, ([path], [])) if single else (path, folders.images_in(path))
+            images, _, remarks = folders.read_all(folder, files, shape)
             notes += remarks
-            columns["file"] = [folders.printable(each.relative_to(folder).as_posix()) for each in files]
+            columns["file"] = [printable(each.relative_to(folder).as_posix()) for each in files]
         with torch.no_grad():
             outputs = torch.cat([model(batch) for batch in torch.from_numpy(images).split(_PREDICT_BATCH)])
         columns["prediction"] = [classes[place] for place in outputs.argmax(1).tolist()]

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fedcore_clients.images.pixels import Shape
+from fedcore_clients.pictures.pixels import Shape
 
 SMALLEST_FOR_CNN = 16
 _RESNET_SIDE = 32

@@ -1,6 +1,5 @@
 """The app's options and hooks."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,16 +8,16 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
 
-from fedcore.api import ClientApp, Data, Histogram, InputError, Total, Totals
-from fedcore_clients.language import lora, pretrained, small, sources, text, windows
+from fedcore.api import ClientApp, Data, Histogram, InputError, Schema, Total, Totals
+from fedcore_clients.language import lora, pretrained, small, sources, windows
+from fedcore_clients.language.loading import MAX_TOKENS, Loader
 from fedcore_clients.language.scorer import Scorer
 from fedcore_clients.language.windows import PADDING, Tokenizer
+from fedcore_clients.schemas.text import TextSchema
+from fedcore_clients.texts import text
 
-MAX_RECORD_WINDOWS = 256
 MAX_PARAMETERS = 2**30
-_MAX_TOKENS = 2**29
 _PREDICT_LINES = 32
 _OWN_SHAPE = ("layers", "width", "heads")
 
@@ -41,6 +40,8 @@ class Language(ClientApp):
     heads: int = Field(4, ge=1, description="Without `pretrained`: attention heads. They must divide `width`.")
 
     _may_download: bool = True
+    _schema: TextSchema | None = None
+    _private: bool = False
 
     @field_validator("pretrained")
     @classmethod
@@ -70,26 +71,31 @@ class Language(ClientApp):
         return Scorer(small.Transformer(self.layers, self.width, self.heads, self.context), small.VOCABULARY)
 
     def load(self, path: Path) -> Data:
-        whole = text.read(path)
-        if self.record is None:
-            return Data(_examples(windows.cut([whole], self._tokenizer(), self.context)[0]))
-        records = dict(text.records(whole, self.record))
-        if len(records) * self.context > _MAX_TOKENS:
+        loader = self._loader(self._schema)
+        return loader.leniently(path) if self._private else loader.strictly(path)
+
+    def bind(self, schema: Schema, private: bool) -> Self:
+        if not isinstance(schema, TextSchema):
             raise InputError(
-                f"{path}: {len(records):,} {self.record}s of {self.context:,} tokens each are too many to hold.\n"
-                "Lower app.context, or use a part of the file."
+                f'app.name: this job reads text, and the schema\'s kind is "{schema.kind}".\n'
+                "Send it to clients that hold text."
             )
-        rows, counts = windows.cut(list(records.values()), self._tokenizer(), self.context)
-        units: list[str] = []
-        for (line, record), count in zip(records.items(), counts, strict=True):
-            if count > MAX_RECORD_WINDOWS:
-                raise InputError(
-                    f"{path}, line {line}: this {self.record} is over {MAX_RECORD_WINDOWS * self.context:,} tokens.\n"
-                    "Break it up, raise app.context, or choose another app.record."
-                )
-            # Named by its words, so that adding a record renames no other, and copies stay on one side of the split.
-            units += [hashlib.blake2b(record.encode(), digest_size=16).hexdigest()] * count
-        return Data(_examples(rows), units=units)
+        if private and self.record not in ("line", schema.record):
+            raise InputError(
+                f"app.record: the schema protects each {schema.record}, and this job's windows would join several.\n"
+                f'Under [app], set record = "{schema.record}".'
+            )
+        if private and self.record and (most := schema.most(self.record)) * self.context > MAX_TOKENS:
+            raise InputError(
+                f"app.context: the {most:,} {self.record}s that the schema allows are too many to hold, at "
+                f"{self.context:,} tokens each.\nLower app.context, or the schema's most_{self.record}s."
+            )
+        bound = self.model_copy()
+        bound._schema, bound._private = schema, private
+        return bound
+
+    def readable(self, path: Path) -> Mapping[str, float]:
+        return {"text": self._loader(self._schema or TextSchema()).usable_share(path)}
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # A short window counts for less, so that every token weighs the same.
@@ -116,7 +122,8 @@ class Language(ClientApp):
         return {"optimizer": "adam", "lr": lr} | ({} if private else {"batch_size": 8})
 
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
-        lines, tokenizer = text.read(path).split("\n")[:-1], self._tokenizer()
+        whole, notes = text.read(path)
+        lines, tokenizer = whole.split("\n")[:-1], self._tokenizer()
         tokens, losses = [], []
         for first in range(0, len(lines), _PREDICT_LINES):
             some = [f"{line}\n" for line in lines[first : first + _PREDICT_LINES]]
@@ -127,7 +134,7 @@ class Language(ClientApp):
             for total, length in zip(sums.split(counts), lengths.split(counts), strict=True):
                 tokens.append(int(length.sum()))
                 losses.append(float(total.sum() / length.sum()))
-        return {"prediction": list(map(_perplexity, losses)), "loss": losses, "tokens": tokens, "text": lines}, ()
+        return {"prediction": list(map(_perplexity, losses)), "loss": losses, "tokens": tokens, "text": lines}, notes
 
     def export(self, model: nn.Module, folder: Path) -> None:
         network = model.get_submodule("network")
@@ -143,6 +150,9 @@ class Language(ClientApp):
         assert self.pretrained is not None
         return sources.find(self.pretrained, self._may_download)
 
+    def _loader(self, schema: TextSchema | None) -> Loader:
+        return Loader(self._tokenizer(), self.context, self.record, schema)
+
     def _tokenizer(self) -> Tokenizer:
         return pretrained.tokenizer(self._folder()) if self.pretrained else windows.BYTES
 
@@ -150,10 +160,6 @@ class Language(ClientApp):
 def _job_folder(info: ValidationInfo) -> Path | None:
     folder: Path | None = (info.context or {}).get("folder", Path())
     return folder
-
-
-def _examples(rows: Tensor) -> TensorDataset:
-    return TensorDataset(rows, rows[:, 1:])
 
 
 def _perplexity(loss: float) -> float:

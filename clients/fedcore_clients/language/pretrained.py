@@ -51,11 +51,18 @@ def model(folder: Path, context: int, rank: int | None) -> Scorer:
 
 
 def tokenizer(folder: Path) -> Tokenizer:
-    loaded = _tokenizer(folder)
+    loaded, vocabulary = _tokenizer(folder), _vocabulary(folder)
 
     def encode(text: str) -> Tokens:
         pieces = (loaded.encode(piece[0], add_special_tokens=False, verbose=False) for piece in _PIECE.finditer(text))
-        return np.concatenate([np.empty(0, np.int32), *(np.array(piece, np.int32) for piece in pieces)])
+        tokens = np.concatenate([np.empty(0, np.int32), *(np.array(piece, np.int32) for piece in pieces)])
+        # On a GPU, one token that the model lacks would fail the whole task.
+        if len(unknown := tokens[tokens >= vocabulary]):
+            raise InputError(
+                f'app.pretrained: the model has no token "{loaded.decode(unknown[:1].tolist())}", though its '
+                "tokenizer does.\nRemove it from the text, or save the model with its own tokenizer."
+            )
+        return tokens
 
     return Tokenizer(encode, loaded.bos_token_id if loaded.encode("a")[:1] == [loaded.bos_token_id] else None)
 
@@ -93,6 +100,13 @@ def _network(folder: Path, context: int) -> Any:
     if missing := found["missing_keys"]:
         raise InputError(f'app.pretrained: {folder} has no weights for "{min(missing)}".\nChoose a whole causal model.')
     return network
+
+
+def _vocabulary(folder: Path) -> int:
+    from transformers import AutoConfig
+
+    with _reading(folder):
+        return int(AutoConfig.from_pretrained(folder, **_SAFELY).get_text_config().vocab_size)
 
 
 def _require_safetensors(folder: Path, config: Any) -> None:

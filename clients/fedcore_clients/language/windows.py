@@ -29,12 +29,20 @@ BYTES = Tokenizer(_bytes_of)
 
 def cut(texts: Sequence[str], tokenizer: Tokenizer, context: int) -> tuple[Tensor, list[int]]:
     """The windows, and how many each text has. No window holds parts of two texts, and each token is predicted once."""
+    return fill([tokenizer.encode(text) for text in texts], tokenizer, context)
+
+
+def count(tokens: Tokens, context: int) -> int:
+    return -(-len(tokens) // context)
+
+
+def fill(encoded: Sequence[Tokens], tokenizer: Tokenizer, context: int) -> tuple[Tensor, list[int]]:
+    """As `cut`, for texts that are tokens already."""
     line_feed = tokenizer.encode("\n")[-1:]
-    encoded = [tokenizer.encode(text) for text in texts]
-    counts = [-(-len(tokens) // context) for tokens in encoded]
+    counts = [count(tokens, context) for tokens in encoded]
     windows, row = np.full((sum(counts), context + 1), PADDING, np.int32), 0
-    for tokens, count in zip(encoded, counts, strict=True):
-        own, row = windows[row : row + count], row + count
+    for tokens, size in zip(encoded, counts, strict=True):
+        own, row = windows[row : row + size], row + size
         own[:, 1:].flat[: len(tokens)] = tokens
         own[:1, 0] = line_feed if len(line_feed) else 0
         own[1:, 0] = own[:-1, -1]

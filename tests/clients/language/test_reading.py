@@ -6,7 +6,8 @@ import torch
 
 from fedcore.api import InputError
 from fedcore.training import examples
-from fedcore_clients.language import Language, text
+from fedcore_clients.language import Language
+from fedcore_clients.texts import text
 from tests.clients.language.samples import lines
 
 CLEAN = "Où es-tu?\n\n北 wind\nblows\n"
@@ -35,12 +36,13 @@ def test_every_byte_is_predicted_once_from_the_bytes_before_it(tmp_path):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.encode("utf-32"),
+        CLEAN.encode("utf-16-le"),
         CLEAN.replace("\n", "\r"),
         CLEAN.rstrip(),
         f"{CLEAN}\r\n\r\n\x1a",
         CLEAN.replace("ù", "u\u0300"),
     ],
-    ids=["bom", "windows", "big-endian", "utf-32", "old mac", "no last line end", "dos", "separate accent"],
+    ids=["bom", "windows", "big-endian", "utf-32", "unmarked", "old mac", "no last line end", "dos", "separate accent"],
 )
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path, saved):
     assert spelt(load(tmp_path, saved).examples.tensors[1]) == CLEAN
@@ -49,16 +51,22 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, saved):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        ("one\r\ncafé\r\n".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("one\n".encode("utf-16-le"), "line 1: there is a zero byte"),
+        ("café\r\n".encode() + "café\r\n".encode("cp1252"), "line 2: this is not UTF-8"),
+        (b"a\0b\nc\n", "line 1: there is a zero byte"),
+        (b"one\ntwo\0\0\0", "line 2: there is a zero byte"),
         (gzip.compress(b"one\n"), "is compressed"),
         (b"%PDF-1.7", "is a PDF"),
     ],
-    ids=["legacy", "unmarked", "gzip", "pdf"],
+    ids=["mixed", "early zero", "zeros", "gzip", "pdf"],
 )
 def test_what_is_not_plain_text_is_refused_with_the_cause(tmp_path, saved, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, saved)
+
+
+def test_a_text_that_is_not_unicode_is_read_with_a_note_of_its_accented_words(tmp_path):
+    data = load(tmp_path, "one\r\ncafé\r\n".encode("cp1252"))
+    assert spelt(data.examples.tensors[1]) == "one\ncafé\n" and '"café"' in data.notes[0]
 
 
 def test_a_folder_a_missing_file_and_a_huge_one_are_refused(tmp_path):

@@ -1,5 +1,7 @@
 """Turns an image file, however it was saved, into bytes of the agreed shape."""
 
+import hashlib
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,8 +41,9 @@ class Unreadable(Exception):
     """What is wrong with one file."""
 
 
-def room_for(count: int, shape: Shape, path: Path) -> Bytes:
-    if count * shape.values > MAX_BYTES:
+def room_for(count: int, shape: Shape, path: Path | None) -> Bytes:
+    """With no `path` to blame there is no limit: a DP job was held to the schema's public bound instead."""
+    if path and count * shape.values > MAX_BYTES:
         raise InputError(
             f"{path}: {count:,} images of {shape.height}×{shape.width} take more than {MAX_BYTES >> 30} GiB of memory."
             "\nLower app.size, or use fewer images."
@@ -75,6 +78,15 @@ def read(path: Path, shape: Shape) -> tuple[Bytes, list[str]]:
         return fit(image, shape), remarks
 
 
+def digest(path: Path) -> bytes:
+    """A hash of the file, which no choice of size or channels changes."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise Unreadable(f"cannot be read: {error.strerror}.") from error
+
+
 def fit(image: Image.Image, shape: Shape) -> Bytes:
     image = image.convert("L" if shape.channels == 1 else "RGB")
     resized = np.asarray(image.resize((shape.width, shape.height), Image.Resampling.BILINEAR))
@@ -91,7 +103,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises in a folder that may not be searched)
         raise Unreadable("is a broken link, or not an ordinary file.")
     try:
         # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that was stored sideways.

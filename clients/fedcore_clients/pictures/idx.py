@@ -11,11 +11,12 @@ from io import BufferedIOBase
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from fedcore.api import InputError
-from fedcore_clients.images import pixels
-from fedcore_clients.images.pixels import Bytes, Shape
+from fedcore_clients.pictures import pixels
+from fedcore_clients.pictures.pixels import Bytes, Shape
 
 _IMAGES = re.compile(r"images(?P<mark>[-._])idx3(?=[-._]ubyte(\.gz)?$)", re.IGNORECASE)
 _CHUNK = 1 << 22
@@ -39,43 +40,63 @@ def find(path: Path) -> tuple[Path | None, list[str]]:
     return training[0], [f"{path}: using {training[0].name}. To use another of its IDX files, name that file."]
 
 
+def require(path: Path) -> tuple[Path, list[str]]:
+    file, notes = find(path)
+    if file is None:
+        raise InputError(f"{path}: holds no IDX file of images, as its schema says.\nDraft the schema again.")
+    return file, notes
+
+
 def shape_of(path: Path) -> Shape:
     with _opened(path, 3) as (_, sizes):
         return Shape(1, *sizes[1:])
 
 
-def images(path: Path, shape: Shape) -> Bytes:
+def count(path: Path) -> int:
+    with _opened(path, 3) as (_, sizes):
+        return sizes[0]
+
+
+def stored(path: Path) -> Bytes:
     with _opened(path, 3) as (file, sizes):
-        stored = _values(path, file, sizes)
-    if shape == (1, *stored.shape[1:]):
-        return stored[:, None]
-    fitted = pixels.room_for(len(stored), shape, path)
-    for place, image in enumerate(stored):
-        fitted[place] = pixels.fit(Image.fromarray(image), shape)
-    return fitted
+        return _values(path, file, sizes)
+
+
+def fitted(images: Bytes, shape: Shape, path: Path | None) -> Bytes:
+    """Stored images in the agreed shape. `path` is as `pixels.room_for` takes it."""
+    if shape == (1, *images.shape[1:]):
+        return images[:, None]
+    room = pixels.room_for(len(images), shape, path)
+    for place, image in enumerate(images):
+        room[place] = pixels.fit(Image.fromarray(image), shape)
+    return room
 
 
 def labels(path: Path) -> Bytes:
     """The labels that go with a file of images."""
-    with _opened(path, 3) as (_, (count, *_)):
-        partner = _partner(path)
+    images, partner = count(path), _partner(path)
     with _opened(partner, 1) as (file, sizes):
-        if sizes[0] != count:
-            raise InputError(f"{partner}: has {sizes[0]:,} labels for {count:,} images.\nUse the files of one set.")
+        if sizes[0] != images:
+            raise InputError(f"{partner}: has {sizes[0]:,} labels for {images:,} images.\nUse the files of one set.")
         return _values(partner, file, sizes)
 
 
-def targets(path: Path, classes: Sequence[str]) -> list[int]:
-    """Classes that are all numbers are matched to the labels by value; any others by their place, from 0."""
+def targets(path: Path, classes: Sequence[str], lenient: bool = False) -> NDArray[np.int64]:
+    """Classes that are all numbers are matched to the labels by value; any others by their place, from 0.
+
+    With `lenient`, a label of no class gives −1, and there need be no labels.
+    """
     numbered = all(name.isdecimal() and len(name) < 20 for name in classes)
     places = {int(name) if numbered else place: place for place, name in enumerate(classes)}
     found: list[int] = labels(path).tolist()
-    if unknown := set(found) - places.keys():
+    if not (found or lenient):
+        raise InputError(f"{path}: holds no images.\n{_AGAIN}")
+    if (unknown := set(found) - places.keys()) and not lenient:
         rule = "" if numbered else f", which stand for the labels 0 to {len(classes) - 1}"
         raise InputError(
             f"{_partner(path)}: the label {min(unknown)} is not one of the job's classes{rule}.\nAdd it to app.classes."
         )
-    return [places[label] for label in found]
+    return np.array([places.get(label, -1) for label in found], np.int64)
 
 
 def _partner(path: Path) -> Path:
@@ -105,7 +126,7 @@ def _opened(path: Path, dimensions: int) -> Iterator[tuple[BufferedIOBase, tuple
                     "Give a folder with a subfolder of images for each class, or a file like train-images-idx3-ubyte."
                 )
             sizes = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
-            if not 0 < math.prod(sizes) <= pixels.MAX_BYTES or math.prod(sizes[1:]) > pixels.MAX_PIXELS:
+            if math.prod(sizes) > pixels.MAX_BYTES or not 0 < math.prod(sizes[1:]) <= pixels.MAX_PIXELS:
                 claim = "×".join(f"{size:,}" for size in sizes)
                 limit = f"{pixels.MAX_BYTES >> 30} GiB"
                 raise InputError(f"{path}: its header gives {claim} bytes, which is none or over {limit}.\n{_AGAIN}")
