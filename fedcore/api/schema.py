@@ -37,5 +37,5 @@ class Schema(Options):
         return False
 
     def column_names(self) -> Sequence[str] | None:
-        """The columns that a job may use; None if the data has no columns."""
+        """The columns that an app may read, the patient's included; None if the data has no columns."""
         return None

@@ -12,6 +12,7 @@ from fedcore.cli.console import say, show
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
 from fedcore.privacy import disclosure
+from fedcore.privacy.objections import default_refusals
 from fedcore.simulation import population
 from fedcore.simulation.population import Population
 from fedcore.storage import start
@@ -27,9 +28,7 @@ def check_job(path: Path, job: Job, data: Path | None) -> None:
     lines += ["", *disclosure.what_protects_it(job)]
     if job.privacy and job.simulation and job.simulation.seeded_noise and data is None:
         lines.append("But simulation.seeded_noise is on, so a simulation of this job is NOT private.")
-    needs = {"jobs.allow_open": job.cohort.open, "jobs.allow_asynchronous": disclosure.is_asynchronous(job)}
-    if keys := [key for key, needed in needs.items() if needed]:
-        lines.append(f"A deployed client takes this job only if its policy sets {' and '.join(keys)}.")
+    lines += default_refusals(job)
     if advice := needless_noise(job):
         lines.append(advice)
     verdict = f"{path} is valid" + (f", and {data or 'its data'} fits it" if clients else "")

@@ -6,16 +6,24 @@ import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from fedcore.cli.arguments import JsonOption, command_group
 from fedcore.cli.console import INTERRUPTED, err, log_with_times, plain, say, show
 
+if TYPE_CHECKING:
+    from fedcore.api.schema import Schema
+
 app = command_group("Take part in a federation, on your own terms.")
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The client's folder.")]
+Patient = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that says whose each row is.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The text's encoding, such as cp1250.")]
+SchemaKeys = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a key of the schema, as in patient=false.")
+]
 
 
 @app.command()
@@ -23,8 +31,23 @@ def join(
     folder: Folder,
     token: Annotated[str, typer.Argument(metavar="TOKEN", help="The invitation, or - to read it from standard input.")],
     data: Annotated[Path, typer.Option(metavar="PATH", help="What the client app reads.")],
-    max_epsilon: Annotated[float | None, typer.Option(metavar="E", help="The data's total privacy budget.")] = None,
+    patient: Patient = None,
+    encoding: Encoding = None,
+    assignments: SchemaKeys = None,
+    max_epsilon: Annotated[
+        float | None, typer.Option(metavar="E", help="The data's total privacy budget: 3 by default.")
+    ] = None,
+    unit: Annotated[
+        Literal["record", "client"] | None, typer.Option(help="What the budget protects: each patient by default.")
+    ] = None,
+    without_dp: Annotated[
+        Literal["never", "any"] | None,
+        typer.Option(help="Which jobs may run without differential privacy. With any, a server can copy rows out."),
+    ] = None,
     auto_approve: Annotated[bool, typer.Option("--auto-approve", help="Accept jobs that fit the policy.")] = False,
+    trust_roster: Annotated[
+        bool, typer.Option("--trust-roster", help="Share noise with peers whom no person has confirmed.")
+    ] = False,
     allow_open: Annotated[
         bool, typer.Option("--allow-open", help="Allow runs that anyone invited may join, on the server's word.")
     ] = False,
@@ -37,12 +60,15 @@ def join(
         float | None, typer.Option(metavar="RATE", min=0.001, help="The fastest upload, in megabits a second.")
     ] = None,
 ) -> None:
-    """Make a client's folder, keys and policy, and enrol with the server."""
+    """Make a client's folder, keys, policy and schema, and enrol with the server."""
     from fedcore.network.client import joining
-    from fedcore.network.client.home import POLICY
+    from fedcore.network.client.home import POLICY, SCHEMA
 
     choices = {
         "budget.epsilon": max_epsilon,
+        "budget.unit": unit,
+        "jobs.without_dp": without_dp,
+        "jobs.trust_roster": trust_roster,
         "jobs.auto_approve": auto_approve,
         "jobs.allow_open": allow_open,
         "jobs.allow_asynchronous": allow_asynchronous,
@@ -50,18 +76,76 @@ def join(
         "limits.memory": memory,
         "limits.upload_mbps": upload_mbps,
     }
-    home = joining.join(folder, sys.stdin.read(1 << 16) if token == "-" else token, data, choices)
+    described = _described(patient, encoding, assignments)
+    home = joining.join(folder, sys.stdin.read(1 << 16) if token == "-" else token, data, choices, described)
     policy = home.policy()
-    say(f"Joined {home.settings.address} as {home.settings.name}. Your policy is {folder / POLICY}")
-    if policy.budget.epsilon is None:
-        say("It sets no privacy budget, so jobs without differential privacy are allowed.")
-    if policy.jobs.auto_approve:
-        say("It accepts new peers without asking, so it trusts the server not to invent any.")
+    say(f"Joined {home.settings.address} as {home.settings.name}.")
+    say(f"Read {folder / SCHEMA}: it is what you agree to make known. {_summary(home.schema())}")
+    budget = "no privacy budget" if policy.budget.epsilon is None else f"a budget of ε = {policy.budget.epsilon:g}"
+    say(f"Your policy is {folder / POLICY}. It sets {budget}.")
+    if policy.jobs.without_dp == "any":
+        say("It allows jobs without differential privacy, in which a server that cheats can copy rows out.")
+    if policy.jobs.trust_roster:
+        say("It shares noise with peers whom nobody has confirmed, so ε holds only if the server invents none.")
+    elif policy.jobs.auto_approve:
+        say("It approves jobs without asking, but one that shares noise needs a person to confirm the peers once.")
     if policy.jobs.allow_open:
         say("It allows open rosters, in which a server that invents clients can take this one's masks off.")
     if policy.jobs.allow_asynchronous:
         say("It allows asynchronous rounds, in which a server can single this client out with a model of its own.")
     say(f"Next: fedcore client run {shlex.quote(str(folder))}")
+
+
+@app.command()
+def schema(
+    folder: Folder,
+    redraft: Annotated[bool, typer.Option("--redraft", help="Draft it again, from the data as it is now.")] = False,
+    patient: Patient = None,
+    encoding: Encoding = None,
+    assignments: SchemaKeys = None,
+) -> None:
+    """Show the schema: how the data is read, who a patient is, and what a job may use."""
+    from fedcore.api import jobfile
+    from fedcore.api.errors import InputError
+    from fedcore.network.client import schemas
+    from fedcore.network.client.home import SCHEMA, ClientHome
+
+    home, described = ClientHome(folder), _described(patient, encoding, assignments)
+    policy = home.policy()
+    if redraft:
+        draft = schemas.draft(policy, described)
+        if (spent_for := home.ledger(policy).statement()["record"]) not in (None, draft.schema.unit()):
+            raise InputError(
+                f"{folder}: the budget was spent for each {spent_for}, and this draft protects each "
+                f"{draft.schema.unit()}. The schema is unchanged.\nKeep the unit with --patient COLUMN or "
+                "--set patient=false, or start a new budget under another data.name in the policy."
+            )
+        if (folder / SCHEMA).exists():
+            home.write(f"{SCHEMA}.old", home.read(SCHEMA, "Check its permissions."))
+            say(f"The last schema, with any edits of yours, is kept as {folder / SCHEMA}.old")
+        home.write(SCHEMA, draft.text.encode())
+        for note in draft.notes:
+            say(note, "yellow")
+    elif described:
+        raise InputError(f"--patient, --encoding and --set are for a new draft.\nAdd --redraft, or edit {SCHEMA}.")
+    current = home.schema()
+    show(jobfile.read_text(folder / SCHEMA).rstrip())
+    current.check(policy.data.path)
+    say(f"{policy.data.path} fits this schema. {_summary(current)}")
+
+
+@app.command()
+def status(folder: Folder, as_json: JsonOption = False) -> None:
+    """Show the budget, the job that is waiting or under way, and whatever needs the owner."""
+    from fedcore.cli.statements import print_status
+    from fedcore.network.client.home import ClientHome
+    from fedcore.network.client.status import status_of
+
+    found = status_of(ClientHome(folder))
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_status(found)
 
 
 @app.command()
@@ -157,7 +241,7 @@ def score(
     models = sorted(folder.glob(f"runs/*/{MODEL}"), key=lambda path: path.stat().st_mtime)
     if run is None and not models:
         raise InputError(f"{folder}: this client has no model yet.\nIt gets one when a run that it joined completes.")
-    score_at_home(run or models[-1].parent, home.policy().data.path, home.settings.name)
+    score_at_home(home, run or models[-1].parent)
 
 
 @app.command()
@@ -172,6 +256,19 @@ def roster(folder: Folder) -> None:
         show(f"{fingerprint(keys)}\n{', '.join(trust.roster)}")
     else:
         say("No roster is pinned yet. The first job that this client accepts pins one, unless it is open.")
+
+
+def _described(patient: str | None, encoding: str | None, assignments: list[str] | None) -> dict[str, Any]:
+    from fedcore.api.jobfile import parse_assignment
+
+    flags = {key: value for key, value in (("patient", patient), ("reading.encoding", encoding)) if value is not None}
+    return dict(parse_assignment(each, "reading.header=3") for each in assignments or []) | flags
+
+
+def _summary(schema: "Schema") -> str:
+    columns = schema.column_names()
+    listed = "" if columns is None else f", and lists {len(columns):,} column{'s' * (len(columns) != 1)}"
+    return f"It protects each {schema.unit()}{listed}."
 
 
 def _confirm(description: str) -> bool:

@@ -13,6 +13,7 @@ from fedcore.cli.console import out, plain, show
 from fedcore.cli.progress import duration
 from fedcore.privacy.disclosure import unit_of
 from fedcore.privacy.notation import rounded_up
+from fedcore.privacy.objections import default_refusals
 from fedcore.report.notation import count, untrained
 
 _OUTSIDE = {
@@ -165,7 +166,9 @@ def _sentences(summary: dict[str, Any], job: Job) -> list[str]:
         elif summary["metrics"] and summary.get("simulated") and summary["task"] == "train":
             sentences.append("The scores carry noise too. Add --baselines to see the exact ones.")
     else:
-        sentences.append("Differential privacy: off. Add a [privacy] table to the job to turn it on.")
+        sentences.append("Differential privacy: off.")
+    if summary.get("simulated"):
+        sentences += default_refusals(job)
     traffic = summary["traffic"]
     return [*sentences, f"Traffic: {decimal(traffic['bytes_up'])} up, {decimal(traffic['bytes_down'])} down."]
 

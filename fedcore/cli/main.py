@@ -161,7 +161,7 @@ def evaluate(
     elif job or out or server_folder or overrides or resume:
         raise InputError("--data scores one table here, and takes no job or other option.\nLeave them, or --data, out.")
     else:
-        study.score_at_home(run, data)
+        study.score_table(run, data)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""A client's ledger, as tables."""
+"""A client's ledger and status, for its owner."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -53,6 +53,8 @@ def print_ledger(statement: dict[str, Any]) -> None:
     out.print(
         plain(f'Data set "{statement["dataset"]}": spent ε = {rounded_up(statement["epsilon_spent"])}{limit}.', "bold")
     )
+    if statement["record"]:
+        out.print(plain(f"That is for each {statement['record']}."))
     for unit, spent in list(statement["epsilon_by_unit"].items())[1:]:
         out.print(
             f"That is for each {statement['unit']}. Apart from it, ε = {rounded_up(spent)} is spent for each {unit}."
@@ -63,6 +65,22 @@ def print_ledger(statement: dict[str, Any]) -> None:
         out.print(f"No ε covers the releases made without differential privacy: {count} so far.")
     if others := statement["other_datasets"]:
         out.print(plain(f"This ledger also has accounts for: {', '.join(others)}."))
+
+
+def print_status(status: dict[str, Any]) -> None:
+    state = "running" if status["running"] else "not running"
+    show(f'The client "{status["name"]}" of {status["server"]} is {state}.', "bold")
+    unit = f" The schema protects each {status['record']}." if status["record"] else ""
+    show(f'Its data set is "{status["dataset"]}" ({status["data"]}).{unit}')
+    budget = "; no budget is set" if status["epsilon_budget"] is None else f" of {status['epsilon_budget']:g}"
+    without = "refused" if status["without_dp"] == "never" else "allowed"
+    show(f"It has spent ε = {rounded_up(status['epsilon_spent'])}{budget}. Jobs without DP are {without}.")
+    if job := status["job"]:
+        show(f"Its last job is {quoted(job['name'])}, which is {job['state']}.")
+    if status["waiting"]:
+        show("A job is waiting for you: `fedcore client approve` shows it.", "bold")
+    for warning in status["warnings"]:
+        show(warning, "bold red")
 
 
 def _print_table(headers: tuple[str, ...], rows: Iterable[tuple[Any, ...]]) -> None:

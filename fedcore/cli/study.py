@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
-from fedcore.api.job import Job
+from fedcore.api.job import Job, held_out
 from fedcore.api.simulation import Simulation
 from fedcore.cli import closing
 from fedcore.cli.console import log_with_times, out, say, show
@@ -18,9 +18,13 @@ from fedcore.cli.report import point_to_report
 from fedcore.cli.simulate import following, load_job
 from fedcore.engine.findings import of_model
 from fedcore.simulation.run import run
+from fedcore.storage.homes import Home
 from fedcore.storage.runs import EXHIBITS, JOB
 from fedcore.training import examples
 from fedcore.training.scoring import score
+
+if TYPE_CHECKING:
+    from fedcore.network.client.home import ClientHome
 
 _OF_THE_DATA = ("reading", "missing", "patient")
 """The keys of `[app]` that concern the clients' files, and not the model."""
@@ -74,25 +78,37 @@ def evaluate(
     _close(summary, loaded, folder)
 
 
-def score_at_home(trained: Path, data: Path, client: str | None = None) -> None:
-    """On every row of the data; for a client of the run, on the rows that it held out of training."""
+def score_table(trained: Path, data: Path) -> None:
+    """On every row of the data."""
     job, model = read_trained(trained)
     rows, notes = examples.load(job.app, data)
     for note in notes:
         say(note, "yellow")
-    if rows.opaque:
-        say("The client app chooses the rows that it scores.")
-    elif client is not None and job.task == "train":
+    if not rows.opaque:
+        _warn_if_trained_on(trained, [data])
+    _score(job, model, rows, data, "client")
+
+
+def score_at_home(home: "ClientHome", trained: Path) -> None:
+    """On the rows that a client of the run held out of training."""
+    from fedcore.network.client.results import own_data
+
+    job, model = read_trained(trained)
+    data = own_data(home, Home(trained), job)
+    if not data.test.opaque and job.task == "train":
         if job.app.test_fraction:
-            rows = examples.split(rows, job.app.test_fraction, job.seed, client).test
             say("These are the rows that this client held out of training.")
         else:
             say("The job held no rows out, so the model has seen these and the scores flatter it.", "yellow")
-    else:
-        _warn_if_trained_on(trained, [data])
+    _score(job, model, data.test if held_out(job) else data.train, home.policy().data.path, home.settings.name)
+
+
+def _score(job: Job, model: nn.Module, rows: examples.Examples, data: Path, client: str) -> None:
+    if rows.opaque:
+        say("The client app chooses the rows that it scores.")
     if not len(rows):
         raise InputError(f"{data}: there are no rows to score.\nCheck that the rows have labels.")
-    scores, totals = score(job, model, rows, client or "client")
+    scores, totals = score(job, model, rows, client)
     show(f"\n{job.name}, on {data}", "bold")
     findings = of_model(job.app, model, totals, scores, {})
     closing.print_scores(scores, findings.intervals, round(totals.rows))

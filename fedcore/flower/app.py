@@ -19,7 +19,7 @@ from fedcore.api.totals import Total
 from fedcore.api.turns import Result, Turn
 from fedcore.flower.arrays import MOST_NUMBERS, Arrays, Slot, blank_model, outline, read, size, write
 from fedcore.flower.node import Node, read_node, require_no_strange_text
-from fedcore.flower.options import MOST_KEYS, SHOWN_WHOLE, FirstMessage, Settings
+from fedcore.flower.options import MOST_KEYS, FirstMessage, Settings
 from fedcore.flower.project import Project
 
 if TYPE_CHECKING:
@@ -41,12 +41,8 @@ class FlowerApp(ClientApp):
     project: JobPath | None = Field(
         None, exclude=True, description="The project's folder. A deployed client runs its own copy instead."
     )
-    run_config: Settings = Field(
-        {}, json_schema_extra=SHOWN_WHOLE, description="Values in place of the project's, like Flower's `--run-config`."
-    )
-    evaluate_config: Settings = Field(
-        {}, json_schema_extra=SHOWN_WHOLE, description="Added to the training message's config when evaluating."
-    )
+    run_config: Settings = Field({}, description="Values in place of the project's, like Flower's `--run-config`.")
+    evaluate_config: Settings = Field({}, description="Added to the training message's config when evaluating.")
     bounds: dict[str, Annotated[float, Field(gt=0)]] = Field(
         {"loss": 5.0},
         alias="metrics",
@@ -56,7 +52,7 @@ class FlowerApp(ClientApp):
     test_fraction: float = Field(
         0.2, ge=0, lt=1, description="With 0 there is no evaluation. Otherwise the ClientApp chooses its own test rows."
     )
-    first_message: FirstMessage | None = Field(None, json_schema_extra=SHOWN_WHOLE)
+    first_message: FirstMessage | None = None
     arrays: tuple[Slot, ...] = ()
 
     @field_validator("project", mode="before")

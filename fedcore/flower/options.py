@@ -9,7 +9,6 @@ from fedcore.api.options import Options
 from fedcore.flower.project import flatten
 
 MOST_KEYS, LONGEST = 50, 200
-SHOWN_WHOLE: dict[str, Any] = {"shown_whole": True}
 
 
 def _flat_and_short(given: Any) -> Any:

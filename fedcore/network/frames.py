@@ -14,7 +14,7 @@ from fedcore.network.channels import chunk_size
 if TYPE_CHECKING:
     from fedcore.engine.codec import Encoded
 
-PROTOCOL = 1
+PROTOCOL = 2
 SERVICE = "fedcore.v1.Federation"
 _IN_MEMORY = 1 << 20
 _ALIGNMENT = 64

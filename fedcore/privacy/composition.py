@@ -18,6 +18,8 @@ class Spend:
     unit: str = "record"
     assumes: str | None = None
     """What the cost rests on that the client cannot check."""
+    record: str | None = None
+    """For the unit "record": what the client's schema took for one."""
 
     @property
     def epsilon(self) -> float:

@@ -1,13 +1,16 @@
 """Says in plain words what a job lets out of a client, and what protects it."""
 
+import math
 import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from fedcore.api.errors import blame
 from fedcore.api.job import Job, evaluation_gap, most_turns, smallest_sum
 from fedcore.api.options import overrides
 from fedcore.api.plugins import name_of
 
-_LONGEST_NAME, _LONGEST_OPTION = 80, 120
+_LONGEST_NAME = 80
 
 CLIENT_NEIGHBOURS = (
     "ε compares a client's data with having none: its taking part is not hidden, and telling one data set from "
@@ -26,6 +29,10 @@ REMAINDER = (
     "With compression a client carries a remainder into its next upload, if the server says that the last one counted. "
     "A server that lies about that can work one client's change out of several sums."
 )
+COPYING = (
+    "A server that cheats can copy rows out, masks or not: it chooses the model and the categories, and can run the "
+    "job again with one client fewer."
+)
 
 
 def is_asynchronous(job: Job) -> bool:
@@ -39,32 +46,61 @@ def quoted(*names: str) -> str:
 
 
 def what_is_read(job: Job) -> str:
+    """With every option of the app, whole: any of them may decide what is asked of the data."""
     with blame(job.app, "reads"):
         columns = job.app.reads()
     app = f'The client app "{name_of(job.app)}"'
     if columns is None:
         reads = f"{app} reads the data, and does not say which parts."
     else:
-        reads = f"{app} reads these columns and no others: {quoted(*columns)}."
-    # An option can choose a sheet, or what counts as one person.
-    given = job.app.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    shown = {key: re.sub(" +", " ", repr(value)) for key, value in given.items()}
-    fields = type(job.app).model_fields.items()
-    whole = {field.alias or name for name, field in fields if field.json_schema_extra == {"shown_whole": True}}
-    options = [
-        f"{key} = {text if key in whole or len(text) <= _LONGEST_OPTION else '(long)'}" for key, text in shown.items()
-    ]
-    return f"{reads}\nThe job gives it these options: {'; '.join(options)}." if options else reads
+        reads = f"{app} reads these columns and no others: {', '.join(map(_whole, columns))}."
+    options = list(_options(job.app.model_dump(mode="json", by_alias=True, exclude_defaults=True), "  "))
+    return "\n".join([reads, "The job gives it these options:", *options]) if options else reads
+
+
+def other_options(job: Job) -> str:
+    """All that the job sets outside `[app]`."""
+    given = job.model_dump(mode="json", exclude_defaults=True, exclude={"app", "name", "task", "simulation"})
+    return "\n".join(["The job's other options:", *_options(given, "  ")])
+
+
+def _options(table: Mapping[str, Any], indent: str) -> Iterator[str]:
+    for key, value in table.items():
+        if isinstance(value, dict) and any(isinstance(inner, dict) for inner in value.values()):
+            yield f"{indent}{_key(key)}:"
+            yield from _options(value, f"{indent}  ")
+        elif isinstance(value, dict):
+            settings = "; ".join(f"{_key(name)} = {_whole(inner)}" for name, inner in value.items())
+            yield f"{indent}{_key(key)}: {settings}".rstrip(": ")
+        else:
+            yield f"{indent}{_key(key)} = {_whole(value)}"
+
+
+def _key(name: str) -> str:
+    return name if name.isidentifier() and name.isascii() else _whole(name)
+
+
+def _whole(value: object) -> str:
+    """On one line, with no run of spaces by which a server could push words of its own to the start of the next."""
+    return re.sub(" +", " ", repr(value))
+
+
+def unreadable(tenths: Mapping[str, int]) -> str | None:
+    """A warning for the owner, from each column's readable share."""
+    if not (names := [name for name, share in tenths.items() if not share]):
+        return None
+    return (
+        f"NEXT TO NOTHING can be read of {quoted(*names)}. If your data has other codes or units than the job, "
+        "give them in the schema: under DP, what cannot be read counts as missing."
+    )
 
 
 def what_leaves(job: Job) -> list[str]:
     """A phrase for each kind of release."""
     private = job.privacy is not None
     if job.task != "train":
-        hook, purpose = ("description", "describe them") if job.task == "stats" else ("metrics", "score the model")
-        with blame(job.app, hook):
-            sums = getattr(job.app, hook)(private)
-        return ["the number of rows used", f"once, sums over all the rows that {purpose} ({quoted(*sums)})"]
+        purpose = "describe each column" if job.task == "stats" else "score the model"
+        return ["the number of rows used", f"once, counts and sums over all the rows, which {purpose}"]
     with blame(job.app, "statistics"):
         statistics = job.app.statistics(private)
     with blame(job.app, "metrics"):
@@ -72,7 +108,7 @@ def what_leaves(job: Job) -> list[str]:
     by_client = job.privacy is not None and job.privacy.unit == "client"
     releases = ["whether it has any rows" if by_client else "the number of rows used"]
     if statistics:
-        releases.append(f"once, sums over the training rows that set the model's scale ({quoted(*statistics)})")
+        releases.append("once, counts and sums over the training rows, which set the model's scale")
     turns = most_turns(job)
     at_most = turns < job.rounds or job.cohort.open or job.cohort.asynchronous
     rounds = "in 1 round" if turns == 1 else f"in each of {'at most ' * at_most}{turns} rounds"
@@ -93,14 +129,17 @@ def what_leaves(job: Job) -> list[str]:
             scored = "its personal model" if job.personal.keeps_layers else "the model, and its fine-tuned copy"
         every = evaluation_gap(job)
         when = "at the end" if every >= job.rounds else "after each round" if every == 1 else f"every {every} rounds"
-        releases.append(f"{when}, sums over the test rows that score {scored} ({quoted(*metrics)})")
+        releases.append(f"{when}, counts and sums over the test rows, which score {scored}")
     if job.blocks:
         releases.append("with no mask or noise, which blocks it trained, which shows roughly how much memory it has")
     return releases
 
 
-def what_protects_it(job: Job) -> list[str]:
-    sentences = ["No row leaves, and no error text."]
+def what_protects_it(job: Job, record: str | None = None) -> list[str]:
+    """`record` is what a client's schema takes for one, in place of the job's word."""
+    sentences = ["Nothing else is sent, and no error text."]
+    if job.task != "stats":
+        sentences.append("The server chooses the starting model and every later one. No client can check them.")
     if overrides(job.app, "fit"):
         sentences.append("The client app trains with a loop of its own, so fedcore sees only the weights that result.")
     if job.aggregation.method == "secure":
@@ -114,7 +153,32 @@ def what_protects_it(job: Job) -> list[str]:
     sentences += [OPEN_ROSTER] * job.cohort.open + [UNEQUAL_MODELS] * is_asynchronous(job)
     if job.compression and job.task == "train" and job.aggregation.method == "secure" and not job.privacy:
         sentences.append(REMAINDER)
-    return [*sentences, guarantee(job)]
+    sentences.append(guarantee(job, record))
+    if job.privacy is None or job.privacy.noise == "central":
+        return [*sentences, COPYING]
+    return [*sentences, best_guess(job.privacy.epsilon, job.privacy.delta, job.privacy.unit)]
+
+
+def best_guess(epsilon: float, delta: float, unit: str) -> str:
+    """What ε means for one patient. Changing a record, or a client's data, is two steps: one out, and one in."""
+    changed = _percent(most_accuracy(2 * epsilon, (1 + math.exp(min(epsilon, 100))) * delta))
+    start = "Take someone who knows all the other data, and guesses right half the time. This job lets them"
+    if unit == "client":
+        return f"{start} be right about any one patient, or any fact of one, at most {changed} of the time."
+    present = _percent(most_accuracy(epsilon, delta))
+    return (
+        f"{start} be right at most {present} of the time about whether a patient is in the data, and at most {changed} "
+        "about a yes-or-no fact of one who is."
+    )
+
+
+def most_accuracy(epsilon: float, delta: float) -> float:
+    """Of any test between two equally likely neighbours. Its errors a and b have a + b exp(ε) ≥ 1 − δ, both ways."""
+    return min(1 - (1 - delta) * math.exp(-epsilon) / (1 + math.exp(-epsilon)), 1.0)
+
+
+def _percent(share: float) -> str:
+    return f"{math.ceil(100 * share)}%"
 
 
 def unit_of(job: Job) -> str:
@@ -130,12 +194,12 @@ def name_unit(unit: str, app: object, patient: object) -> str:
     return unit
 
 
-def guarantee(job: Job) -> str:
+def guarantee(job: Job, record: str | None = None) -> str:
     """What differential privacy promises, and against whom."""
     if (privacy := job.privacy) is None:
         return "There is NO differential privacy: the sums and the model may reveal something about a person."
-    unit = f"each {unit_of(job)}" if privacy.unit == "record" else "each client's whole data"
-    gives = f"That gives {unit} differential privacy with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}"
+    unit = f"each {record or unit_of(job)}" if privacy.unit == "record" else "each client's whole data"
+    gives = f"That gives differential privacy, with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}, for {unit}"
     if privacy.noise == "local":
         return f"Each client adds noise to all that it sends. {gives}, whatever the server and the other clients do."
     if privacy.noise == "distributed":

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fedcore.api.options import JobPath, Options
 
 REFUSALS = {
-    "needs_dp": "its policy requires differential privacy that it can check",
+    "needs_dp": "its policy requires differential privacy that it can check. Give the job a [privacy] table with local "
+    'or distributed noise, or ask its owner to set jobs.without_dp = "any"',
     "needs_local": "its policy requires local noise",
-    "unit": "its budget is kept for another unit of privacy",
+    "unconfirmed": "it shares noise only among peers whom a person has confirmed. Its owner can approve the job by "
+    'hand or set jobs.trust_roster, or the job can set privacy.noise = "local"',
+    "unit": "its budget is kept for another unit of privacy (budget.unit)",
     "budget": "the job would overspend its privacy budget",
     "needs_secure": "its policy requires secure aggregation",
     "cohort": "its policy requires larger cohorts, or allowing for more colluders",
@@ -20,8 +23,10 @@ REFUSALS = {
     "app": "its policy does not allow this client app, or these options of it",
     "strategy": "its policy does not allow this strategy",
     "columns": "its policy does not allow these columns",
-    "cannot_run": "it cannot run this job: a plugin is missing, or of another version",
-    "data": "its data does not fit the job; its owner has the details",
+    "cannot_run": "it cannot run this job: a plugin is missing, is of another version, or fails on made-up data",
+    "schema": "the job asks for what its schema does not have, such as a column; its owner has the details",
+    "data": "its data cannot be used; its owner has the details",
+    "changed": "its data or its schema changed in mid-run",
     "roster": "the roster has a key that it does not trust",
     "owner": "its owner said no",
     "withdrawn": "its owner withdrew it from the run",
@@ -45,16 +50,32 @@ class DataSet(Options):
 
 
 class Allowance(Options):
-    epsilon: float | None = Field(None, gt=0, description="The total ε for all jobs. Without it there is no limit.")
+    epsilon: float | None = Field(3.0, gt=0, description='The total ε for all jobs, or "unlimited".')
     delta: float = Field(1e-5, gt=0, lt=1, description="The total δ for all jobs.")
-    unit: Literal["record", "client"] | None = Field(
-        None, description="What ε must protect. By default the first job to be charged decides."
+    unit: Literal["record", "client"] = Field(
+        "record",
+        description='What ε must protect: "record" for each patient, as the schema defines one, or "client" for '
+        "this data as a whole, which is weaker for one patient.",
     )
+
+    @field_validator("epsilon", mode="before")
+    @classmethod
+    def _read_unlimited(cls, given: Any) -> Any:
+        return None if given == "unlimited" else given
 
 
 class Rules(Options):
+    without_dp: Literal["never", "any"] = Field(
+        "never",
+        description='Which jobs may run without differential privacy: "never", or "any", with which a server that '
+        "cheats can copy rows out.",
+    )
     auto_approve: bool = Field(
         False, description="Accept jobs that fit this policy, and new peers, without asking. Never a changed key."
+    )
+    trust_roster: bool = Field(
+        False,
+        description="Share noise with peers whom no person has confirmed. If the server invents them, ε does not hold.",
     )
     allow_open: bool = Field(
         False,
@@ -69,7 +90,7 @@ class Rules(Options):
     )
     min_cohort: int = Field(3, ge=1, description="The fewest clients that a sum holding this client's part may cover.")
     colluders: int = Field(1, ge=0, description="A job must allow for this many clients siding with the server.")
-    min_rows: int = Field(10, ge=0, description="Refuse a job for which the data has fewer usable rows.")
+    min_rows: int = Field(10, ge=0, description="Without DP: refuse a job for which the data has fewer usable rows.")
     apps: list[str] | None = Field(None, description="The client apps allowed: any that is installed by default.")
     strategies: list[str] | None = Field(None, description="The strategies allowed: any that is installed by default.")
     columns: list[str] | None = Field(

@@ -29,6 +29,8 @@ class Database:
     """What to do when the file is missing or damaged."""
     faults: tuple[str, ...] = ()
     """Queries that find no row in a sound file."""
+    migrations: tuple[str, ...] = ()
+    """For each earlier format, from 1 on, the statement that makes it the next."""
 
     def create(self) -> None:
         """Does nothing to a database that exists."""
@@ -44,7 +46,7 @@ class Database:
     def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
         """A writer holds the lock from its first read, so what it checked still holds when it commits."""
         with self._connect("BEGIN IMMEDIATE" if write else "BEGIN") as db:
-            version = db.execute("PRAGMA user_version").fetchone()[0]
+            version = self._migrate(db)
             refuse_later(self.path, version, self.format)
             if version != self.format:
                 raise InputError(f"{self.path}: this file is empty or damaged.\n{self.cure}")
@@ -56,6 +58,19 @@ class Database:
         if write:
             with self._explained():
                 _sound[self.path] = self._stamp()
+
+    def _migrate(self, db: sqlite3.Connection) -> int:
+        """Returns the file's format. It is part of the transaction, so a file found damaged is left as it was."""
+        version: int = db.execute("PRAGMA user_version").fetchone()[0]
+        if not 0 < version < self.format:
+            return version
+        # A reader that turned writer would fail at once if another process were doing the same.
+        db.execute("ROLLBACK")
+        db.execute("BEGIN IMMEDIATE")
+        for statement in self.migrations[db.execute("PRAGMA user_version").fetchone()[0] - 1 :]:
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {self.format}")
+        return self.format
 
     def _stamp(self) -> tuple[int, ...]:
         status = self.path.stat()

@@ -15,8 +15,6 @@ from fedcore.api.errors import InputError, refuse_later
 from fedcore.storage.files import PARTIAL, replace_file, writing
 from fedcore.storage.locks import LOCK
 
-FORMAT = 1
-
 T = TypeVar("T")
 
 
@@ -60,14 +58,18 @@ class Home:
             raise InputError(f"{self.path / name}: cannot read this file ({error.strerror}).\n{cure}") from None
 
     def write_record(self, name: str, record: Any) -> None:
-        self.write(name, json.dumps({"format": FORMAT} | asdict(record), indent=2, ensure_ascii=False).encode() + b"\n")
+        fields = {"format": format_of(type(record))} | asdict(record)
+        self.write(name, json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n")
 
     def read_record(self, name: str, kind: type[T], cure: str) -> T:
+        """A kind's `migrations` take the fields of each earlier format, from 1 on, to those of the next."""
         try:
             fields = json.loads(self.read(name, cure))
-            if (version := fields.pop("format")) != FORMAT:
-                refuse_later(self.path / name, version, FORMAT)
+            if (version := fields.pop("format")) not in range(1, format_of(kind) + 1):
+                refuse_later(self.path / name, version, format_of(kind))
                 raise ValueError("no such format")
+            for migrate in getattr(kind, "migrations", ())[version - 1 :]:
+                fields = migrate(fields)
             record: T = _adapter(kind).validate_python((fields,))[0]  # type: ignore[arg-type]
             return record
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -94,6 +96,10 @@ class Home:
                 return False
         except Timeout:
             return True
+
+
+def format_of(kind: type) -> int:
+    return 1 + len(getattr(kind, "migrations", ()))
 
 
 @cache

@@ -12,15 +12,15 @@ from fedcore.storage.database import Database
 if TYPE_CHECKING:
     from fedcore.engine.effects import Charge, Release
 
-FORMAT = 1
+FORMAT = 2
 
 # `jobs.train` and `jobs.test` are the sums of a job's charges, and `first_charge` is the id of the first.
-# A job that is `active` holds all of `planned`.
+# A job that is `active` holds all of `planned`. `record` is the schema's unit, and null in a job of format 1.
 _SCHEMA = """
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, client TEXT NOT NULL, run BLOB NOT NULL, name TEXT NOT NULL,
     time TEXT NOT NULL, active INTEGER NOT NULL, planned REAL, renyi_order REAL, delta REAL, unit TEXT, assumes TEXT,
-    train REAL NOT NULL DEFAULT 0, test REAL NOT NULL DEFAULT 0, first_charge INTEGER,
+    train REAL NOT NULL DEFAULT 0, test REAL NOT NULL DEFAULT 0, first_charge INTEGER, record TEXT,
     UNIQUE (dataset, client, run));
 CREATE TABLE entries (
     id INTEGER PRIMARY KEY, job INTEGER NOT NULL REFERENCES jobs, time TEXT NOT NULL,
@@ -29,6 +29,7 @@ CREATE TABLE entries (
 CREATE INDEX entries_by_purpose ON entries (job, entry, round, kind);
 CREATE TABLE refusals (id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, time TEXT NOT NULL, job TEXT NOT NULL)
 """
+_MIGRATIONS = ("ALTER TABLE jobs ADD COLUMN record TEXT",)
 _JOB = "SELECT * FROM jobs WHERE dataset = ? AND client = ? AND run = ?"
 # Damage must never pass for budget that is left.
 _FAULTS = (
@@ -48,7 +49,7 @@ class Ledger:
 
     def __init__(self, policy: Policy, client: str) -> None:
         cure = "Restore it from a backup: without it there is no telling what the budget has left."
-        self._database = Database(policy.data.ledger, FORMAT, _SCHEMA, cure, _FAULTS)
+        self._database = Database(policy.data.ledger, FORMAT, _SCHEMA, cure, _FAULTS, _MIGRATIONS)
         self._dataset, self._budget, self._client = policy.data.name, policy.budget, client
 
     def create(self) -> None:
@@ -73,12 +74,12 @@ class Ledger:
                     "Another folder has the same name, or the run's folder was deleted. This client sits the run out.",
                 )
             self._require_budget(db, run, planned)
-            terms = (
-                (planned.rdp, planned.order, planned.delta, planned.unit, planned.assumes) if planned else [None] * 5
-            )
+            terms: list[object] = [None] * 6
+            if planned:
+                terms = [planned.rdp, planned.order, planned.delta, planned.unit, planned.assumes, planned.record]
             db.execute(
                 "INSERT OR IGNORE INTO jobs (dataset, client, run, name, time, active, planned, renyi_order, delta,"
-                " unit, assumes) VALUES (?, ?, ?, ?, ?, 1, ?, ?, ?, ?, ?)",
+                " unit, assumes, record) VALUES (?, ?, ?, ?, ?, 1, ?, ?, ?, ?, ?, ?)",
                 (self._dataset, self._client, run, name, _now(), *terms),
             )
             db.execute("UPDATE jobs SET active = (run = ?) WHERE client = ?", (run, self._client))
@@ -125,20 +126,16 @@ class Ledger:
             return int(db.execute(query, (self._job(db, run)["id"], entry)).fetchone()[0])
 
     def note_refusal(self, job: str) -> None:
-        """Saying that the data does not fit a job tells the server something about the data."""
+        """Saying that the data does not fit a job without DP tells the server something about the data."""
         with self._database.transaction(write=True) as db:
             db.execute("INSERT INTO refusals (dataset, time, job) VALUES (?, ?, ?)", (self._dataset, _now(), job))
 
-    def count_refusals(self) -> int:
+    def latest_run(self) -> bytes | None:
+        """The run that this client entered last."""
         with self._database.transaction() as db:
-            return int(db.execute("SELECT count(*) FROM refusals WHERE dataset = ?", (self._dataset,)).fetchone()[0])
-
-    def count_unused(self) -> int:
-        """How many jobs were accepted, which says that the data fits them, and then released nothing."""
-        released = "SELECT 1 FROM entries WHERE job = jobs.id AND entry = 'release'"
-        with self._database.transaction() as db:
-            query = f"SELECT count(*) FROM jobs WHERE dataset = ? AND NOT EXISTS ({released})"
-            return int(db.execute(query, (self._dataset,)).fetchone()[0])
+            query = "SELECT run FROM jobs WHERE dataset = ? AND client = ? ORDER BY id DESC"
+            job = db.execute(query, (self._dataset, self._client)).fetchone()
+        return bytes(job["run"]) if job else None
 
     def epsilon_spent(self, unit: str | None = None) -> float:
         """The sum of each job's ε at its own δ. It measures the budget used; the guarantee is the budget itself."""
@@ -160,11 +157,12 @@ class Ledger:
             others = db.execute("SELECT DISTINCT dataset FROM jobs WHERE dataset != ?", (self._dataset,)).fetchall()
         spent, reserved, budget = _total(jobs), _reserved(jobs), self._budget.epsilon
         return {
-            "format": FORMAT,
+            "format": 1,
             "dataset": self._dataset,
             "epsilon_budget": budget,
             "delta_budget": self._budget.delta,
             "unit": next(iter(_by_unit(jobs)), None),
+            "record": next(iter(_records(jobs)), None),
             "epsilon_spent": spent,
             "epsilon_by_unit": _by_unit(jobs),
             "epsilon_reserved": reserved,
@@ -195,6 +193,12 @@ class Ledger:
         if other := next((spend.unit for spend in spends if spend and spend.rdp and spend.unit != wanted.unit), None):
             cure = "The two cannot be added up. Keep a second budget under another data.name if both are wanted."
             raise Refusal("unit", f"Its ε is for each {wanted.unit}, and this budget's is for each {other}. {cure}")
+        if wanted.record and (other := next((each for each in _records(jobs) if each != wanted.record), None)):
+            raise Refusal(
+                "unit",
+                f"The schema now protects each {wanted.record}, and the budget was spent for each {other}. The two "
+                "cannot be added up. Put the schema back, or start a new budget under another data.name.",
+            )
         if not fits([*filter(None, spends), *([] if own else [wanted])], self._budget.epsilon, self._budget.delta):
             taken = sum(spend.epsilon for job, spend in zip(jobs, spends, strict=True) if spend and job is not own)
             detail = (
@@ -234,7 +238,12 @@ def _spend(job: sqlite3.Row, at_least: float | None = None) -> Spend | None:
     if job["planned"] is None:
         return None
     rdp = max(job["train"], job["test"], at_least or 0.0)
-    return Spend(rdp, job["renyi_order"], job["delta"], job["planned"], job["unit"], job["assumes"])
+    return Spend(rdp, job["renyi_order"], job["delta"], job["planned"], job["unit"], job["assumes"], job["record"])
+
+
+def _records(jobs: list[sqlite3.Row]) -> list[str]:
+    """What a record was, in each job that has been charged. `charge` checks it, so the first to be charged wins."""
+    return [job["record"] for job in jobs if job["record"] and job["first_charge"]]
 
 
 def _by_unit(jobs: list[sqlite3.Row]) -> dict[str, float]:

@@ -1,8 +1,10 @@
+import math
+
 import pytest
 
 from fedcore.api import Job
-from fedcore.privacy.disclosure import quoted, what_is_read, what_leaves, what_protects_it
-from fedcore.privacy.objections import objections
+from fedcore.privacy.disclosure import most_accuracy, other_options, quoted, what_is_read, what_leaves, what_protects_it
+from fedcore.privacy.objections import default_refusals, objections
 from fedcore.privacy.policy import REFUSALS, Policy
 from tests.support.deployment import APP
 from tests.support.toy import Toy
@@ -18,7 +20,7 @@ class Reader(Toy):
 
 
 def codes(job, budget=None, **rules):
-    policy = Policy(data=DATA, budget=budget or {}, jobs=rules)
+    policy = Policy(data=DATA, budget=budget or {}, jobs={"without_dp": "any"} | rules)
     found = [refusal.code for refusal in objections(policy, Job(**{"app": APP} | job))]
     assert set(found) <= REFUSALS.keys()
     return found
@@ -28,7 +30,12 @@ def codes(job, budget=None, **rules):
     ("job", "policy", "expected"),
     [
         ({}, {}, []),
-        ({}, {"budget": {"epsilon": 3}}, ["needs_dp"]),
+        ({}, {"without_dp": "never"}, ["needs_dp"]),
+        ({"privacy": {"unit": "client", "noise": "central"}}, {"without_dp": "never"}, ["needs_dp"]),
+        ({"privacy": {"unit": "client"}}, {}, ["unit"]),
+        ({"privacy": {"unit": "client"}}, {"budget": {"unit": "client"}}, []),
+        ({"privacy": {"noise": "distributed"}, "cohort": {"open": True}}, {"allow_open": True}, ["unconfirmed"]),
+        ({"privacy": {"noise": "local"}, "cohort": {"open": True}}, {"allow_open": True}, []),
         ({"privacy": {"delta": 1e-4}}, {"budget": {"epsilon": 3}}, ["budget"]),
         ({"aggregation": {"method": "mean"}}, {}, ["needs_secure"]),
         ({"aggregation": {"method": "mean"}}, {"require_secure_aggregation": False}, []),
@@ -53,6 +60,44 @@ def codes(job, budget=None, **rules):
 )
 def test_a_policy_objects_to_just_what_it_forbids(job, policy, expected):
     assert codes(job, **policy) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({}, ["[privacy]", 'jobs.without_dp = "any"']),
+        ({"privacy": {"epsilon": 3, "noise": "distributed"}}, None),
+        ({"privacy": {"epsilon": 3.01}}, ["ε = 3"]),
+        ({"privacy": {}, "cohort": {"open": True}}, ["jobs.allow_open"]),
+    ],
+)
+def test_a_jobs_author_is_told_in_one_line_why_default_clients_refuse_it(options, said):
+    lines = default_refusals(Job(app=APP, **options))
+    assert len(lines) == bool(said)
+    assert all(words in lines[0] for words in said or ())
+
+
+@pytest.mark.parametrize(("epsilon", "delta"), [(0.1, 0), (1, 1e-5), (3, 0.01), (1000, 1e-5)])
+def test_the_best_guess_is_that_at_the_worst_mechanism_with_this_guarantee(epsilon, delta):
+    """Randomised response that tells the truth outright with probability δ (Kairouz, Oh and Viswanath, 2015)."""
+    truthful = 1 / (1 + math.exp(-epsilon))
+    one = [delta, (1 - delta) * truthful, (1 - delta) * (1 - truthful), 0]
+    assert most_accuracy(epsilon, delta) == pytest.approx(sum(map(max, one, one[::-1])) / 2)
+
+
+def test_the_owner_is_told_how_far_a_guess_can_improve_or_that_rows_can_be_copied():
+    private, exact = (" ".join(what_protects_it(Job(app=APP, **job))) for job in ({"privacy": {}}, {}))
+    assert "at most 74% of the time" in private and "at most 89% about a yes-or-no" in private
+    assert "can copy rows out" in exact and "can copy rows out" not in private
+    assert "chooses the starting model" in exact and "chooses the starting model" in private
+
+
+def test_the_owner_sees_every_value_and_no_inner_name():
+    values = [f"value number {number}" for number in range(300)] + ["x" * 500]
+    job = Job(app=APP | {"columns": APP["columns"] | {"ward": {"values": values}}}, train={"lr": 1e12})
+    text = "\n".join([what_is_read(job), other_options(job), *what_leaves(job)])
+    assert all(repr(value) in text for value in values) and "lr = 1000000000000.0" in text
+    assert "(long)" not in text and "numbers." not in text
 
 
 def test_the_owner_is_told_plainly_when_a_protection_is_missing():

@@ -12,7 +12,7 @@ from tests.support.commands import fedcore
 
 # The keys of these are names that a job, its app or its data chose.
 _FREE = {"metrics", "metrics_noise", "intervals", "refused", "shares", "left_out", "measures", "blocks", "contributed"}
-_FREE |= {"clients", "invitations", "epsilon_by_unit"}
+_FREE |= {"clients", "invitations", "epsilon_by_unit", "readable_tenths"}
 _EVERYTHING = (
     *("--baselines", "--set", "rounds=1", "--set", "privacy={}"),
     *("--set", "simulation={data='a.csv',partition='iid',clients=3,faulty=0.4,seeded_noise=true,devices={}}"),
@@ -49,6 +49,7 @@ def observed(scratch):
         "metrics.jsonl": [json.loads(line) for line in lines],
         "exhibits.json": [json.loads((folder / "finished/exhibits.json").read_text())],
         "client ledger --json": [json.loads(fedcore("client", "ledger", folder / "a", "--json").out)],
+        "client status --json": [json.loads(fedcore("client", "status", folder / "a", "--json").out)],
         "server status --json": [json.loads(fedcore("server", "status", folder / "server", "--json").out)],
         "audit --json": [json.loads(audited)],
     }

@@ -13,12 +13,12 @@ from typing import Literal, get_args, get_origin, get_type_hints
 import typer
 from pydantic import BaseModel
 
-from fedcore.api import ClientApp, Job, Options, Strategy
+from fedcore.api import ClientApp, Job, Options, Schema, Strategy
 from fedcore.cli.main import app
 from fedcore.engine import messages, state
 from fedcore.network import frames, tokens, wire_pb2
-from fedcore.network.client import admission, peers
 from fedcore.network.client import home as client_home
+from fedcore.network.client import peers
 from fedcore.network.server import home as server_home
 from fedcore.network.server import rounds, status
 from fedcore.privacy.policy import REFUSALS, Policy
@@ -47,7 +47,7 @@ _STORED = {
     "roster.json": client_home.Trust,
     "pending.json": client_home.Pending,
     "answer.json": client_home.OwnersAnswer,
-    "approval.json": admission.Approval,
+    "approval.json": client_home.Approval,
     "peers.json": peers._Met,
     "sweep.json": spending.Account,
 }
@@ -283,14 +283,13 @@ def _wire():
 
 
 def _versions():
-    settings = {"job": Job, "policy": Policy, "sidecar": Sidecar}
+    settings = {"job": Job, "policy": Policy, "sidecar": Sidecar, "schema": Schema}
     files = {
         "run folder": runs,
         "model": models,
         "checkpoint": checkpoint,
         "ledger": ledger,
         "registry": registry,
-        "JSON records": homes,
         "last-model": kept,
         "sweep.json": spending,
     }
@@ -298,4 +297,5 @@ def _versions():
         {"protocol": frames.PROTOCOL, "token": tokens._PREFIX}
         | {name: kind.model_fields["format"].default for name, kind in settings.items()}
         | {name: module.FORMAT for name, module in files.items()}
+        | {name: homes.format_of(kind) for name, kind in _STORED.items() if name.endswith(".json")}
     )

@@ -34,7 +34,7 @@ READERS = {
     "server/registry.sqlite": _STATUS,
 }
 _VERSION = re.compile(
-    rb'(?m)(^format = |"format": |"fedcore_format":"|^fedcore kept model )1|(^fedcore checkpoint\n)\x01'
+    rb'(?m)(^format = |"format": |"fedcore_format":"|^fedcore kept model )[12]|(^fedcore checkpoint\n)\x01'
 )
 
 
@@ -42,11 +42,11 @@ def make_later(path):
     """With a key that this release does not know, where the format has room for one."""
     if path.suffix == ".sqlite":
         with closing(sqlite3.connect(path)) as db:
-            assert db.execute("PRAGMA user_version").fetchone() == (1,)
-            db.execute("PRAGMA user_version = 2")
+            assert db.execute("PRAGMA user_version").fetchone() > (0,)
+            db.execute("PRAGMA user_version = 9")
         return
     extra = {".toml": b"\nextra = 1", ".json": b', "extra": 1', ".jsonl": b', "extra": 1'}.get(path.suffix, b"")
-    later, count = _VERSION.subn(lambda m: m[1] + b"2" + extra if m[1] else m[2] + b"\x02", path.read_bytes(), count=1)
+    later, count = _VERSION.subn(lambda m: m[1] + b"9" + extra if m[1] else m[2] + b"\x09", path.read_bytes(), count=1)
     assert count, f"{path} has no version."
     path.write_bytes(later)
 
@@ -72,14 +72,14 @@ def test_a_command_refuses_a_later_file_and_changes_nothing(folder, monkeypatch,
     before = files_under(folder)
     result = fedcore(*READERS[name].split())
     assert result.status == 2
-    assert re.fullmatch(rf"(?s).*{name}.* has format 2, from a later .*Upgrade fedcore\.\s*", result.err)
+    assert re.fullmatch(rf"(?s).*{name}.* has format 9, from a later .*Upgrade fedcore\.\s*", result.err)
     assert {path: held for path, held in files_under(folder).items() if path.name != ".lock"} == before
 
 
 @pytest.mark.parametrize("name", ["job.toml", "metrics.jsonl", "exhibits.json"])
 def test_a_report_says_that_it_left_a_later_file_out(folder, name):
     make_later(folder / "finished" / name)
-    assert f"{name} has format 2, from a later" in fedcore("report", folder / "finished").err
+    assert f"{name} has format 9, from a later" in fedcore("report", folder / "finished").err
 
 
 @pytest.mark.parametrize("name", ["approval.json", "state"])
@@ -87,7 +87,7 @@ def test_a_client_does_not_go_on_with_a_run_that_a_later_release_has_written_to(
     home, offered = ClientHome(folder / "a"), proposal(folder)
     assert admit(home, offered, pytest.fail)
     make_later(home.run_folder(offered.run).path / name)
-    with pytest.raises((InputError, Refusal), match=f"{name}: this file has format 2, from a later release"):
+    with pytest.raises((InputError, Refusal), match=f"{name}: this file has format 9, from a later release"):
         admit(home, offered, pytest.fail)
 
 
@@ -102,10 +102,10 @@ def test_a_client_refuses_a_later_question_answer_and_list_of_peers(folder):
         (home.run_folder(offered.run).path / "peers.json", lambda: Peers(home, offered)),
     ):
         make_later(path)
-        with pytest.raises((InputError, Refusal), match=f"{path.name}: this file has format 2, from a later release"):
+        with pytest.raises((InputError, Refusal), match=f"{path.name}: this file has format 9, from a later release"):
             read()
 
 
 def test_a_client_refuses_the_offer_of_a_later_job(folder):
-    with pytest.raises(Refusal, match="has format 2, from a later release"):
-        proposal(folder, "format = 1", "format = 2\nextra = 1")
+    with pytest.raises(Refusal, match="has format 9, from a later release"):
+        proposal(folder, "format = 1", "format = 9\nextra = 1")

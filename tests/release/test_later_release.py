@@ -16,6 +16,7 @@ from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import consent
 from fedcore.network.client.admission import admit
 from fedcore.network.client.home import ClientHome
+from fedcore.network.client.upgrade import upgrade as upgrade_folder
 from fedcore.privacy.policy import Refusal
 from fedcore_clients.tables import Column
 from fedcore_clients.tabular import Tabular
@@ -67,7 +68,8 @@ def upgrade(monkeypatch):
 
 def take(folder, offer):
     """The client's part in the run, if it needs nobody's answer."""
-    return admit(ClientHome(folder / "a"), consent.Proposal.read(offer, "a", offer.roster["a"]), pytest.fail)
+    upgrade_folder(home := ClientHome(folder / "a"))
+    return admit(home, consent.Proposal.read(offer, "a", offer.roster["a"]), pytest.fail)
 
 
 def offer_of(job, folder):

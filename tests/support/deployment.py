@@ -186,11 +186,15 @@ class Federation:
     def invite(self, name, hours=1, uses=1):
         return self.home.invite(name, timedelta(hours=hours), uses).to_token()
 
-    def join(self, name, token=None, *, data=None, max_epsilon=None, auto_approve=True, policy=None):
-        """Needs a server that is running. `policy` has further choices, by dotted key."""
+    def join(self, name, token=None, *, data=None, max_epsilon=None, auto_approve=True, policy=None, schema=None):
+        """Needs a server that is running. `policy` and `schema` have further choices, by dotted key.
+
+        The client trusts the roster and, unless it is given a budget, takes jobs without DP.
+        """
         token, data = token or self.invite(name), data or self.table(name)
-        choices = {"budget.epsilon": max_epsilon, "jobs.auto_approve": auto_approve} | (policy or {})
-        return joining.join(self.folder / name, token, data, choices)
+        choices = {"budget.epsilon": max_epsilon, "jobs.auto_approve": auto_approve, "jobs.trust_roster": True}
+        choices |= {"jobs.without_dp": None if max_epsilon else "any"} | (policy or {})
+        return joining.join(self.folder / name, token, data, choices, schema)
 
     @contextmanager
     def listening(self, **options):

@@ -1,4 +1,4 @@
-"""A job on offer: reading it safely, and putting it to the client's owner."""
+"""A job on offer: what a client makes of it before it looks at anything of its own."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,28 +8,28 @@ from pydantic import ValidationError
 from fedcore.api import jobfile
 from fedcore.api.comparison import differences
 from fedcore.api.job import Job
-from fedcore.api.plugins import name_of
 from fedcore.engine.offers import as_read
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client.home import Trust
-from fedcore.network.roster import fingerprint, is_name
+from fedcore.network.roster import is_name
 from fedcore.privacy import disclosure
 from fedcore.privacy.budget import Budget
 from fedcore.privacy.composition import Spend
-from fedcore.privacy.disclosure import quoted
-from fedcore.privacy.notation import rounded_up
-from fedcore.privacy.policy import Policy, Refusal
+from fedcore.privacy.policy import Refusal
 from fedcore.secagg.keys import digest
 
 _MOST_LINES, _LONGEST_LINE = 10, 300
-_NO_NOISE = "Among invented peers this client's share would be all the noise, and ε would NOT hold."
 
 
-def cannot_run(problem: object) -> Refusal:
+def set_off(problem: object) -> str:
     """The problem may quote the server, so it is set off and cut short: it must not pass for lines of the log."""
     lines = str(problem).splitlines()[:_MOST_LINES]
     shown = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line[:_LONGEST_LINE]) for line in lines)
-    return Refusal("cannot_run", "It cannot run here:" + "".join(f"\n  | {' '.join(line.split())}" for line in shown))
+    return "".join(f"\n  | {' '.join(line.split())}" for line in shown)
+
+
+def cannot_run(problem: object) -> Refusal:
+    return Refusal("cannot_run", f"It cannot run here:{set_off(problem)}")
 
 
 def require_well_formed(roster: dict[str, bytes]) -> None:
@@ -91,37 +91,6 @@ class Proposal:
         others = (name for name in self.roster if name != own_name and name in trust.peers)
         return [name for name in others if trust.peers[name] != self.roster[name].hex()]
 
-    def describe(self, policy: Policy, spent: float, trust: Trust, own_name: str) -> str:
-        job, budget = self.job, policy.budget.epsilon
-        purposes = {
-            "train": f'trains a model with "{name_of(job.strategy)}"',
-            "stats": "describes all the clients' rows together",
-            "evaluate": "scores a model of the server's on all the clients' rows",
-        }
-        lines = [
-            f"The server offers the job {quoted(job.name)}, which {purposes[job.task]}.",
-            "",
-            f'It would use the data set "{policy.data.name}" ({policy.data.path}).',
-            disclosure.what_is_read(job),
-            "",
-            "What would leave this client:",
-            *(f"  - {release}" for release in disclosure.what_leaves(job)),
-            *disclosure.what_protects_it(job),
-        ]
-        if job.privacy and self.spend:
-            limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
-            lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {rounded_up(spent)}, {limit}.")
-        if job.cohort.open:
-            lines += ["", "The other clients are not known in advance, so there is no fingerprint to compare."]
-            return "\n".join(lines + [_NO_NOISE] * bool(disclosure.assumption(job)))
-        lines += ["", f"The clients: {quoted(*self.roster)}."]
-        if trust.peers and (new := [name for name in self.roster if name not in trust.peers]):
-            lines.append(f"NEW since the last job: {quoted(*new)}.")
-        if changed := self.changed_peers(trust, own_name):
-            lines.append(f"CHANGED KEY: {quoted(*changed)}. Ask them whether they replaced it.")
-        lines.append(f"The roster's fingerprint is {fingerprint(self.roster)}.")
-        if any(trust.peers.get(name) != key.hex() for name, key in self.roster.items()):
-            lines.append("Compare it with the other clients' owners, outside fedcore: a server could invent peers.")
-            if disclosure.assumption(job):
-                lines.append(_NO_NOISE)
-        return "\n".join(lines)
+    def unconfirmed_peers(self, trust: Trust, own_name: str) -> list[str]:
+        confirmed = {own_name, *trust.confirmed} - {*self.changed_peers(trust, own_name)}
+        return [name for name in self.roster if name not in confirmed]

@@ -1,30 +1,35 @@
-"""A client's folder: its keys, its policy, the peers it has pinned, and a folder for each run that it joined."""
+"""A client's folder: its keys, policy and schema, the peers it has pinned, and a folder for each run that it joined."""
 
 import json
+import shlex
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, ClassVar
 
 from cryptography import x509
 from pydantic import BaseModel
 
 from fedcore.api import jobfile
 from fedcore.api.errors import FedcoreError, InputError
+from fedcore.api.schema import Schema
 from fedcore.network import certificates, keyfiles
 from fedcore.network.channels import Credentials
+from fedcore.network.client import schemas
 from fedcore.network.client.withdrawal import RUNS, WITHDRAWN
 from fedcore.privacy.policy import Allowance, DataSet, Limits, Policy, Rules
 from fedcore.secagg.keys import Identity
 from fedcore.storage.homes import Home
 from fedcore.storage.ledger import Ledger
 
-SETTINGS, POLICY, LEDGER = "client.json", "policy.toml", "ledger.sqlite"
+SETTINGS, POLICY, SCHEMA, LEDGER = "client.json", "policy.toml", "schema.toml", "ledger.sqlite"
+APPROVAL = "approval.json"
 AUTHORITY, CERTIFICATE, TLS_KEY, IDENTITY_KEY = "ca.crt", "tls.crt", "tls.key", "identity.key"
 _TRUST, _PENDING, _ANSWER = "roster.json", "pending.json", "answer.json"
-_OFFER, _PROBLEM = "offer.toml", "last-problem.txt"
+_OFFER, PROBLEM = "offer.toml", "last-problem.txt"
 
 REJOIN = "Ask the coordinator for a new invitation, and join again with this folder: its policy and ledger stay."
 
@@ -34,6 +39,13 @@ class Settings:
     name: str
     address: str
     server_name: str
+    has_schema: bool = False
+    """Whether one has been drafted. If it is lost after that, only the owner may draft another."""
+
+
+def _without_counters(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 did not record who had pinned a key, so no peer counts as confirmed."""
+    return {key: value for key, value in fields.items() if key not in ("refusals_seen", "unused_seen")}
 
 
 @dataclass(frozen=True)
@@ -44,14 +56,31 @@ class Trust:
     """Each pinned identity key, in hexadecimal."""
     roster: list[str] = field(default_factory=list)
     """The names on the last roster accepted."""
-    refusals_seen: int = 0
-    """How many refusals about the data the ledger held when a person last approved a job."""
-    unused_seen: int = 0
-    """How many jobs that released nothing it held then."""
+    confirmed: list[str] = field(default_factory=list)
+    """The peers who were on a roster that a person approved."""
+
+    migrations: ClassVar[tuple[Callable[[dict[str, Any]], dict[str, Any]], ...]] = (_without_counters,)
 
     def __post_init__(self) -> None:
-        if any(len(bytes.fromhex(key)) != 32 for key in self.peers.values()) or set(self.roster) - self.peers.keys():
+        named = {*self.roster, *self.confirmed}
+        if any(len(bytes.fromhex(key)) != 32 for key in self.peers.values()) or named - self.peers.keys():
             raise ValueError("a peer has no key")
+
+
+@dataclass(frozen=True)
+class Approval:
+    """What a run was let in for."""
+
+    terms: str
+    data: str
+    """The path of the data that the owner's consent was for."""
+    under_schema: bool = False
+    contents: str = ""
+    """A hash of the data and the schema."""
+    readable: dict[str, int] = field(default_factory=dict)
+    """For each column, the tenths of the records in which the job can read it."""
+    failed: bool = False
+    """Whether the client app failed on the data, so that the client sends noise alone."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +116,13 @@ class ClientHome(Home):
         if not (self.path / POLICY).exists():
             raise InputError(f"{self.path / POLICY}: the policy is missing.\nRestore it from a backup.")
         return jobfile.load(Policy, self.path / POLICY, {})
+
+    def schema(self) -> Schema:
+        """Read anew each time, like the policy."""
+        if not (path := self.path / SCHEMA).exists():
+            command = f"fedcore client schema {shlex.quote(str(self.path))} --redraft"
+            raise InputError(f"{path}: the schema is missing.\nRestore it from a backup, or run `{command}`.")
+        return schemas.parse(jobfile.read_text(path), str(path))
 
     def ledger(self, policy: Policy) -> Ledger:
         return open_ledger(policy, self.settings.name, self.authority)
@@ -156,6 +192,11 @@ class ClientHome(Home):
     def run_folder(self, run: bytes) -> Home:
         return Home(self.path / RUNS / run.hex()[:32])
 
+    def approval(self, run_folder: Home) -> Approval | None:
+        if not (run_folder.path / APPROVAL).exists():
+            return None
+        return run_folder.read_record(APPROVAL, Approval, "Restore it from a backup.")
+
     def has_withdrawn(self, run: bytes) -> bool:
         return (self.run_folder(run).path / WITHDRAWN).exists()
 
@@ -169,8 +210,8 @@ class ClientHome(Home):
         text = f"{error}\n"
         if error.__cause__ or not isinstance(error, FedcoreError):
             text += "\n" + "".join(traceback.format_exception(error))
-        self.write(_PROBLEM, text.encode(errors="backslashreplace"))
-        return f"The details may quote the data, so they are kept out of this log: read {self.path / _PROBLEM}"
+        self.write(PROBLEM, text.encode(errors="backslashreplace"))
+        return f"The details may quote the data, so they are kept out of this log: read {self.path / PROBLEM}"
 
 
 def open_ledger(policy: Policy, name: str, authority: x509.Certificate) -> Ledger:
@@ -189,12 +230,10 @@ def draft_policy(given: Mapping[str, object]) -> str:
 
 
 _EXAMPLES = {
-    "epsilon": "3.0",
-    "unit": '"record"',
     "apps": '["tabular"]',
     "strategies": '["fedavg", "fedprox"]',
     "columns": '["age", "sex", "outcome"]',
-    "app_options": '{ patient = "patient_id", reading = {} }',
+    "app_options": '{ label = "outcome", hidden = [] }',
     "threads": "2",
     "memory": "2000",
     "upload_mbps": "5",

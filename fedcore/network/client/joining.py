@@ -1,4 +1,4 @@
-"""`fedcore client join`: makes a client's keys and policy, and trades an invitation for a certificate."""
+"""`fedcore client join`: makes a client's keys, policy and schema, and trades an invitation for a certificate."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ from fedcore.api.errors import InputError, RunError
 from fedcore.network import certificates, channels, keyfiles
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import home as files
-from fedcore.network.client import link
+from fedcore.network.client import link, schemas
 from fedcore.network.frames import PROTOCOL
 from fedcore.network.tokens import Invitation
 from fedcore.privacy.policy import Policy
@@ -28,9 +28,13 @@ log = logging.getLogger("fedcore")
 
 WAIT_SECONDS = 60.0
 _NEW_KEY = "tls.key.new"
+_BEFORE_JOINING = {_NEW_KEY, files.IDENTITY_KEY, files.LEDGER, files.SCHEMA}
 _FLAGS = {
     "data.path": "--data",
     "budget.epsilon": "--max-epsilon",
+    "budget.unit": "--unit",
+    "jobs.without_dp": "--without-dp",
+    "jobs.trust_roster": "--trust-roster",
     "jobs.auto_approve": "--auto-approve",
     "jobs.allow_open": "--allow-open",
     "jobs.allow_asynchronous": "--allow-asynchronous",
@@ -40,10 +44,12 @@ _FLAGS = {
 }
 
 
-def join(path: Path, token: str, data: Path, choices: Mapping[str, Any]) -> files.ClientHome:
-    """`choices` are for the policy, by dotted key; None and False choose nothing.
+def join(
+    path: Path, token: str, data: Path, choices: Mapping[str, Any], described: Mapping[str, Any] | None = None
+) -> files.ClientHome:
+    """`choices` are for the policy, by dotted key; None and False choose nothing. `described` is for the schema.
 
-    A folder that has joined before keeps its policy, ledger, pinned peers and, if it still has it, its identity.
+    A folder that has joined before keeps its policy, schema, ledger, pinned peers and, if it has it, its identity.
     """
     invitation = Invitation.from_token(token)
     if invitation.expires < time.time():
@@ -55,6 +61,7 @@ def join(path: Path, token: str, data: Path, choices: Mapping[str, Any]) -> file
     _require_usable(home, invitation)
     chosen = {key: value for key, value in choices.items() if value is not None and value is not False}
     text, policy = _policy(home, data.resolve(), chosen)
+    draft = _schema(home, policy, described or {})
 
     home.make()
     with home.running("client"):
@@ -74,13 +81,36 @@ def join(path: Path, token: str, data: Path, choices: Mapping[str, Any]) -> file
             # Only with a new policy: a ledger that has gone missing must never come back empty.
             files.open_ledger(policy, issued.name, invitation.authority).create()
             home.write(files.POLICY, text.encode())
+        if draft:
+            home.write(files.SCHEMA, draft.text.encode())
         home.write(files.AUTHORITY, certificates.pem(invitation.authority))
         home.write(files.CERTIFICATE, issued.pem)
         home.write(files.TLS_KEY, home.read(_NEW_KEY, "Join again."))
-        settings = files.Settings(issued.name, invitation.address, channels.host_of(invitation.address))
+        host = channels.host_of(invitation.address)
+        settings = files.Settings(issued.name, invitation.address, host, has_schema=not _awaits_upgrade(home))
         home.write_record(files.SETTINGS, settings)
         (path / _NEW_KEY).unlink()
+    for note in draft.notes if draft else ():
+        log.warning("%s", note)
     return files.ClientHome(path)
+
+
+def _awaits_upgrade(home: Home) -> bool:
+    joined = (home.path / files.SETTINGS).exists()
+    return joined and not home.read_record(files.SETTINGS, files.Settings, "Delete it, and join again.").has_schema
+
+
+def _schema(home: Home, policy: Policy, described: Mapping[str, Any]) -> schemas.Draft | None:
+    """None if the folder has one already."""
+    if not (path := home.path / files.SCHEMA).exists():
+        return schemas.draft(policy, described)
+    schema = schemas.parse(jobfile.read_text(path), str(path))
+    if described and schemas.draft(policy, described).schema != schema:
+        raise InputError(
+            f"{path}: joining keeps a schema that is there, and this one differs.\n"
+            "Leave out --patient, --encoding and --set, and edit that file or use `fedcore client schema`."
+        )
+    return None
 
 
 def _require_usable(home: Home, invitation: Invitation) -> None:
@@ -89,7 +119,7 @@ def _require_usable(home: Home, invitation: Invitation) -> None:
         if not invitation.is_for(name):
             problem = f'this folder is "{name}", and the invitation is for "{invitation.name}"'
             raise InputError(f"{home.path}: {problem}.\nChoose another folder.")
-    elif not (home.path / files.POLICY).exists() and not home.holds_only({_NEW_KEY, files.IDENTITY_KEY, files.LEDGER}):
+    elif not ((home.path / files.POLICY).exists() or home.holds_only(_BEFORE_JOINING)):
         raise InputError(f"{home.path}: this is neither empty nor a client's folder.\nChoose a new folder.")
 
 
@@ -102,7 +132,7 @@ def _policy(home: Home, data: Path, chosen: dict[str, Any]) -> tuple[str | None,
             # A new policy would come with a new budget.
             raise InputError(f"{path}: this file is missing.\nRestore it from a backup, and then join again.")
         for key, value in chosen.items():
-            if not 0 < value < math.inf:
+            if not (isinstance(value, str) or 0 < value < math.inf):
                 raise InputError(f"{_FLAGS[key]}: {value} will not do.\nGive a positive number, such as 3.")
         source = {"data.path": str(data), "data.name": data.stem or "data", "data.ledger": files.LEDGER}
         text = files.draft_policy(source | chosen)

@@ -13,12 +13,15 @@ from fedcore.engine.effects import Answer, Charge, ClientEffect, KeepModel, Noti
 from fedcore.engine.state import ClientState
 from fedcore.network.client import last_model
 from fedcore.network.client.consent import Proposal, cannot_run
-from fedcore.network.client.home import ClientHome
+from fedcore.network.client.home import Approval, ClientHome
 from fedcore.network.client.limits import limit_threads
 from fedcore.network.client.peers import Peers
+from fedcore.network.client.reading import Reader, count_rows
+from fedcore.network.client.upgrade import as_approved
 from fedcore.privacy.objections import objections
 from fedcore.privacy.policy import Policy, Refusal
 from fedcore.storage import checkpoint
+from fedcore.storage.homes import Home
 from fedcore.training.room import NoRoom
 from fedcore.training.worker import Worker
 
@@ -27,10 +30,10 @@ log = logging.getLogger("fedcore")
 STATE = "state"
 
 
-def require_willing(home: ClientHome, proposal: Proposal) -> Policy:
+def require_willing(home: ClientHome, proposal: Proposal, approval: Approval | None) -> Policy:
     """The policy as it stands. Raises `Refusal` if it, its budget or the owner is now against the run."""
     _require_present(home, proposal)
-    policy = home.policy()
+    policy = policy_for(home, home.run_folder(proposal.run), proposal.job, approval)
     try:
         found, spend = list(objections(policy, proposal.job)), proposal.spend
     except InputError as error:
@@ -41,19 +44,29 @@ def require_willing(home: ClientHome, proposal: Proposal) -> Policy:
     return policy
 
 
-def require_room(home: ClientHome, policy: Policy, worker: Worker) -> None:
+def policy_for(home: ClientHome, folder: Home, job: Job, approval: Approval | None) -> Policy:
+    """The run that a client was in when it was upgraded keeps the defaults that it was approved under."""
+    policy = home.policy()
+    if approval is None or approval.under_schema:
+        return policy
+    latest = home.ledger(policy).latest_run()
+    is_latest = latest is not None and home.run_folder(latest).path == folder.path
+    return as_approved(policy, job.privacy.unit if job.privacy else "record") if is_latest else policy
+
+
+def require_room(worker: Worker) -> None:
     try:
         worker.require_room()
     except NoRoom as error:
         raise Refusal("memory", f"{error}\nThis client's own limit is limits.memory, in its policy.") from None
     except Exception as error:
-        raise misfit(home, policy, worker.plan.job, error) from None
+        raise cannot_run(error) from None
 
 
-def misfit(home: ClientHome, policy: Policy, job: Job, error: Exception) -> Refusal:
-    """Notes in the ledger that the server is about to learn this of the data."""
-    home.ledger(policy).note_refusal(job.name)
-    return Refusal("data", f"The data does not fit it. {home.keep_private(error)}")
+def require_same_data(reader: Reader, approval: Approval) -> None:
+    """A run's test split and its noisy count are of the data that it began with."""
+    if reader.digest() != approval.contents:
+        raise Refusal("changed", f"{reader.path} or the schema has changed since this run was approved.")
 
 
 def _require_present(home: ClientHome, proposal: Proposal) -> None:
@@ -65,7 +78,10 @@ def _require_present(home: ClientHome, proposal: Proposal) -> None:
 
 
 class Participation:
-    def __init__(self, home: ClientHome, proposal: Proposal, worker: Worker, policy: Policy) -> None:
+    def __init__(
+        self, home: ClientHome, proposal: Proposal, worker: Worker, policy: Policy, reader: Reader, approval: Approval
+    ) -> None:
+        self._reader, self._approval = reader, approval
         self.proposal, self.limits, self.peers = proposal, policy.limits, Peers(home, proposal)
         self._home, self._worker, self._data = home, worker, policy.data
         self._ledger = home.ledger(policy)
@@ -84,16 +100,17 @@ class Participation:
         last_model.forget(self._path.parent)
 
     def review(self) -> None:
-        """Raises `Refusal` if the policy, as it now stands, is against the run."""
-        policy, data = require_willing(self._home, self.proposal), self._worker.data
+        """Raises `Refusal` if the policy, as it now stands, is against the run, or if the data has changed."""
+        policy, data = require_willing(self._home, self.proposal, self._approval), self._worker.data
         if policy.data != self._data:
             raise Refusal("withdrawn", "The policy's [data] has changed since the client joined the run.")
+        require_same_data(self._reader, self._approval)
         limit_threads(policy.limits)
         self._worker = replace(self._worker, min_rows=policy.jobs.min_rows, memory=policy.limits.memory)
         if policy.limits.memory != self.limits.memory:
-            require_room(self._home, policy, self._worker)
+            require_room(self._worker)
         self.limits = policy.limits
-        if len(data.train) + len(data.test) < policy.jobs.min_rows and not data.train.opaque:
+        if not (self.proposal.job.privacy or data.train.opaque) and count_rows(data) < policy.jobs.min_rows:
             raise Refusal("withdrawn", "The data has fewer usable rows than jobs.min_rows now asks for.")
         self._ledger = self._home.ledger(policy)
 

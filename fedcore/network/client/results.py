@@ -3,30 +3,26 @@
 import json
 import logging
 
-import torch
-from torch.utils.data import TensorDataset
-
 from fedcore.aggregation.weights import snapshot
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
-from fedcore.api.job import Job, held_out
+from fedcore.api.job import Job
 from fedcore.engine.offers import as_read
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState
-from fedcore.network.client.admission import approved_data
 from fedcore.network.client.home import ClientHome
-from fedcore.network.client.participation import STATE
+from fedcore.network.client.participation import STATE, policy_for
+from fedcore.network.client.reading import NOTHING, Reader
 from fedcore.network.client.withdrawal import WITHDRAWN
 from fedcore.privacy.objections import objections
+from fedcore.privacy.policy import Refusal
 from fedcore.storage import checkpoint, models
 from fedcore.storage.homes import Home
 from fedcore.storage.runs import EXHIBITS, JOB, MODEL, PERSONAL_MODEL, SUMMARY, RunFolder
-from fedcore.training import examples
+from fedcore.training.examples import Split
 from fedcore.training.worker import Worker
 
 log = logging.getLogger("fedcore")
-
-_NO_ROWS = examples.Examples(TensorDataset(), torch.arange(0))
 
 
 def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -> None:
@@ -64,16 +60,26 @@ def _personalise(home: ClientHome, folder: Home) -> None:
     plan = Plan(job)
     models.read_into(folder.path / MODEL, plan.model)
     state = checkpoint.read(folder.path / STATE, ClientState, "Restore it from a backup.")
-    rows = _rows_for_fine_tuning(home, folder, job) if job.personal.fine_tune else _NO_ROWS
-    worker = Worker(plan, name, examples.split(rows, held_out(job), job.seed, name))
+    none = NOTHING
+    worker = Worker(plan, name, _for_fine_tuning(home, folder, job) if job.personal.fine_tune else Split(none, none))
     folder.write(PERSONAL_MODEL, models.to_bytes(worker.personal_model(snapshot(plan.weights.shared), state)))
 
 
-def _rows_for_fine_tuning(home: ClientHome, folder: Home, job: Job) -> examples.Examples:
+def _for_fine_tuning(home: ClientHome, folder: Home, job: Job) -> Split:
     """The server chooses when a run ends, which may be after the owner has taken back their consent."""
-    policy = home.policy()
-    if (folder.path / WITHDRAWN).exists() or approved_data(folder) != str(policy.data.path):
+    approval = home.approval(folder)
+    policy = policy_for(home, folder, job, approval)
+    if (folder.path / WITHDRAWN).exists() or approval is None or approval.data != str(policy.data.path):
         raise InputError("The owner has withdrawn from this run, or changed data.path, so no data was read for it.")
     if refusal := next(objections(policy, job), None):
         raise InputError(f"The policy is now against this job, so no data was read for it. {refusal.detail}")
-    return examples.load(job.app, policy.data.path)[0]
+    return own_data(home, folder, job)
+
+
+def own_data(home: ClientHome, folder: Home, job: Job) -> Split:
+    """The client's data, read and split as that run did. It is for the owner, and nothing of it is sent."""
+    try:
+        reader = Reader.of(home, home.policy(), job, home.approval(folder))
+    except Refusal as refusal:
+        raise InputError(f"{folder.path}: this run cannot read the data. {refusal.detail}") from None
+    return reader.split()

@@ -14,9 +14,10 @@ from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import last_model, limits, link, results
 from fedcore.network.client.admission import admit
 from fedcore.network.client.consent import Proposal
-from fedcore.network.client.home import CERTIFICATE, ClientHome, OwnersAnswer, Pending
+from fedcore.network.client.home import CERTIFICATE, SCHEMA, ClientHome, OwnersAnswer, Pending
 from fedcore.network.client.inbox import Incoming
 from fedcore.network.client.participation import Participation
+from fedcore.network.client.upgrade import upgrade
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.policy import Refusal
 from fedcore.storage.runs import JOB
@@ -50,6 +51,7 @@ class Service:
         """Returns only with `once`: when a job has completed. A refused or failed one then raises."""
         home = self._home
         with home.running("client"):
+            upgrade(home)
             _log_terms(home)
             pauses, problem = link.pauses(), ""
             while True:
@@ -218,7 +220,7 @@ class Service:
 
 
 def _log_terms(home: ClientHome) -> None:
-    """A broken policy or ledger should show now, not when a job comes. So should an edit that lost the budget."""
+    """A broken file should show now, not when a job comes. So should an edit that lost the budget."""
     policy = home.policy()
     statement = home.ledger(policy).statement()
     spent, budget = statement["epsilon_spent"], policy.budget.epsilon
@@ -231,5 +233,9 @@ def _log_terms(home: ClientHome) -> None:
         log.warning(
             "That name is new to the ledger, so its budget is whole. If it is %s, correct data.name.", quoted(*others)
         )
+    if (home.path / SCHEMA).exists():
+        home.schema()
+    else:
+        log.warning("There is no schema, so every new job will be refused. See `fedcore client schema --help`.")
     if not policy.data.path.exists():
         log.warning("%r does not exist, so every job will be refused. Correct data.path.", str(policy.data.path))

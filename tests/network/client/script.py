@@ -9,6 +9,7 @@ from fedcore.engine.codec import Encoded
 from fedcore.engine.plan import Plan
 from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
+from fedcore.network.client import schemas
 from fedcore.network.client.home import ClientHome
 from fedcore.network.client.service import Service
 from tests.support.deployment import APP, write_table
@@ -23,8 +24,9 @@ class Script:
         self.roster = {"a": self.home.identity().public_key().public_bytes_raw(), "b": b"b" * 32, "c": b"c" * 32}
         self.policy = {
             "data": {"path": str(self.table), "name": "patients", "ledger": "ledger.sqlite"},
-            "budget": {},
-            "jobs": {"auto_approve": True, "require_secure_aggregation": False, "min_cohort": 1},
+            "budget": {"epsilon": "unlimited"},
+            "jobs": {"auto_approve": True, "require_secure_aggregation": False, "min_cohort": 1}
+            | {"without_dp": "any", "trust_roster": True},
         }
         self.edit()
         self.restart()
@@ -33,6 +35,9 @@ class Script:
         for name, options in tables.items():
             self.policy[name] |= options
         (self.folder / "policy.toml").write_text(tomli_w.dumps(self.policy))
+
+    def redraft(self, **choices):
+        (self.folder / "schema.toml").write_text(schemas.draft(self.home.policy(), choices).text)
 
     def restart(self, prompt=None):
         self._service, self._heard = Service(self.home, False, prompt), []

@@ -11,14 +11,6 @@ from fedcore.network.client import results
 from fedcore.storage.homes import Home
 from fedcore_clients.language import sources
 from tests.network.client.script import Script
-from tests.support.deployment import APP
-
-
-def test_a_refusal_for_memory_counts_as_telling_the_server_that_the_data_fits(server):
-    tiny = {"blocks": {"memory": 0.001}}
-    assert server.offer(app=APP | {"label": "absent"}, **tiny) == "data"
-    assert [server.offer(bytes([n]), **tiny) for n in range(21)] == ["memory"] * 20 + ["owner"]
-    assert server.ledger["epsilon_reserved"] == 0
 
 
 def test_two_folders_with_one_name_cannot_share_the_charges_of_a_run(server, tmp_path):

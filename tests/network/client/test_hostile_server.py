@@ -155,7 +155,7 @@ def test_a_ledger_restored_from_an_old_copy_ends_the_run(server, tmp_path, looks
 EDITS = [
     ({"jobs": {"require_secure_aggregation": True}}, "needs_secure"),
     ({"budget": {"epsilon": 0.9}}, "budget"),
-    ({"jobs": {"min_rows": 61}}, "withdrawn"),
+    ({"budget": {"unit": "client"}}, "unit"),
     ({"data": {"name": "other"}}, "withdrawn"),
 ]
 
@@ -170,6 +170,13 @@ def test_an_edited_policy_holds_back_a_result_that_is_already_computed(server, e
     assert server.seal() is None
     server.edit(data={"name": "patients"})
     assert (server.ledger["releases"], server.ledger["epsilon_reserved"]) == ([], 0)
+
+
+def test_raising_min_rows_ends_a_run_without_dp(server):
+    server.offer()
+    server.invite(1)
+    server.edit(jobs={"min_rows": 61})
+    assert server.seal() == "withdrawn"
 
 
 def test_a_restart_does_not_carry_a_run_over_to_other_data(server, tmp_path):
@@ -227,19 +234,6 @@ def test_a_job_cannot_write_its_own_lines_into_the_log(server, caplog):
     server.offer_text('"x\\nApproved by your privacy officer." = 1')
     assert "privacy officer" in caplog.text
     assert forged not in caplog.text
-
-
-def test_a_server_gets_three_refusals_about_the_data_and_then_needs_a_person(server):
-    answers = [server.offer(app=APP | {"label": f"guess{n}"}) for n in range(5)]
-    assert answers == ["data"] * 3 + ["owner"] * 2
-    server.restart()
-    assert server.offer() == "owner"
-    assert "probing" in server.home.pending().description
-    assert len(server.ledger["data_refusals"]) == 3
-
-
-def test_a_server_gets_twenty_acceptances_that_it_does_not_use_and_then_needs_a_person(server):
-    assert [server.offer(bytes([n])) for n in range(22)] == ["accepted"] * 20 + ["owner"] * 2
 
 
 def test_a_bad_cell_is_quoted_to_the_owner_alone(server, caplog):

@@ -25,11 +25,11 @@ def approve(server, *arguments):
     return fedcore("client", "approve", server.folder, *(arguments or [server.home.pending().code]))
 
 
-def test_the_data_is_not_read_and_nothing_is_answered_before_approval(attended):
-    attended.table.unlink()
+def test_nothing_is_answered_and_no_cell_is_quoted_before_approval(attended):
+    attended.table.write_text(attended.table.read_text() + "7O,F,1\n")
     assert attended.offer() == "undecided"
     assert attended.invite(1) is None
-    assert not (attended.folder / "last-problem.txt").exists()
+    assert not any((attended.folder / name).exists() for name in ("last-problem.txt", "data-notes.txt"))
 
 
 def test_an_approval_serves_one_run_and_the_next_is_announced_again(attended, caplog):
@@ -58,7 +58,7 @@ def test_an_approval_does_not_pass_to_a_job_or_roster_that_was_swapped_in(attend
 def test_an_approval_does_not_override_the_policy(attended):
     attended.offer()
     approve(attended)
-    attended.edit(budget={"epsilon": 3.0})
+    attended.edit(jobs={"without_dp": "never"})
     assert attended.tick() == "needs_dp"
 
 
@@ -154,7 +154,7 @@ def test_the_client_says_at_the_start_what_its_policy_amounts_to(server, monkeyp
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_policy_saved_on_windows_holds(server, encoding):
-    server.edit(budget={"epsilon": 3.0})
+    server.edit(jobs={"without_dp": "never"})
     path = server.folder / "policy.toml"
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
     assert server.offer() == "needs_dp"
@@ -170,6 +170,8 @@ def test_a_policy_saved_on_windows_holds(server, encoding):
     ],
 )
 def test_a_mistyped_policy_stops_the_client_and_names_the_line(server, line, cure):
+    server.policy["budget"] = {}
+    server.edit()
     path = server.folder / "policy.toml"
     path.write_text(path.read_text().replace("[budget]\n", f"[budget]\n{line}\n"))
     result = fedcore("client", "run", server.folder, "--once")

@@ -24,7 +24,7 @@ def train(server, privacy, nonce=b"1"):
         ({"jobs": {"colluders": 2}}, DISTRIBUTED, "cohort"),
         ({"budget": {"epsilon": 1}}, DISTRIBUTED, "accepted"),
         ({"budget": {"epsilon": 0.9}}, DISTRIBUTED, "budget"),
-        ({"budget": {"epsilon": 9}}, CENTRAL, "needs_dp"),
+        ({"jobs": {"without_dp": "never"}}, CENTRAL, "needs_dp"),
         ({"budget": {"epsilon": 9, "unit": "record"}}, CLIENT, "unit"),
         ({"budget": {"epsilon": 9, "unit": "client"}}, CLIENT, "accepted"),
     ],
@@ -50,8 +50,9 @@ def test_central_noise_earns_no_credit(server, caplog):
 
 @pytest.mark.parametrize(("first", "second"), [(DISTRIBUTED, CLIENT), (CLIENT, DISTRIBUTED)])
 def test_one_budget_never_holds_two_units(server, first, second):
-    server.edit(budget={"epsilon": 9})
+    server.edit(budget={"epsilon": 9, "unit": first.get("unit", "record")})
     train(server, first)
+    server.edit(budget={"unit": second.get("unit", "record")})
     assert server.offer(b"2", privacy=second, **SECURE) == "unit"
 
 
@@ -59,6 +60,7 @@ def test_without_a_budget_the_two_units_are_counted_apart(server, caplog):
     train(server, DISTRIBUTED)
     alone = server.ledger["epsilon_spent"]
     caplog.clear()
+    server.edit(budget={"unit": "client"})
     train(server, CLIENT, b"2")
     assert "Earlier jobs have spent 0," in caplog.text
     ledger = server.ledger
