@@ -158,7 +158,8 @@ def main() -> None:
         wires.start()
         stack.callback(wires.stop)
         server = start("server", "server", "run", "server", *job, "--out", "run")
-        finish([start(n, "client", "join", n, tokens[n], "--data", f"data/{n}.csv", "--auto-approve") for n in CLIENTS])
+        flags = "--auto-approve", "--without-dp", "any"
+        finish([start(n, "client", "join", n, tokens[n], "--data", f"data/{n}.csv", *flags) for n in CLIENTS])
         delay = min(inside(CLIENTS[0], round_trip) for _ in range(3))
         began = time.monotonic()
         clients = [start(name, "client", "run", name, "--once") for name in CLIENTS]

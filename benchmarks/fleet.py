@@ -87,7 +87,7 @@ def deploy(folder: Path, shards: list[Path], rounds: int) -> None:
 
     def volunteer(some: list[Path]) -> None:
         for shard in some:
-            flags = ["--auto-approve", "--allow-open", "--allow-asynchronous", "--threads", "1"]
+            flags = ["--auto-approve", "--without-dp", "any", "--allow-open", "--allow-asynchronous", "--threads", "1"]
             fedcore("client", "join", shard.name, token, "--data", str(shard), *flags)
         for shard in some:
             start(shard.name, "client", "run", shard.name, "--once")

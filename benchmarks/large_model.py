@@ -86,7 +86,7 @@ def deploy(folder: Path, layers: int, clients: int) -> tuple[float, dict[str, in
     running = {"server": subprocess.Popen([*command, "server", "run", "server", "job.toml", "--out", "run"], **place)}
     try:
         for name, token in tokens.items():
-            fedcore("client", "join", name, token, "--data", "job.toml", "--auto-approve")
+            fedcore("client", "join", name, token, "--data", "job.toml", "--auto-approve", "--without-dp", "any")
             if not secure:
                 policy = folder / name / "policy.toml"
                 text = policy.read_text().replace("aggregation = true", "aggregation = false")

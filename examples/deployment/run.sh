@@ -25,10 +25,12 @@ done
 fedcore server run server job.toml --out run &
 server=$!
 
-# The hospitals. A real one would read each job before approving it.
+# The hospitals. A real one would read each job before approving it, and require DP. Without noise, this run can
+# be compared with its simulation byte for byte.
 clients=()
 for name in "${hospitals[@]}"; do
-    fedcore client join "$name" - --data "data/$name.csv" --auto-approve <"$name.token" 2>"$name.log" ||
+    fedcore client join "$name" - --data "data/$name.csv" --auto-approve --without-dp any \
+        <"$name.token" 2>"$name.log" ||
         { cat "$name.log" >&2; exit 1; }
     fedcore client run "$name" --once 2>>"$name.log" &
     clients+=($!)
