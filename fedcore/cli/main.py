@@ -59,9 +59,15 @@ def new(
     objective: Annotated[
         str | None, typer.Option(metavar="KIND", help="binary, multiclass, regression or survival; else it is guessed.")
     ] = None,
+    event: Annotated[
+        str | None, typer.Option(metavar="VALUE", help="The label's value that is the event, or the positive class.")
+    ] = None,
     time: Annotated[str | None, typer.Option(metavar="COLUMN", help="For survival: the time to the event.")] = None,
     patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="Says whose each row is.")] = None,
     split_by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Names each row's simulated client.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For a table that is not Unicode, such as cp1252.")
+    ] = None,
     overrides: SetOption = None,
     template: Annotated[
         str | None, typer.Option(metavar="strategy|app", help="Start a plugin's package, in place of --from.")
@@ -70,8 +76,9 @@ def new(
     """Draft a commented job from a sample table, or start a plugin."""
     from fedcore.cli.new import start
 
-    named = {"app.label": label, "app.objective": objective, "app.time": time, "app.patient": patient}
-    start(folder, template, table, named | {"simulation.split_by": split_by}, overrides)
+    named = {"app.label": label, "app.objective": objective, "app.event": event, "app.time": time}
+    named |= {"app.patient": patient, "app.reading.encoding": encoding, "simulation.split_by": split_by}
+    start(folder, template, table, named, overrides)
 
 
 @app.command("list")
