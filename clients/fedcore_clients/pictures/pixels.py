@@ -11,8 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from fedcore.api import InputError
+from fedcore_clients.pictures import tiff
 
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 8 * 2**30
@@ -23,6 +26,8 @@ ENDINGS = frozenset(
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _ORIENTATION = 0x0112
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels."
+_WHITE, _FEWER_BITS = 2**16 - 1, 2**14
+_TOO_DARK = "uses at most 14 of its 16 bits and does not say how many, so its brightness is unknown."
 
 Bytes = NDArray[np.uint8]
 
@@ -67,12 +72,17 @@ def read(path: Path, shape: Shape) -> tuple[Bytes, list[str]]:
         # A phone's MPO holds the photograph and a preview or a depth map.
         several = file.format != "MPO" and getattr(file, "is_animated", False)
         remarks = ["only the first of several frames is used"] if several else []
+        if isinstance(file, TiffImageFile) and (obstacle := tiff.obstacle(file)):
+            raise Unreadable(obstacle)
+        has_deep_colour = _has_deep_colour(file)
         file.draft(None, (4 * max(shape),) * 2)
         image = ImageOps.exif_transpose(file)
         if image.mode == "F" or image.mode.startswith("I"):
-            image = _to_eight_bits(image)
+            image = _to_eight_bits(image, file)
             if np.asarray(image).max() <= 16:
                 remarks.append("only the darkest sixteenth of the range is used, so little detail is left")
+        elif has_deep_colour and _lacks_bits(image):
+            raise Unreadable(_TOO_DARK)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return fit(image, shape), remarks
@@ -93,16 +103,36 @@ def fit(image: Image.Image, shape: Shape) -> Bytes:
     return resized.reshape(shape.height, shape.width, shape.channels).transpose(2, 0, 1)
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def _has_deep_colour(file: ImageFile) -> bool:
+    """Whether it has 16 bits a channel, of which Pillow keeps the upper 8. Only a file not yet decoded can tell."""
+    if isinstance(file, TiffImageFile):
+        return tiff.bits(file) == 16
+    how = file.tile[0].args if file.format in ("PNG", "PPM") else None
+    return how in ("LA;16B", "RGB;16B", "RGBA;16B", ("RGB", _WHITE))
+
+
+def _lacks_bits(image: Image.Image) -> bool:
+    """Whether the colours, or the opacity by which Pillow may have divided them, stay in the lowest quarter."""
+    values = np.asarray(image)
+    parts = (values[..., :3], values[..., 3]) if image.mode == "RGBA" else (values,)
+    return any(part.max() < _FEWER_BITS >> 8 for part in parts)
+
+
+def _to_eight_bits(image: Image.Image, file: ImageFile) -> Image.Image:
     """Pillow's own conversion clips, which turns nearly all of a 16-bit image white."""
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    stated = 1 if image.mode == "F" else tiff.stated_white(file) if isinstance(file, TiffImageFile) else None
+    values, white = np.asarray(image), stated or _WHITE
     if not (values.min() >= 0 and values.max() <= white):
         raise Unreadable(f"has values outside 0 to {white}, so its brightness is unknown.")
-    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    # Guessing the bits in use from each image would give every image a brightness of its own.
+    if not stated and 0 < values.max() < _FEWER_BITS:
+        raise Unreadable(_TOO_DARK)
+    scaled = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    return Image.fromarray(255 - scaled if isinstance(file, TiffImageFile) and tiff.is_negative(file) else scaled)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[ImageFile]:
     if not os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises in a folder that may not be searched)
         raise Unreadable("is a broken link, or not an ordinary file.")
     try:

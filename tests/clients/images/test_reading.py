@@ -63,8 +63,8 @@ def test_colours_keep_their_order_and_what_is_transparent_turns_white(tmp_path):
     assert pixels[:, 0, 0].tolist() == [200, 100, 0] and pixels[:, 0, -1].tolist() == [255, 255, 255]
 
 
-def test_twelve_bits_stored_in_sixteen_and_extra_frames_are_pointed_out(tmp_path):
-    assert "darkest" in read_one(tmp_path / "a", "scan.png", RAMP.astype(np.uint16) * 16)[1][0]
+def test_very_dark_floats_and_extra_frames_are_pointed_out(tmp_path):
+    assert "darkest" in read_one(tmp_path / "a", "scan.tif", RAMP / np.float32(255 * 16))[1][0]
     pixels, notes = read_one(tmp_path / "b", "stack.tif", RAMP, save_all=True, append_images=[Image.new("L", (4, 4))])
     assert np.array_equal(pixels[0], RAMP) and "first of several frames" in notes[0]
 

@@ -11,6 +11,7 @@ from fedcore import Job, simulate
 from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api import InputError
 from fedcore_clients.language import Language, lora, sources
+from fedcore_clients.schemas.text import TextSchema
 from tests.clients.language.samples import NAMES, TINY, job, save_pretrained, write
 from tests.support.deployment import Federation
 
@@ -55,6 +56,19 @@ def test_a_model_from_scratch_loads_as_a_gpt2_and_can_be_adapted_in_turn(tmp_pat
     windows = again.load(tmp_path / "a.txt").examples.tensors[0]
     assert torch.equal(windows, Language(**TINY).load(tmp_path / "a.txt").examples.tensors[0])
     torch.testing.assert_close(again.model()(windows), run.model(windows), atol=2e-5, rtol=1e-4)
+
+
+def test_a_record_with_a_token_that_the_model_lacks_never_reaches_it(tmp_path, shelf):
+    folder = shutil.copytree(shelf / "gpt2", tmp_path / "model")
+    tokenizer = Tokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<extra>"])
+    tokenizer.save_pretrained(folder)
+    (path := tmp_path / "text").write_text("the king\nthe <extra>\n")
+    app = Language(**tuning(folder, record="line"))
+    with pytest.raises(InputError, match=r'line 2: .*no token "<extra>"'):
+        app.load(path)
+    data = app.bind(TextSchema(), private=True).load(path)
+    assert len(set(data.units)) == 1 and app.model()(data.examples.tensors[0]).isfinite().all()
 
 
 def test_a_model_trained_whole_loads_in_transformers(tmp_path, shelf):
