@@ -25,3 +25,10 @@ def _blank_charts(request):
         return
     with mock.patch("fedcore.report.easel.Easel.draw", lambda easel, chart, narrow: Markup(">")):
         yield
+
+
+@pytest.fixture(scope="session")
+def stand_in():
+    """Torch's lazy device runs on the CPU and, like a GPU, refuses to mix its tensors with the CPU's."""
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    return "cuda" if pytest.importorskip("torch").cuda.is_available() else "lazy"

@@ -1,7 +1,7 @@
 """The client app plugin: a model, a loader for the client's own data, a loss and metrics."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -32,6 +32,10 @@ class Data:
     """Without `units`: a hash of each example's whole record. It decides the example's side of the split."""
     notes: Sequence[str] = ()
     """What the data's owner should know, such as rows left out. Notes never leave the client."""
+    augment: Callable[[Tensor], Tensor] | None = None
+    """A random change to one example's input, which keeps its shape and type. Only training sees it."""
+    like: tuple[Any, Any] | None = None
+    """A made-up (input, target) that the app accepts. It states the shapes and types without showing a record."""
 
 
 class ClientApp(Options):

@@ -213,10 +213,11 @@ def _compact(data: Split) -> Split:
     """Without the other clients' rows, where all share one data set."""
 
     def own(examples: Examples) -> Examples:
-        if examples.opaque or type(examples.source) is not TensorDataset:
-            return replace(examples, rows=examples.rows.clone())  # A pickled view takes all its storage along.
+        if examples.opaque or type(examples.source) is not TensorDataset or examples.traits.first_copies is not None:
+            # A pickled view takes all its storage along.
+            return examples.at(examples.rows.clone()).with_traits(keys=None)
         rows = torch.arange(len(examples))
         units = None if examples.units is None else [examples.units[row] for row in examples.rows.tolist()]
-        return Examples(TensorDataset(*examples.batch(rows)), rows, units)
+        return Examples(TensorDataset(*examples.batch(rows)), rows, units, traits=replace(examples.traits, keys=None))
 
     return Split(own(data.train), own(data.test))

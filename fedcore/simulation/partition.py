@@ -45,10 +45,7 @@ def deal(examples: Examples, options: Simulation, seed: int) -> dict[str, Exampl
     takers = owners[units]
     rows = examples.rows[torch.from_numpy(np.argsort(takers, kind="stable"))]
     hands, digits = rows.split(np.bincount(takers, minlength=clients).tolist()), len(str(clients))
-    return {
-        f"client-{number:0{digits}}": Examples(examples.source, hand, examples.units, examples.opaque)
-        for number, hand in enumerate(hands, 1)
-    }
+    return {f"client-{number:0{digits}}": examples.at(hand) for number, hand in enumerate(hands, 1)}
 
 
 def describe(job: Job, clients: Mapping[str, Split]) -> dict[str, Any]:
@@ -97,7 +94,8 @@ def _commonest(labels: Indices, sizes: Indices) -> tuple[Indices, NDArray[np.flo
 
 def _units(examples: Examples) -> Indices:
     """Whose each example is, with the units numbered in the order in which they first appear."""
-    keys = examples.rows.numpy()
+    copies = examples.traits.first_copies
+    keys = (examples.rows if copies is None else copies[examples.rows]).numpy()
     if examples.units is not None:
         numbers: dict[str, int] = {}
         return np.array([numbers.setdefault(examples.units[row], len(numbers)) for row in keys.tolist()], np.int64)

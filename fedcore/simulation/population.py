@@ -24,6 +24,7 @@ from fedcore.engine.state import Record, ServerState
 from fedcore.simulation.partition import CLIENTS, deal
 from fedcore.training import examples
 from fedcore.training.examples import Examples, Split
+from fedcore.training.examples.loading import AUGMENT_CURE, Loaded
 from fedcore.training.loop import explain_nan
 from fedcore.training.own_loop import TooFewRows
 from fedcore.training.worker import Worker
@@ -46,11 +47,18 @@ def complete(job: Job) -> Job:
     return job.model_copy(update={"app": app})
 
 
-def load(job: Job, data: Any = None) -> Population:
-    """`data` is as `simulate` takes it, in place of the files of `[simulation]`."""
+def load(job: Job, data: Any = None, split: int = examples.SPLIT_VERSION) -> Population:
+    """`data` is as `simulate` takes it, in place of the files of `[simulation]`. `split` is the split's version."""
     with blame(job.app, "load"):
         clients = _read(job, _options(job)) if data is None else _take(job, data)
-        population = examples.split_each(dict(sorted(clients.items())), held_out(job), job.seed)
+        clients = _dealt(job, clients, split)
+        population = examples.split_each(dict(sorted(clients.items())), held_out(job), job.seed, split)
+    for name, each in clients.items() if job.privacy and held_out(job) else ():
+        if not each.traits.is_steady and each.units is None and each.traits.keys is None:
+            raise InputError(
+                f"{name}: the data set draws from a generator of its own, so its test split would not hold, and"
+                f" [privacy] rests on that.\n{AUGMENT_CURE}"
+            )
     empty = [name for name, data in population.items() if not len(data.train if job.task == "train" else data.test)]
     if problem := too_few(job, len(population) - len(empty)):
         idle = f" ({len(empty)} more have no training rows: {', '.join(empty[:5])})" if empty else ""
@@ -112,6 +120,9 @@ def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
         except NotFinite as error:
             complain(error)
             log.warning("%s: %s", name, error)
+    # Without DP a failure is loud and costs no budget, so the real rows have been proof enough.
+    if plan.job.privacy:
+        Worker(plan, name, population[name]).rehearse()
 
 
 def _options(job: Job) -> Simulation:
@@ -120,7 +131,17 @@ def _options(job: Job) -> Simulation:
     return job.simulation
 
 
-def _read(job: Job, options: Simulation) -> Mapping[str, Examples]:
+def _dealt(job: Job, given: Examples | Mapping[str, Examples], split: int) -> Mapping[str, Examples]:
+    def as_begun(rows: Examples) -> Examples:
+        """A checkpoint of the first version has a fingerprint of clients whose copies were told apart."""
+        return rows.with_traits(first_copies=None) if split == 1 and rows.traits.first_copies is not None else rows
+
+    if isinstance(given, Examples):
+        return deal(as_begun(given), job.simulation or Simulation(), job.seed)
+    return {name: as_begun(rows) for name, rows in given.items()}
+
+
+def _read(job: Job, options: Simulation) -> Examples | Mapping[str, Examples]:
     if options.data is None:
         loaded = {name: examples.load(job.app, path) for name, path in (options.files or {}).items()}
     elif options.split_by:
@@ -135,12 +156,16 @@ def _read(job: Job, options: Simulation) -> Mapping[str, Examples]:
     else:
         whole, notes = examples.load(job.app, options.data)
         _show(notes)
-        return deal(whole, options, job.seed)
+        return whole
+    return _noted(loaded)
+
+
+def _noted(loaded: Mapping[str, Loaded]) -> Mapping[str, Examples]:
     _show([note for _, notes in loaded.values() for note in notes])
     return {name: rows for name, (rows, _) in loaded.items()}
 
 
-def _take(job: Job, data: Any) -> Mapping[str, Examples]:
+def _take(job: Job, data: Any) -> Examples | Mapping[str, Examples]:
     options = job.simulation or Simulation()
     if isinstance(data, list | tuple):
         data = {f"client-{number:0{len(str(len(data)))}}": each for number, each in enumerate(data, 1)}
@@ -148,16 +173,18 @@ def _take(job: Job, data: Any) -> Mapping[str, Examples]:
         if overrides(job.app, "evaluate"):
             problem = f"{type(job.app).__name__} keeps its data to itself, so fedcore cannot deal it out."
             raise InputError(f"data: {problem}\nPass a list or a dict, with an item for each client.")
-        return deal(_unpack(job, data), options, job.seed)
+        whole, notes = _unpack(job, data)
+        _show(notes)
+        return whole
     if options.data is None and (options.partition or options.clients):
         raise InputError("simulation.partition: the data is dealt already.\nRemove it, or pass one Dataset as `data`.")
-    return {str(name): _unpack(job, each) for name, each in data.items()}
+    return _noted({str(name): _unpack(job, each) for name, each in data.items()})
 
 
-def _unpack(job: Job, given: Any) -> Examples:
+def _unpack(job: Job, given: Any) -> Loaded:
     """No `load` made this data, so none is blamed."""
     try:
-        return examples.unpack(job.app, given)[0]
+        return examples.unpack(job.app, given)
     except PluginError as error:
         if isinstance(given, Data):
             raise

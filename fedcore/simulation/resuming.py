@@ -9,6 +9,7 @@ from fedcore.engine import stopping
 from fedcore.engine.state import ClientState, ServerState
 from fedcore.simulation.target import Timing
 from fedcore.storage.runs import RunFolder, Traffic, require_same_job
+from fedcore.training.examples import SPLIT_VERSION
 
 log = logging.getLogger("fedcore")
 
@@ -25,6 +26,13 @@ class Checkpoint:
     spilled: dict[str, int] = field(default_factory=dict)
     """The other clients' states, by the numbers of their files."""
     timing: Timing = field(default_factory=Timing)
+    split: int = 1
+    """The version of the test split that the run began with."""
+
+
+def split_version(folder: RunFolder | None) -> int:
+    saved = folder.read_checkpoint(Checkpoint) if folder else None
+    return saved.split if saved else SPLIT_VERSION
 
 
 def carry_on(folder: RunFolder, job: Job, fresh: Checkpoint, resume: bool) -> Checkpoint:

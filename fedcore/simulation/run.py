@@ -26,7 +26,7 @@ from fedcore.simulation.faults import faulty_clients
 from fedcore.simulation.federation import Federation
 from fedcore.simulation.personal import personal_model
 from fedcore.simulation.population import Population
-from fedcore.simulation.resuming import Checkpoint, carry_on
+from fedcore.simulation.resuming import Checkpoint, carry_on, split_version
 from fedcore.simulation.target import Stopwatch, Target
 from fedcore.storage import start
 from fedcore.storage.journal import Journal, Progress
@@ -90,14 +90,16 @@ def run(
     if folder:
         folder.check_free(resume)
     paths.check(job)
-    plan, clients, first = _prepare(job, data, trained)
+    split = split_version(folder if resume else None)
+    plan, clients, first = _prepare(job, data, trained, split)
     job, faulty = plan.job, faulty_clients(plan.job, clients)
     if baselines:
         comparison.check(job, clients)
     goal = job.simulation.target if job.simulation and plan.trains else None
     target = Target(plan, clients, first.model, goal) if goal else None
     extras = marks.made_up(job, clients, faulty)
-    fresh = Checkpoint(job_options(job), population.fingerprint(clients) if folder else b"", first, {}, Traffic())
+    digest = population.fingerprint(clients) if folder else b""
+    fresh = Checkpoint(job_options(job), digest, first, {}, Traffic(), split=split)
 
     with ExitStack() as stack:
         # A new run makes no folder until its cluster is there. A resumed one starts none until its checkpoint fits.
@@ -118,7 +120,8 @@ def run(
         with Journal(plan, folder, saved.server, len(clients), traffic, progress, extras | path.summary) as journal:
             for ended in federation.rounds():
                 kept = ended.state, states.held, traffic
-                saved = Checkpoint(saved.job, saved.data, *kept, spilled=states.spilled, timing=watch.record(ended))
+                timing = watch.record(ended)
+                saved = Checkpoint(saved.job, saved.data, *kept, spilled=states.spilled, timing=timing, split=split)
                 journal.record(ended, saved)
                 states.tidy()
         if baselines and saved.baselines is None:
@@ -141,10 +144,10 @@ def run(
     )
 
 
-def _prepare(job: Job, data: Any, trained: nn.Module | None) -> tuple[Plan, Population, ServerState]:
+def _prepare(job: Job, data: Any, trained: nn.Module | None, split: int) -> tuple[Plan, Population, ServerState]:
     """Reads the data, and says what is wrong with it or with the job."""
     plan = Plan(population.complete(job) if data is None else job)
-    clients = population.load(plan.job, data)
+    clients = population.load(plan.job, data, split)
     if (job := fitted_to(plan.job, len(clients))) is not plan.job:
         plan = Plan(job)
     first = first_state(plan, start.read(job) if trained is None else trained)

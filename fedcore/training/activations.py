@@ -11,10 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fedcore.aggregation.weights import Weights
 from fedcore.api.app import ClientApp
+from fedcore.training.examples.forms import Form
 from fedcore.training.loop import losses
-
-Form = tuple[tuple[torch.Size, torch.dtype], ...]
-"""Of one example's inputs and targets."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Assignment:
     count: float | None
     """The noisy count of training units, under local noise."""
     isolation: Isolation
+    most_steps: int | None = None
+    """For a rehearsal."""
 
     def turn(self) -> Turn:
         """The same, as an app that owns its loop is told it."""

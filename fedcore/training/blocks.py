@@ -79,8 +79,9 @@ def only(plan: Plan, blocks: Held, start: Tensors) -> Iterator[None]:
         yield
     finally:
         hook.remove()
-        for name, param in trainable.items():
-            param.requires_grad_(True)
+        for name in trainable:
+            # Looked up again, since a move to another device may have replaced it.
+            param = plan.model.get_parameter(name).requires_grad_(True)
             param.data = lent.get(name, param.data)
 
 

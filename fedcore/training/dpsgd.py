@@ -1,6 +1,7 @@
 """DP-SGD (Abadi et al., 2016): Poisson samples, per-example gradients, clipping and secure noise."""
 
 from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self, cast
 
@@ -47,7 +48,7 @@ class PrivateGradients:
         self.steps, self.sigma = schedule.steps, schedule.sigma
 
     def __iter__(self) -> Generator[Tensors, None, None]:
-        with per_example_gradients(self._job.app, self._model):
+        with hooked(self._job, self._model, self._isolation):
             for _ in range(self.steps):
                 # An empty sample still gets its noise and its step.
                 units = self._noise.sample(self._examples.unit_count, self.rate)
@@ -58,17 +59,23 @@ class PrivateGradients:
                 }
 
 
+def hooked(job: Job, model: nn.Module, isolation: Isolation) -> AbstractContextManager[None]:
+    """Which layers need hooks is for the probe to say. If it has yet to run, each batch sets its own."""
+    return nullcontext() if isolation.probe else per_example_gradients(job.app, model)
+
+
 def clipped_sum(
     job: Job, model: nn.Module, params: Tensors, examples: Examples, units: Tensor, isolation: Isolation
 ) -> Tensors:
-    """Within `per_example_gradients`: the sum of these units' clipped gradients, in float64 and with no noise yet."""
+    """Within `hooked`: the sum of these units' clipped gradients, in float64 and with no noise yet."""
     assert job.privacy is not None
     clip, layers = job.privacy.clip, factored.get(model, {})
-    assert examples.units is None or not layers
-    at_once = _at_once(model, params, layers)
+    at_once = _at_once(model, params, layers if examples.units is None else {})
 
     def gradients(inputs: Tensor, targets: Tensor) -> Gradients:
-        return example_gradients(job.app, model, params, inputs, targets)[0]
+        assert examples.units is None or not factored.get(model)
+        with per_example_gradients(job.app, model) if isolation.probe else nullcontext():
+            return example_gradients(job.app, model, params, examples.augmented(inputs), targets)[0]
 
     def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> Clipped:
         if owners is None:

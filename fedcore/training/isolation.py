@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import FedcoreError, PluginError, blame
 from fedcore.training.examples import Examples
+from fedcore.training.examples.forms import Form, form_of
 
 T = TypeVar("T")
 
@@ -20,8 +21,9 @@ Compute = Callable[[Tensor, Tensor, Tensor | None], T]
 class Isolation:
     """A unit on which the app fails adds nothing to a sum. Failing the task would tell the server that it exists."""
 
-    def __init__(self, app: ClientApp, model: nn.Module) -> None:
-        self._app, self._model = app, model
+    def __init__(self, app: ClientApp, model: nn.Module, probe: Callable[[Form], None] | None = None) -> None:
+        """`probe` is for examples whose form only they can show. Where it raises, a unit of that form has failed."""
+        self._app, self._model, self.probe = app, model, probe
         self.error: FedcoreError | None = None
         """Why the first such unit failed. It is for the data's owner alone."""
 
@@ -38,7 +40,10 @@ class Isolation:
         for chunk in units.split(at_once) if len(units) else ():
             try:
                 with blame(self._app, "load"), unchanged(self._app, self._model):
-                    result = compute(*examples.unit_batch(chunk))
+                    inputs, targets, owners = examples.unit_batch(chunk)
+                    if self.probe:
+                        self.probe(form_of((inputs, targets)))
+                    result = compute(inputs, targets, owners)
             except FedcoreError as error:
                 if len(chunk) > 1:
                     yield from self.each(examples, chunk, (len(chunk) + 1) // 2, compute)

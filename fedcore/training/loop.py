@@ -6,6 +6,7 @@ from itertools import islice
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from fedcore.aggregation import hooks, optimizers
@@ -85,6 +86,7 @@ class PlainGradients:
         self._count = math.ceil(len(examples) / self._batch_size)
         self.steps = epochs * self._count or count_steps(job.train, len(examples), self._batch_size)
         self._loss, self._seen = 0.0, 0
+        self._norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
 
     @property
     def mean_loss(self) -> float:
@@ -92,7 +94,9 @@ class PlainGradients:
 
     def __iter__(self) -> Generator[Tensors, None, None]:
         for positions in islice(self._batches(), self.steps):
-            batch = self._examples.batch(positions)
+            with blame(self._app, "load"):
+                inputs, targets = self._examples.batch(positions)
+                batch = self._examples.augmented(inputs), targets
             loss = losses(self._app, self._model, *batch).mean()
             if math.isnan(mean := loss.item()) and not math.isnan(self._loss):
                 explain_nan(self._app, self._model, *batch)
@@ -104,6 +108,14 @@ class PlainGradients:
             del grads
 
     def _batches(self) -> Iterator[Tensor]:
-        # Even batches: a last one of a single example would get a whole step to itself, and break BatchNorm.
+        if len(self._examples) == 1:
+            # One example has no statistics of its own, so the running ones stand in.
+            for layer in self._norms:
+                layer.eval()
+        # Even batches: a last one of a single example would get a whole step to itself.
         while True:
-            yield from torch.randperm(len(self._examples)).tensor_split(self._count)
+            order = torch.randperm(len(self._examples))
+            *batches, last = order.tensor_split(self._count)
+            # An odd number of examples in twos still leaves one, which BatchNorm cannot take alone.
+            is_alone = len(last) == 1 < self._batch_size
+            yield from (*batches, order[-2:] if is_alone and self._norms else last)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
 from fedcore.aggregation import hooks
 from fedcore.aggregation.optimizers import rate_in
@@ -21,10 +21,20 @@ from fedcore.api.turns import Result, Turn
 from fedcore.engine.codec import fingerprint
 from fedcore.engine.effects import Work
 from fedcore.training.examples import Examples
+from fedcore.training.examples.forms import alone
 
 
 class TooFewRows(FedcoreError):
     """The app used no rows, or fewer than the client's policy allows."""
+
+
+class _Augmented(Dataset[Any]):
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+
+    def __getitem__(self, row: int) -> Any:
+        example = self._examples.source[row]
+        return self._examples.augmented(alone(example)[0])[0], example[1]
 
 
 def turn(job: Job, client: str, round: int, memory: Bundle) -> Turn:
@@ -51,7 +61,8 @@ def fit(job: Job, model: nn.Module, examples: Examples, turn: Turn, min_rows: in
 
 
 def call(job: Job, hook: str, model: nn.Module, examples: Examples, turn: Turn) -> Result:
-    data: Any = examples.source if examples.opaque else Subset(examples.source, examples.rows.tolist())
+    source = _Augmented(examples) if examples.traits.augment else examples.source
+    data: Any = source if examples.opaque else Subset(source, examples.rows.tolist())
     trainable = [(param, param.requires_grad) for param in model.parameters()]
     frozen = _frozen(model)
     try:

@@ -26,7 +26,7 @@ Factored = Mapping[str, int]
 factored: WeakKeyDictionary[nn.Module, Factored] = WeakKeyDictionary()
 """By model. Only the probe sets it, so the path that runs is one that it has tried.
 
-It can follow from the shape of one record, so both paths must give every example the same gradient.
+Both paths must give every example the same gradient.
 """
 
 

@@ -17,13 +17,13 @@ from torch.nn.modules.dropout import _DropoutNd
 from fedcore.aggregation.survey import HOOKS, Survey
 from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api.app import ClientApp
-from fedcore.api.errors import FedcoreError, PluginError, blame
+from fedcore.api.errors import FedcoreError, InputError, PluginError, blame
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram
 from fedcore.engine.plan import Plan
 from fedcore.training import tally
 from fedcore.training.dpsgd import Clipped, zero_sums
-from fedcore.training.examples import Examples
+from fedcore.training.examples.forms import Batch, Form, zeros_and_ones
 from fedcore.training.factors import candidates
 from fedcore.training.isolation import unchanged
 from fedcore.training.per_example import Factored, example_gradients, factored, per_example_gradients, worth_factoring
@@ -31,35 +31,39 @@ from fedcore.training.per_example import Factored, example_gradients, factored, 
 _ROWS = 4
 _CLIP = 0.1
 
-Batch = tuple[Tensor, Tensor]
-
-_passed: WeakKeyDictionary[Plan, dict[object, Factored]] = WeakKeyDictionary()
+_verdicts: WeakKeyDictionary[Plan, dict[object, Factored | str]] = WeakKeyDictionary()
 
 
 class _Refusal(PluginError):
     """A verdict on the app, unlike an error that made-up values may have caused."""
 
 
-def probe_app(plan: Plan, examples: Examples) -> None:
-    """Raises `PluginError` for an app that DP cannot protect. `examples` must not be empty.
+def probe_app(plan: Plan, form: Form, has_units: bool) -> None:
+    """Raises `InputError` if DP cannot protect examples of this form from the app.
 
     It tries the tensors that now train in `plan.model`, and settles which layers keep their gradients as factors.
     """
-    like = examples.batch(torch.arange(1))
     # A unit's gradient is the mean of its rows', and the norm of that does not follow from theirs.
-    may_factor = plan.trains and examples.units is None
-    trained = tuple(plan.weights.trainable) if plan.blocks else ()
-    form, passed = (may_factor, trained, *((part.shape, part.dtype) for part in like)), _passed.setdefault(plan, {})
-    if may_factor and form not in passed:
-        # Whatever goes wrong with factors, Opacus alone may yet do, and it has the last word.
-        with suppress(FedcoreError):
-            passed[form] = _try_app(plan, like, may_factor=True)
-    if form not in passed:
-        passed[form] = _try_app(plan, like, may_factor=False)
-    factored[plan.model] = passed[form]
+    may_factor = plan.trains and not has_units
+    case = may_factor, tuple(plan.weights.trainable) if plan.blocks else (), form
+    verdicts = _verdicts.setdefault(plan, {})
+    with torch.enable_grad():
+        if may_factor and case not in verdicts:
+            # Whatever goes wrong with factors, Opacus alone may yet do, and it has the last word.
+            with suppress(FedcoreError):
+                verdicts[case] = _try_app(plan, form, may_factor=True)
+        if case not in verdicts:
+            try:
+                verdicts[case] = _try_app(plan, form, may_factor=False)
+            except FedcoreError as error:
+                verdicts[case] = str(error)
+                raise
+    if isinstance(verdict := verdicts[case], str):
+        raise InputError(verdict)
+    factored[plan.model] = verdict
 
 
-def _try_app(plan: Plan, like: Batch, may_factor: bool) -> Factored:
+def _try_app(plan: Plan, form: Form, may_factor: bool) -> Factored:
     app = plan.job.app
     # A model of its own, so that neither the server's weights nor an earlier task can sway the verdict.
     model = build_model(app, plan.job.seed)
@@ -71,7 +75,7 @@ def _try_app(plan: Plan, like: Batch, may_factor: bool) -> Factored:
             param.detach().add_(torch.randn_like(param), alpha=0.3 / math.sqrt(param.shape[1:].numel()))
         params = Weights.of(_trained_like(plan, model)).trainable
         precision = max(torch.finfo(param.dtype).eps for param in params.values())
-        probe = _Probe(app, model, list(_made_up(like)), 3 * math.sqrt(max(precision, 2**-23)))
+        probe = _Probe(app, model, list(_made_up(form)), 3 * math.sqrt(max(precision, 2**-23)))
         if may_factor and candidates(model):
             # On a copy, lest the checks miss what a model does with its first batch.
             inputs, targets = (part[:_ROWS] for part in probe.batches[0])
@@ -211,9 +215,9 @@ class _Probe:
         return None
 
 
-def _made_up(like: Batch) -> Iterator[Batch]:
+def _made_up(form: Form) -> Iterator[Batch]:
     """Zeros and ones, which nearly any app accepts; then real numbers; then those with a missing example."""
-    inputs, targets = (torch.randint(2, (2 * _ROWS, *part.shape[1:])).to(part.dtype) for part in like)
+    inputs, targets = zeros_and_ones(form, 2 * _ROWS)
     yield inputs, targets
     if inputs.is_floating_point():
         inputs = torch.randn_like(inputs)

@@ -8,17 +8,15 @@ import math
 from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
-import torch
-from torch.utils.data import TensorDataset
-
 from fedcore.aggregation.weights import widen
-from fedcore.api.errors import FedcoreError, InputError, blame
+from fedcore.api.errors import FedcoreError, InputError
 from fedcore.api.options import overrides
 from fedcore.engine.plan import Plan
 from fedcore.privacy.schedule import LARGEST_DEFAULT_BATCH
-from fedcore.training.activations import Activations, Form
+from fedcore.training.activations import Activations
 from fedcore.training.dpsgd import FACTORED_EXAMPLES, GRADIENT_VALUES
 from fedcore.training.examples import Examples
+from fedcore.training.examples.forms import Form
 from fedcore.training.loop import BATCH_SIZE
 
 log = logging.getLogger("fedcore")
@@ -95,24 +93,8 @@ def room_for(plan: Plan, examples: Examples) -> Room:
 
 
 def _form(plan: Plan, examples: Examples) -> Form | None:
-    """None where the batches are not fedcore's, or where having data must look like having none."""
+    """None where the batches are not fedcore's, having data must look like having none, or no form is stated."""
     job = plan.job
-    if (
-        not (plan.trains and len(examples))
-        or overrides(job.app, "fit")
-        or (job.privacy and job.privacy.unit == "client")
-    ):
+    if not plan.trains or overrides(job.app, "fit") or (job.privacy and job.privacy.unit == "client"):
         return None
-    # Under DP the first example must not speak for itself alone.
-    count = len(examples) if job.privacy and type(examples.source) is not TensorDataset else 1
-    with blame(job.app, "load"):
-        forms = {
-            tuple((part.shape[1:], part.dtype) for part in examples.batch(position))
-            for position in torch.arange(count).split(1)
-        }
-    if len(forms) > 1:
-        raise InputError(
-            "The examples differ in shape, so under [privacy] a limit on memory could give one of them away.\n"
-            "Pad them to one shape, or remove the limit."
-        )
-    return forms.pop()
+    return examples.form

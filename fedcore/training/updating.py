@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 
@@ -20,10 +21,9 @@ from fedcore.engine.state import Memory, Outcome
 from fedcore.privacy.schedule import weight_of
 from fedcore.training import own_loop
 from fedcore.training.assignment import Assignment
-from fedcore.training.dpsgd import PrivateGradients, clipped_sum
+from fedcore.training.dpsgd import PrivateGradients, clipped_sum, hooked
 from fedcore.training.gpu import moved, placed
 from fedcore.training.loop import PlainGradients, descend
-from fedcore.training.per_example import per_example_gradients
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def update(task: Assignment, blocks: Held, stepped: Stepped | None) -> Outcome:
 
 def _sum_gradients(task: Assignment) -> Outcome:
     plan, model, rows = task.plan, task.plan.model.train(), task.data.train
-    with placed(model), per_example_gradients(plan.job.app, model):
+    with placed(model), hooked(plan.job, model, task.isolation):
         sums = clipped_sum(plan.job, model, plan.weights.trainable, rows, torch.arange(rows.unit_count), task.isolation)
     return Outcome({delta_slot(name): total for name, total in sums.items()})
 
@@ -109,7 +109,7 @@ def _descend(task: Assignment, local: Local) -> Result:
         there = replace(local, start=start, shared=shared, memory=memory, steps=gradients.steps)
         # Closed at once: a kept error would otherwise keep Opacus's hooks on the model for the next task.
         with closing(iter(gradients)) as each:
-            descend(job, params, each, there)
+            descend(job, params, islice(each, task.most_steps), there)
     loss = gradients.mean_loss if isinstance(gradients, PlainGradients) else None
     return Result(rows=int(weight), loss=loss, steps=gradients.steps)
 

@@ -145,13 +145,6 @@ def test_an_input_that_is_no_tensor_is_refused():
         simulate(Job(app=Toy()), data=[[("text", 1)]] * 3)
 
 
-@pytest.fixture(scope="module")
-def stand_in():
-    """Torch's lazy device runs on the CPU and, like a GPU, refuses to mix its tensors with the CPU's."""
-    pytest.importorskip("torch._lazy.ts_backend").init()
-    return "cuda" if torch.cuda.is_available() else "lazy"
-
-
 @pytest.mark.parametrize(
     "options",
     [

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.autograd.profiler import profile
 
-from fedcore.api import InputError
 from fedcore.engine.effects import Work
 from fedcore.training.blocks import choose_blocks
 from fedcore.training.examples import Examples, Split
@@ -106,8 +105,9 @@ def test_a_client_without_room_declines_and_tells_its_owner_how_much_would_do(op
 
 def test_under_dp_examples_of_unequal_shape_are_not_let_to_steer_the_choice():
     ragged = Examples([(torch.ones(4), torch.ones(())), (torch.ones(2, 4), torch.ones(()))], torch.arange(2))
-    with pytest.raises(InputError, match="differ in shape"):
-        choose_blocks(Rig(Deep(), blocks={"memory": 500}, privacy={}).plan, 1, ragged, None)
+    plan = Rig(stack(*[64] * 7), train={"batch_size": 8192}, blocks={"memory": 30}, privacy={}).plan
+    choices = [choose_blocks(plan, 1, ragged.at(torch.tensor(rows).long()), None) for rows in ([], [0], [1], [1, 0])]
+    assert len(set(choices)) == 1
 
 
 def test_a_block_that_the_loss_ignores_has_no_change():

@@ -39,6 +39,7 @@ def choose(plan: Plan, clients: Collection[Examples]) -> type[Mapped]:
         (device_for(plan.model).type != "cpu", "they train on a GPU"),
         (any(param.dtype not in (torch.float32, torch.float64) for param in params), "the weights have under 32 bits"),
         (any(type(each.source) is not TensorDataset for each in clients), "their data is not in a TensorDataset"),
+        (any(each.traits.augment for each in clients), "their examples are augmented"),
     ):
         if holds:
             raise Unsuitable(reason)

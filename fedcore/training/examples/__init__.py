@@ -1,0 +1,21 @@
+"""A client's examples: taking them from its app, batches of them, and their split into training and test rows."""
+
+from fedcore.training.examples.loading import load, unpack
+from fedcore.training.examples.rows import Examples, Split, Traits, contents, contents_of, nothing, pooled
+from fedcore.training.examples.splitting import SPLIT_VERSION, pin, split, split_each
+
+__all__ = [
+    "SPLIT_VERSION",
+    "Examples",
+    "Split",
+    "Traits",
+    "contents",
+    "contents_of",
+    "load",
+    "nothing",
+    "pin",
+    "pooled",
+    "split",
+    "split_each",
+    "unpack",
+]
