@@ -38,10 +38,10 @@ def test_a_persons_rows_stay_on_one_side_whoever_else_is_there():
     assert set(sides(rest, [f"p{row % 60}" for row in rest])[1]) == {row for row in test if row % 60}
 
 
-def test_the_split_follows_the_seed_and_the_client_and_not_the_order():
+def test_the_split_follows_the_seed_and_neither_the_client_nor_the_order():
     values = list(range(100))
     assert sides(values) == sides(values[::-1])
-    assert sides(values, seed=1) != sides(values) != sides(values, client="c1")
+    assert sides(values, seed=1) != sides(values) == sides(values, client="c1")
 
 
 def mixed_clients(changed=None):
