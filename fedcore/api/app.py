@@ -124,6 +124,10 @@ class ClientApp(Options):
         """After `bind`, for the owner: the share of all records in which each column, or other part, can be read."""
         return {}
 
+    def _for_first_split(self) -> Self:
+        """For a run that began with the split's first version: a copy whose `load` gives the units that it had then."""
+        return self
+
     def load_by(self, path: Path, column: str) -> Mapping[str, Data]:
         """For `simulation.split_by`: reads one file as a client for each value of a column."""
         raise InputError(

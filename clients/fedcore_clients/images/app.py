@@ -95,6 +95,8 @@ class Images(ClientApp):
         return loading.by_schema(path, *self._agreed(), self._schema, self._private)
 
     def bind(self, schema: Schema, private: bool) -> Self:
+        if schema.kind == "other" and type(self).load is not Images.load:
+            return self  # A subclass that reads a format of its own.
         if not isinstance(schema, ImagesSchema):
             raise InputError(
                 f'app.name: this job reads images, and the schema\'s kind is "{schema.kind}".\n'
@@ -185,6 +187,9 @@ class Images(ClientApp):
         columns["prediction"] = [classes[place] for place in outputs.argmax(1).tolist()]
         chances = outputs.double().softmax(1).T.tolist()
         return columns | {f"probability_{name}": each for name, each in zip(classes, chances, strict=True)}, notes
+
+    def _for_first_split(self) -> Self:
+        return self.model_copy(update={"patient": "image"})
 
     def _lacking(self) -> list[str]:
         return [name for name in _EXAMPLES if getattr(self, name) is None]

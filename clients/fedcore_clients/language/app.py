@@ -75,6 +75,8 @@ class Language(ClientApp):
         return loader.leniently(path) if self._private else loader.strictly(path)
 
     def bind(self, schema: Schema, private: bool) -> Self:
+        if schema.kind == "other" and type(self).load is not Language.load:
+            return self  # A subclass that reads a format of its own.
         if not isinstance(schema, TextSchema):
             raise InputError(
                 f'app.name: this job reads text, and the schema\'s kind is "{schema.kind}".\n'

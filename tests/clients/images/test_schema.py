@@ -70,6 +70,11 @@ def test_a_simulation_asks_about_subfolders_that_look_like_batches_and_a_draft_k
     assert not drafted(tmp_path, patient="image")[0].groups_examples()
 
 
+def test_a_run_that_began_before_subfolders_were_patients_reads_each_image_alone(tmp_path):
+    data = APP._for_first_split().load(write_patients(tmp_path, ["2023", "2024"], each=20))
+    assert data.units is None and len(data.examples) == 40
+
+
 def test_many_patients_with_many_images_each_raise_no_question(tmp_path):
     assert len(set(APP.load(write_patients(tmp_path, "abcdefghij", each=20)).units)) == 10
 
@@ -120,6 +125,17 @@ def test_other_data_is_not_taken_for_images(tmp_path):
 def test_a_schema_of_another_kind_is_refused(schema):
     with pytest.raises(InputError, match=f'kind is "{schema.kind}"'):
         APP.bind(schema, private=False)
+
+
+def test_a_subclass_with_a_loader_of_its_own_may_read_data_that_fedcore_cannot():
+    class Scans(Images):
+        def load(self, path):
+            return path
+
+    app = Scans(**dict(APP))
+    assert app.bind(Schema(), private=True).load("scans") == "scans"
+    with pytest.raises(InputError, match='kind is "text"'):
+        app.bind(TextSchema(), private=True)
 
 
 def test_memory_is_judged_from_the_public_bound_and_never_from_the_count(tmp_path, monkeypatch):
