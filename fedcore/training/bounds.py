@@ -21,8 +21,8 @@ class CheckedBounds(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.strip("_")
         if check := _CHECKS.get(name):
-            given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
-            if not check(given):
+            defaults = {each.name: each.default_value for each in func._schema.arguments}
+            if not check(defaults | dict(zip(defaults, args, strict=False)) | kwargs):
                 raise IndexError(f"{name}: a label, index or probability is out of range")
         return func(*args, **kwargs)
 

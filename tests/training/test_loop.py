@@ -85,3 +85,14 @@ def test_a_loss_that_is_already_averaged_is_explained_to_the_owner_alone():
     outcome = rig.perform(toy_examples(10))
     assert (outcome.failure, outcome.values) == ("error", {})
     assert 'reduction="none"' in str(rig.complaints[0])
+
+
+@pytest.mark.parametrize(("count", "batch_size"), [(33, 32), (5, 2), (3, 2), (1, 32)])
+def test_batch_norm_takes_any_number_of_rows(count, batch_size):
+    rig = Rig(app_with(lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))), train={"batch_size": batch_size})
+    assert delta_of(rig.perform(toy_examples(count))).any() and not rig.complaints
+
+
+def test_batch_norm_without_running_statistics_is_scored_on_no_batch_of_one():
+    rig = Rig(app_with(lambda: nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 1))))
+    assert rig.perform(toy_examples(513), "evaluation").failure is None
