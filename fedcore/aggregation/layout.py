@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fedcore.api.tensors import Tensors
-from fedcore.secagg.grid import Grid, Slot, exponent_for, magnitude, packed_exponent_for
+from fedcore.secagg.grid import Grid, Slot, exponent_for, full_width_for, magnitude, packed_exponent_for
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -18,27 +18,30 @@ class Layout:
     wide: Shapes = field(default_factory=dict)
     """Numbers of unknown size, at 24 bytes each."""
     counts: Shapes = field(default_factory=dict)
-    """Whole numbers, at 4 bytes each."""
+    """Whole numbers, at 4 bytes each, and a few bits more in a large cohort."""
     scaled: Shapes = field(default_factory=dict)
-    """Numbers at 4 bytes each, on a grid that an earlier sum of their magnitudes sets."""
+    """Numbers of that size, on a grid that an earlier sum of their magnitudes sets."""
     whole: Shapes = field(default_factory=dict)
     """Whole numbers at 8 bytes each, in a sum that has nothing else."""
     packed: frozenset[str] = frozenset()
     """Those of `scaled` that get only `bits` for each member."""
     bits: int = 32
+    floats: Shapes = field(default_factory=dict)
+    """32-bit floats, in uploads that have nothing else and are never added."""
 
     def grid(self, members: int, exponents: tuple[float, ...] = ()) -> Grid:
         """`exponents` has one for each scaled tensor, in order of name."""
         powers = zip(sorted(self.scaled), exponents, strict=True)
         slots = [Slot(name, self.scaled[name], power, name in self.packed) for name, power in powers]
         slots.sort(key=lambda slot: not slot.packed)
-        slots += [Slot(name, self.counts[name], 0) for name in sorted(self.counts)]
+        slots += [Slot(name, shape, 0) for name, shape in sorted((self.floats or self.counts).items())]
         slots += [Slot(name, shape, None) for name, shape in sorted((self.whole or self.wide).items())]
-        return Grid(tuple(slots), members, whole=bool(self.whole), width=self._width(members))
+        full_width = full_width_for(members) if self.scaled or self.counts else 32
+        return Grid(tuple(slots), members, bool(self.whole), self._width(members), full_width)
 
-    def words(self) -> int:
-        """How many 32-bit words a client's vector has, before any are packed."""
-        return self.grid(1, (0,) * len(self.scaled)).length
+    def words(self, members: int = 1) -> int:
+        """How many 32-bit words an upload has in a cohort of this size, or at most if it has packed tensors."""
+        return replace(self, packed=frozenset()).grid(members, (0,) * len(self.scaled)).packed_length
 
     def without(self, names: Collection[str]) -> "Layout":
         return replace(self, scaled={name: shape for name, shape in self.scaled.items() if name not in names})
@@ -57,9 +60,9 @@ class Layout:
         return tuple(
             packed_exponent_for(bounds[name], members, self._width(members))
             if name in self.packed
-            else exponent_for(bounds[name], members)
+            else exponent_for(bounds[name], members, full_width_for(members))
             for name in sorted(self.scaled)
         )
 
     def _width(self, members: int) -> int:
-        return min(self.bits + (members - 1).bit_length(), 32)
+        return min(self.bits + (members - 1).bit_length(), full_width_for(members)) if self.packed else 32

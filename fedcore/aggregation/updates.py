@@ -82,7 +82,7 @@ class Updates:
         loss: Shapes = dict.fromkeys(self._losses, ())
         if job.aggregation.is_robust:
             # They travel as floats: a faulty client could make a shared grid too coarse for everyone else.
-            return Layout(counts=self.shapes | loss)
+            return Layout(floats=self.shapes | loss)
         if sum(map(math.prod, self.shapes.values())) <= SMALL_UPDATE and not (job.blocks or job.compression):
             return Layout(wide=self.shapes | loss)
         if not (job.compression and job.compression.bits):

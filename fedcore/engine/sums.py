@@ -144,7 +144,7 @@ class Sums:
             0,
             lambda holder, reply: _has_shares(reply.shares, set(graph.around(holder, maskers)), SHARE_BYTES),
         )
-        total = Vector(masked.words.numpy().view(np.uint32).copy(), manifest.grid.narrow, manifest.grid.limbs)
+        total = manifest.grid.vector(masked.words.numpy().view(np.uint32).copy())
         shares = {holder: reply.shares for holder, reply in revealed.items()}
         unmask(total, manifest, masked.peers, masked.maskers, masked.survivors, shares)
         return _decode(total, manifest, masked.survivors, tuple(revealed))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ class Slot:
     name: str
     shape: tuple[int, ...]
     exponent: float | None
-    """Entries are 32-bit multiples of 2**exponent. With None they are wide."""
+    """Entries are narrow multiples of 2**exponent. With None they are wide."""
     packed: bool = False
     """They have only the grid's `width` in bits. Such slots come first."""
 
@@ -61,6 +63,14 @@ class Grid:
     whole: bool = False
     """Wide entries are 64-bit whole numbers, and not 192-bit multiples of 2⁻⁸⁰."""
     width: int = 32
+    """The bits of a packed entry."""
+    full_width: int = 32
+    """The bits of any other narrow entry."""
+
+    @property
+    def span(self) -> int:
+        """The words that a narrow entry has in a vector."""
+        return 1 if self.full_width == 32 else 2
 
     @property
     def limbs(self) -> int:
@@ -77,30 +87,49 @@ class Grid:
     @property
     def length(self) -> int:
         """The words in a vector."""
-        return self.narrow + self.limbs * (2 + sum(slot.size for slot in self.slots if slot.exponent is None))
+        wide = 2 + sum(slot.size for slot in self.slots if slot.exponent is None)
+        return self.span * self.narrow + self.limbs * wide
 
     @property
     def packed_length(self) -> int:
         """The words in an upload."""
-        return self.length - self._packed + packing.packed_length(self._packed, self.width)
+        return sum(strip.length for strip in self._strips)
 
     @property
     def _packed(self) -> int:
         return sum(slot.size for slot in self.slots if slot.packed)
 
-    def pack(self, words: Words) -> Words:
-        """Sums and masks modulo 2³² are also sums and masks modulo 2**width, so the higher bits need not travel."""
-        count = self._packed
-        return np.concatenate([packing.pack(words[:count], self.width), words[count:]]) if count else words
+    @cached_property
+    def _strips(self) -> list[packing.Strip]:
+        span, packed, narrow = self.span, self._packed, self.narrow
+        return [
+            *packing.strips(0, packed, self.width, span),
+            *packing.strips(span * packed, narrow - packed, self.full_width, span),
+            *packing.strips(span * narrow, self.length - span * narrow, 32, 1),
+        ]
 
-    def unpack(self, words: Words) -> Words:
-        if not (count := self._packed):
-            return words
-        packed, rest = np.split(words, [packing.packed_length(count, self.width)])
-        return np.concatenate([packing.unpack(packed, count, self.width).view(np.uint32), rest])
+    def pack(self, words: Words) -> Words:
+        """Sums and masks modulo 2³² or 2⁶⁴ hold modulo any lower power of two, so higher bits need not travel."""
+        return np.concatenate([strip.pack(words) for strip in self._strips]) if self._is_packed else words
+
+    def unpack(self, packed: Words) -> Words:
+        if not self._is_packed:
+            return packed
+        words, start = np.zeros(self.length, dtype=np.uint32), 0
+        for strip in self._strips:
+            words[strip.words] = strip.unpack(packed[start : start + strip.length])
+            start += strip.length
+        return words
+
+    @property
+    def _is_packed(self) -> bool:
+        return bool(self._packed) or self.span > 1
+
+    def vector(self, words: Words) -> Vector:
+        return Vector(words, self.narrow, self.limbs, self.span)
 
     def zeros(self) -> Vector:
-        return Vector(np.zeros(self.length, dtype=np.uint32), self.narrow, self.limbs)
+        return self.vector(np.zeros(self.length, dtype=np.uint32))
 
     def encode(self, values: Mapping[str, torch.Tensor], weight: float, reserved: bool = False) -> Vector:
         """Rounds weight × values to the grid.
@@ -111,7 +140,7 @@ class Grid:
         """
         saturated = False
         words = np.empty(self.length, dtype=np.uint32)
-        wide = []
+        split, wide = self.span * self.narrow, []
         for slot, start in self._places():
             flat = values[slot.name].detach().reshape(-1)
             peak = magnitude(flat)
@@ -120,21 +149,23 @@ class Grid:
             if slot.exponent is None:
                 wide.append(flat.double().numpy() * fitting)
                 continue
-            place = words.view(np.int32)[start : start + slot.size]
+            place = words[:split].view(f"<i{4 * self.span}")[start : start + slot.size]
             for offset in range(0, slot.size, _CHUNK):
                 part = flat[offset : offset + _CHUNK].to(torch.float64, copy=True).numpy()
                 part *= fitting * math.exp2(-slot.exponent)
                 place[offset : offset + _CHUNK] = np.rint(part, out=part)
         steps = np.rint(np.ldexp(np.concatenate([*wide, [weight, saturated]]), -self._wide_exponent))
-        words[self.narrow :] = _to_limbs(steps, self.limbs).ravel()
-        return Vector(words, self.narrow, self.limbs)
+        words[split:] = _to_limbs(steps, self.limbs).ravel()
+        return self.vector(words)
 
     def decode(self, words: Words) -> Sum:
-        wide = np.ldexp(_from_limbs(words[self.narrow :].reshape(-1, self.limbs)), self._wide_exponent)
+        split, count = self.span * self.narrow, self._packed
+        wide = np.ldexp(_from_limbs(words[split:].reshape(-1, self.limbs)), self._wide_exponent)
         places = {slot.name: (slot, start) for slot, start in self._places()}
-        narrow = words.view(np.int32)[: self.narrow]
-        if count := self._packed:
-            narrow = np.concatenate([packing.signed(words[:count], self.width), narrow[count:]])
+        narrow: NDArray[Any] = words[:split].view(np.int32)
+        if self._is_packed:
+            packed, full = np.split(narrow.view(f"<u{4 * self.span}"), [count])
+            narrow = np.concatenate([packing.signed(packed, self.width), packing.signed(full, self.full_width)])
         values = _Values(places, narrow, wide)
         return Sum(values, weight=float(wide[-2]), saturated=round(wide[-1]))
 
@@ -143,7 +174,7 @@ class Grid:
             return math.ldexp(1 / self.members, 32 * self.limbs - 2 + self._wide_exponent)
         if slot.packed:
             return _room(self.members, self.width) / (1 if reserved else self.members) * math.exp2(slot.exponent)
-        return _steps(self.members) * math.exp2(slot.exponent)
+        return _steps(self.members, self.full_width) * math.exp2(slot.exponent)
 
     def _places(self) -> Iterator[tuple[Slot, int]]:
         """Each slot, with its first index among the narrow or the wide entries."""
@@ -158,7 +189,7 @@ class _Values(Mapping[str, torch.Tensor]):
     """Decodes a tensor when it is asked for: all of them in float64 at once would be twice the model."""
 
     places: dict[str, tuple[Slot, int]]
-    narrow: NDArray[np.int32]
+    narrow: NDArray[np.signedinteger[Any]]
     wide: NDArray[np.float64]
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -189,10 +220,18 @@ def magnitude(tensor: torch.Tensor) -> float:
     return float(torch.maximum(-low, high))
 
 
-def exponent_for(bound: float, members: int) -> int:
+def full_width_for(members: int) -> int:
+    """The bits with which rounding moves a sum by at most 2⁻¹⁴ of its members' summed magnitudes, up to 2²⁴ members.
+
+    Each of n members has an n-th of the range, and n roundings add up, so a cohort twice as large takes two more bits.
+    """
+    return min(max(16 + 2 * (members - 1).bit_length(), 32), 64)
+
+
+def exponent_for(bound: float, members: int, width: int = 32) -> int:
     """The finest grid on which each of `members` can place twice `bound`."""
     # The bound was itself rounded to the wide grid.
-    needed = 2 * (max(bound, 0.0) + math.ldexp(members, WIDE_EXPONENT)) / _steps(members)
+    needed = 2 * (max(bound, 0.0) + math.ldexp(members, WIDE_EXPONENT)) / _steps(members, width)
     return min(max(math.ceil(math.log2(needed)), MIN_EXPONENT), MAX_EXPONENT)
 
 
@@ -206,8 +245,8 @@ def _room(members: int, width: int) -> float:
     return math.exp2(width - 1) - 1 - members / 2
 
 
-def _steps(members: int) -> int:
-    return (2**31 - 1) // members
+def _steps(members: int, width: int) -> int:
+    return ((1 << width - 1) - 1) // members
 
 
 _LIMB_VALUES = np.ldexp(1.0, 32 * np.arange(LIMBS))

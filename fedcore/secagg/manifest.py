@@ -49,9 +49,10 @@ class Manifest:
             for slot in self.grid.slots
         ]
         grid = self.grid.whole, self.grid.width, slots, self.blocks, self.fewest_in_block
+        wider = (self.grid.full_width,) if self.grid.span > 1 else ()
         place = self.run, self.round, self.attempt, self.sum
         ring = (self.sparse.neighbours, self.sparse.quorum) if self.sparse else ()
-        return keys.digest("manifest", *place, self.members, self.threshold, grid, self.sent, *ring)
+        return keys.digest("manifest", *place, self.members, self.threshold, grid + wider, self.sent, *ring)
 
     def contributors(self, names: Iterable[str]) -> Counter[int]:
         """How many of these members add to each block."""

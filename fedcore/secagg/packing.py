@@ -1,5 +1,8 @@
 """Whole numbers of fewer than 32 bits, side by side in 32-bit words."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,6 +39,32 @@ def unpack(words: Words, count: int, width: int) -> NDArray[np.int32]:
     return signed(rows.reshape(-1)[:count], width)
 
 
-def signed(numbers: Words, width: int) -> NDArray[np.int32]:
-    """What the lowest `width` bits of each stand for, in two's complement."""
-    return (numbers << (32 - width)).view(np.int32) >> (32 - width)
+def signed(numbers: NDArray[Any], width: int) -> NDArray[Any]:
+    """What the lowest `width` bits of each unsigned number stand for, in two's complement."""
+    spare = 8 * numbers.itemsize - width
+    return (numbers << spare).view(f"<i{numbers.itemsize}") >> spare
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The same word of each number in a run, of which only the lowest bits travel."""
+
+    words: slice
+    count: int
+    width: int
+
+    @property
+    def length(self) -> int:
+        return self.count if self.width == 32 else packed_length(self.count, self.width)
+
+    def pack(self, source: Words) -> Words:
+        return source[self.words] if self.width == 32 else pack(source[self.words], self.width)
+
+    def unpack(self, packed: Words) -> Words:
+        return packed if self.width == 32 else unpack(packed, self.count, self.width).view(np.uint32)
+
+
+def strips(start: int, count: int, width: int, span: int) -> list[Strip]:
+    """For `count` numbers of `span` words and `width` bits each, from the word `start` on."""
+    end = start + span * count
+    return [Strip(slice(start + low // 32, end, span), count, min(width - low, 32)) for low in range(0, width, 32)]

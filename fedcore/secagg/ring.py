@@ -1,6 +1,6 @@
 """Vectors of integers that add with wrap-around, and the masks that hide them.
 
-A vector has narrow entries, modulo 2³², followed by wide ones of several 32-bit limbs: six, modulo 2¹⁹², unless
+A vector has narrow entries, modulo 2³² or 2⁶⁴, followed by wide ones of several 32-bit limbs: six, modulo 2¹⁹², unless
 stated otherwise. It travels as 32-bit words, the lowest limb first.
 """
 
@@ -17,22 +17,22 @@ Words = NDArray[np.uint32]
 LIMBS = 6
 _CHUNK = 1 << 15
 _STREAMS = 64
-_ZEROS = memoryview(bytes(4 * _CHUNK))
+_ZEROS = memoryview(bytes(8 * _CHUNK))
 
 
 class Vector:
     """A running sum."""
 
-    def __init__(self, words: Words, narrow: int, limbs: int = LIMBS) -> None:
-        """Takes over `words`, whose first `narrow` are narrow entries, and changes them in place."""
-        self._words, self._limbs = words, limbs
-        self._narrow = words[:narrow]
+    def __init__(self, words: Words, narrow: int, limbs: int = LIMBS, span: int = 1) -> None:
+        """Takes over `words`, and changes them in place. They begin with `narrow` entries of `span` words each."""
+        self._words, self._limbs, self._split = words, limbs, narrow * span
+        self._narrow = words[: self._split].view(f"<u{4 * span}")
         # Carries wait in the spare bits until the words are asked for.
-        self._wide = words[narrow:].astype(np.int64)
+        self._wide = words[self._split :].astype(np.int64)
 
     def add(self, words: Words) -> None:
-        self._narrow += words[: len(self._narrow)]
-        self._wide += words[len(self._narrow) :]
+        self._narrow += words[: self._split].view(self._narrow.dtype)
+        self._wide += words[self._split :]
 
     def add_masks(self, masks: Iterable[tuple[bytes, int]]) -> None:
         """Adds (+1) or subtracts (−1) the uniform vector that each 256-bit seed stands for.
@@ -41,19 +41,20 @@ class Vector:
         """
         streams = ((keystream(seed), np.add if sign > 0 else np.subtract) for seed, sign in masks)
         # The cipher wants room for one block more than it writes.
-        buffer = np.empty(min(_CHUNK, len(self._words)) + 4, dtype="<u4")
+        buffer = np.empty(min(_CHUNK, len(self._words)) + 2, dtype="<u8")
         room = buffer.data.cast("B")
-        parts = [each[at : at + _CHUNK] for each in (self._narrow, self._wide) for at in range(0, len(each), _CHUNK)]
+        runs = (self._narrow, buffer.view(self._narrow.dtype)), (self._wide, buffer.view("<u4"))
+        parts = [(run[at : at + _CHUNK], view) for run, view in runs for at in range(0, len(run), _CHUNK)]
         while batch := list(islice(streams, _STREAMS)):
-            for part in parts:
-                zeros, drawn = _ZEROS[: 4 * len(part)], buffer[: len(part)]
+            for part, view in parts:
+                zeros, drawn = _ZEROS[: view.itemsize * len(part)], view[: len(part)]
                 for stream, apply in batch:
                     stream.update_into(zeros, room)
                     apply(part, drawn, out=part)
 
     def words(self) -> Words:
         """The sum so far. Limbs are carried, so they show the total and nothing about its terms."""
-        self._words[len(self._narrow) :] = carry(self._wide.reshape(-1, self._limbs)).ravel()
+        self._words[self._split :] = carry(self._wide.reshape(-1, self._limbs)).ravel()
         return self._words
 
 

@@ -79,4 +79,4 @@ class Shortcut:
         """The tensors alone."""
         sent = [*invite.model.values(), *(tensor for part in invite.shared.values() for tensor in part.values())]
         self._traffic.bytes_down += invited * sum(tensor.nbytes for tensor in sent)
-        self._traffic.bytes_up += survivors * 4 * self._plan.layout(invite.tag.sum).words()
+        self._traffic.bytes_up += survivors * 4 * self._plan.layout(invite.tag.sum).words(invited)

@@ -18,7 +18,7 @@ METHODS = ["median", "trimmed_mean", "krum"]
 
 def uploads_of(rows):
     """Each row is cut into two tensors."""
-    grid = Layout(counts={"a": (2, 2), "b": (rows.shape[1] - 4,)}).grid(len(rows))
+    grid = Layout(floats={"a": (2, 2), "b": (rows.shape[1] - 4,)}).grid(len(rows))
     vectors = [robust.pack({"a": row[:4].reshape(2, 2), "b": row[4:]}, grid) for row in torch.from_numpy(rows)]
     return [torch.from_numpy(vector.words().view(np.int32)) for vector in vectors], grid
 

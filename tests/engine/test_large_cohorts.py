@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from fedcore import Job
 from fedcore.engine import messages as m
+from fedcore.engine.plan import Plan
 from fedcore.secagg import shamir
 from fedcore.secagg.manifest import commit
 from fedcore.secagg.ring import Vector
 from tests.engine.test_cheating_server import Script
-from tests.support.rig import SCALED, SMALL, STAGES, Rig, make_plan, silent_from
+from tests.support.rig import SCALED, SMALL, STAGES, Exact, Rig, flat, make_plan, silent_from
 
 CLIENTS = 64
 NEIGHBOURS, QUORUM = 12, 8
@@ -177,3 +179,20 @@ def test_an_arc_with_another_model_masks_with_no_one_outside_it_and_reveals_noth
     inside = arc[15]
     assert isinstance(script.ask(inside, script.inbox(inside)), m.Upload)
     script.refuses(inside, m.Survivors(script.tag, arc), "the threshold is 43")
+
+
+@pytest.mark.parametrize("compression", [None, {"bits": 16}])
+def test_a_cohort_too_large_for_32_bits_gives_the_mean_under_masks_across_a_restart(compression):
+    job = Job(rounds=1, app=Exact(hidden=SCALED, test_fraction=0), cohort={"dropout": 0.01}, compression=compression)
+    rig = Rig(Plan(job), 260, weights=[1000, *[10] * 259])
+    rig.play(
+        silent_from(m.Upload, ["c7"]),
+        until=lambda: (masked := rig.saved_server.masked) and masked.manifest.sum == "update",
+    )
+    assert rig.saved_server.masked.manifest.grid.full_width == 34
+    rig.restart_server()
+    state = rig.play().saved_server
+    exact = rig.mean([name for name in rig.names if name != "c7"])
+    moved = flat({name: tensor + state.unsent.get(name, 0) for name, tensor in state.model.items()}) - flat(rig.start)
+    assert (rig.record.clients, rig.record.saturated) == (259, 0)
+    assert np.linalg.norm(moved - exact) < 1e-4 * np.linalg.norm(exact)

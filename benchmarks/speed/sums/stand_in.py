@@ -101,7 +101,7 @@ class StandIns:
             values, weight = {name: weight * peak for name, peak in peaks.items()}, 1.0
         vector = grid.encode(values, weight)
         member.mask(inbox.shares, vector, inbox.absent)
-        return m.encode(m.Upload(inbox.tag, m.as_tensor(vector.words())))
+        return m.encode(m.Upload(inbox.tag, m.as_tensor(grid.pack(vector.words()))))
 
 
 async def _chunks(call, size: int) -> AsyncIterator[bytes]:
