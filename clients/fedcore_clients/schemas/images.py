@@ -8,7 +8,9 @@ from pydantic import Field
 
 from fedcore.api import InputError, Schema
 from fedcore_clients.pictures import folders, idx
+from fedcore_clients.pictures.walking import printable
 from fedcore_clients.schemas.bounds import rounded_bound
+from fedcore_clients.tables.spelling import listing
 
 Patient = Literal["folder", "image"]
 
@@ -70,6 +72,8 @@ class ImagesSchema(Schema):
         schema = cls.model_validate(found | dict(given))
         if schema.patient == "folder" and schema.layout != "nested":
             raise InputError(f'{path}: layout "{schema.layout}" has no folders for patients.\nUse --patient image.')
+        if pictures:
+            notes.append(f"The classes' folders are {listing(sorted({printable(each.label) for each in pictures}))}.")
         if not schema.groups_examples():
             notes.append("ε protects each image alone. If a patient has several, put them in CLASS/PATIENT/ folders.")
         elif "patient" not in given and (doubt := folders.unlike_patients(pictures)):

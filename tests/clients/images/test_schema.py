@@ -66,7 +66,7 @@ def test_a_simulation_asks_about_subfolders_that_look_like_batches_and_a_draft_k
     assert len(set(APP.model_copy(update={"patient": "folder"}).load(tmp_path).units)) == 2
     assert len(APP.model_copy(update={"patient": "image"}).load(tmp_path).keys) == 2 * each
     schema, notes = drafted(tmp_path)
-    assert schema.groups_examples() and "--patient image" in notes
+    assert schema.groups_examples() and "--patient image" in notes and 'are "across", "down".' in notes
     assert not drafted(tmp_path, patient="image")[0].groups_examples()
 
 
