@@ -12,6 +12,7 @@ from fedcore.api.job import Job
 from fedcore.api.sections import Train
 from fedcore.api.strategy import Local
 from fedcore.api.tensors import Bundle, Tensors
+from fedcore.api.tuning import Tuning
 
 
 class Optimizer:
@@ -83,6 +84,13 @@ def rate_in(job: Job, round: int) -> float:
         return train.lr * math.pow(train.decay_to, along)
     left = 1 - along if train.schedule == "linear" else (1 + math.cos(math.pi * along)) / 2
     return train.lr * (train.decay_to + (1 - train.decay_to) * left)
+
+
+def boost_in(job: Job, round: int, tuning: Tuning | None) -> float:
+    """What a round's noisy gradients are multiplied by."""
+    if tuning is None:
+        return 1.0
+    return tuning.boost - max(tuning.boost - 1, 0) * round / job.rounds
 
 
 def local_for(job: Job, round: int, start: Tensors, shared: Bundle, memory: Bundle) -> Local:

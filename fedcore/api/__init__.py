@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedcore.api.strategy import Aggregate, Local, Pool, Strategy
     from fedcore.api.tensors import Bundle, Tensors
     from fedcore.api.totals import Histogram, Total, Totals
+    from fedcore.api.tuning import Tuning
     from fedcore.api.turns import Result, Turn
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "Tensors",
     "Total",
     "Totals",
+    "Tuning",
     "Turn",
     "decode",
 ]
@@ -49,6 +51,7 @@ _MODULES = (
     "tensors",
     "totals",
     "exhibits",
+    "tuning",
     "turns",
     "strategy",
     "app",

@@ -16,6 +16,7 @@ from fedcore.api.options import Options
 from fedcore.api.schema import Schema
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram, Total, Totals
+from fedcore.api.tuning import Tuning
 from fedcore.api.turns import Result, Turn
 
 
@@ -84,6 +85,10 @@ class ClientApp(Options):
         """On the server: 95% confidence intervals of the scores, for sampling error. fedcore adds that of DP noise."""
         return {}
 
+    def noise_limits(self, totals: Totals) -> dict[str, float]:
+        """On the server, under DP: the deviation of noise from which each score says nothing, and is not shown."""
+        return {}
+
     def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
         """On the server: what the report shows of the model and of any sums of `metrics`, with no small count."""
         return ()
@@ -103,6 +108,21 @@ class ClientApp(Options):
     def prepare(self, totals: Totals) -> Tensors:
         """On the server: first values for trainable tensors or float buffers, from the sums of `statistics`."""
         return {}
+
+    def tune(self, totals: Totals | None, noise: float) -> Tuning | None:
+        """On the server, under record-level DP: suits training to the sums of `statistics`, which a `start` lacks.
+
+        `noise` is the deviation of the noise in the mean gradient, averaged over the run, as a part of the clip.
+        """
+        return None
+
+    def clip_shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """With a `Tuning`: the part of `privacy.clip`, from 0 to 1, to which each example's gradient is clipped.
+
+        Make it the gradient's length over the longest that any target would give. Clipping then weighs an example
+        the same whatever its target, and does not bias the model.
+        """
+        return targets.new_ones(len(targets))
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
         """Values for `[train]` keys that the job leaves out. `private` says that gradients are clipped and noisy."""

@@ -188,7 +188,8 @@ class Attempts(Exchange, ABC):
         counted = {name: last[name] for name in invited if name in last}
         clip, bases = (self.state.clip, self.state.bases) if task == "update" else (None, {})
         model, digest = self.state.model, self._downloads.digest(self.state.model)
-        return m.Invite(self._tag(task), model, shared, self._plan.frozen, counted, clip, bases, digest, taken=taken)
+        tag, frozen, tuning = self._tag(task), self._plan.frozen, self.state.tuning if task == "update" else None
+        return m.Invite(tag, model, shared, frozen, counted, clip, bases, digest, taken=taken, tuning=tuning)
 
     def _keep_scale(self, opened: Opened) -> None:
         names, bounds = sorted(self._plan.updates.layout.scaled), opened.total.values[MAGNITUDES].tolist()

@@ -151,7 +151,9 @@ class Client:
         self._outcome = self._memory = self._invited = self._sum = None
         self._sent_plain.clear()
         kept = self.state.memory
-        work = Work(tag.sum, tag.round, invite.model, invite.shared, kept, state.count, invite.clip, invite.bases)
+        work = Work(
+            tag.sum, tag.round, invite.model, invite.shared, kept, state.count, invite.clip, invite.bases, invite.tuning
+        )
         self._working = (work, invite, inputs)
         return [work]
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fedcore.api.tensors import Bundle, Tensors
+from fedcore.api.tuning import Tuning
 from fedcore.engine.downloads import Version
 from fedcore.engine.messages import Reply, Request, SumName, Task
 from fedcore.engine.state import ClientState, Memory, Record, ServerState
@@ -61,6 +62,7 @@ class Work:
     count: float | None
     clip: float | None = None
     bases: Tensors = field(default_factory=dict)
+    tuning: Tuning | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ A plain mean answers Seal with Upload and ends there. Any request may be answere
 Invite that only names its model with Lacks.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Annotated, Literal, get_args
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fedcore.aggregation.patches import Patch
 from fedcore.api.tensors import Bundle, Tensors
+from fedcore.api.tuning import Tuning
 from fedcore.engine import codec
 from fedcore.secagg import keys
 from fedcore.secagg.grid import MAX_EXPONENT, MIN_EXPONENT
@@ -80,6 +81,8 @@ class Invite:
     patches: tuple[Patch, ...] = ()
     taken: tuple[tuple[Count, Count], ...] = ()
     """With `counted`: (round, attempt) for each update that came from a retry, and (round, 0) for each skipped."""
+    tuning: Tuning | None = None
+    """For record-level DP."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +185,7 @@ def as_tensor(words: Words) -> Tensor:
 def hash_inputs(invite: Invite) -> bytes:
     """Covers what the work depends on, which a retry must not change."""
     model, shared = codec.fingerprint({"model": invite.model, "bases": invite.bases}), codec.fingerprint(invite.shared)
-    return keys.digest("inputs", model, shared, invite.clip)
+    return keys.digest("inputs", model, shared, invite.clip, *(astuple(invite.tuning) if invite.tuning else ()))
 
 
 def hash_sent(invite: Invite, inputs: bytes) -> bytes:

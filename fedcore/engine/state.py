@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from fedcore.api.tensors import Bundle, Tensors
+from fedcore.api.tuning import Tuning
 from fedcore.engine.messages import Reason, SumName, Task
 from fedcore.secagg.manifest import Manifest, RoundKeys
 
@@ -25,6 +26,8 @@ class Record:
     measures: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     metrics_noise: dict[str, float] = field(default_factory=dict)
+    lost_in_noise: list[str] = field(default_factory=list)
+    """The scores that DP noise has made meaningless, which are not among the metrics."""
     test_clients: int = 0
     test_rows: int = 0
     epsilon: float | None = None
@@ -105,6 +108,8 @@ class ServerState:
     best: Best | None = None
     since_best: int = 0
     """How many evaluations have had no better score."""
+    tuning: Tuning | None = None
+    """For record-level DP."""
 
     def kept(self) -> "ServerState":
         """With the model that the run would end with now, and that model's totals."""
@@ -127,6 +132,7 @@ class ServerState:
             "unsent",
             "best",
             "since_best",
+            "tuning",
         )
         return replace(fresh, **{name: getattr(self, name) for name in kept})
 

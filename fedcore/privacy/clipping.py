@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 
-def clip_rows(parts: Sequence[Tensor], bound: float) -> list[Tensor]:
-    """Scales row i of every part, jointly, to an L2 norm of at most `bound`. The results are float64.
+def clip_rows(parts: Sequence[Tensor], bound: Tensor | float) -> list[Tensor]:
+    """Scales row i of every part, jointly, to an L2 norm of at most `bound`, or `bound[i]`. The results are float64.
 
     A row that is not finite becomes zero. Failing on it instead would tell the server that such a row exists.
     """

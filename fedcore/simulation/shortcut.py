@@ -42,7 +42,7 @@ class Shortcut:
         if self._attendance.round != tag.round:
             self._attendance = Attendance(self._plan, tag.round)
         uploaders = self._attendance.uploaders(tag, invited)
-        work = Work(task, tag.round, invite.model, invite.shared, None, None, invite.clip)
+        work = Work(task, tag.round, invite.model, invite.shared, None, None, invite.clip, tuning=invite.tuning)
         states = {name: self._settled(name, invite) for name in uploaders if name in self._states}
         total = self._perform(work, uploaders, states)
         for name, error in total.complaints:

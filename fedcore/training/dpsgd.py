@@ -1,6 +1,6 @@
 """DP-SGD (Abadi et al., 2016): Poisson samples, per-example gradients, clipping and secure noise."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self, cast
@@ -8,8 +8,13 @@ from typing import Self, cast
 import torch
 from torch import Tensor, nn
 
+from fedcore.aggregation.optimizers import boost_in
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import blame
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
+from fedcore.api.tuning import Tuning
+from fedcore.engine.effects import Work
 from fedcore.privacy.budget import Budget
 from fedcore.privacy.clipping import clip_rows, mean_by_unit
 from fedcore.privacy.noise import Noise
@@ -21,6 +26,7 @@ from fedcore.training.per_example import Factored, Gradients, example_gradients,
 
 GRADIENT_VALUES = 1 << 23  # held at once, over all the examples of a pass
 FACTORED_EXAMPLES = 128  # factors take little room, but the rest of a pass still needs its own
+_LEAST_SHARE = 1e-12  # a gradient of 0 cannot be scaled to a bound of 0
 
 
 class PrivateGradients:
@@ -39,12 +45,13 @@ class PrivateGradients:
         count: float,
         noise: Noise,
         isolation: Isolation,
+        work: Work,
     ) -> None:
         assert job.privacy is not None
         self._job, self._model, self._params, self._examples, self._noise = job, model, params, examples, noise
         self._clip, self._isolation = job.privacy.clip, isolation
-        schedule = Schedule.of(job.train, budget, count)
-        self._batch_size, self.rate = schedule.batch_size, schedule.rate
+        schedule, self._tuning = Schedule.of(job.train, budget, count), work.tuning
+        self._divisor, self.rate = schedule.batch_size / boost_in(job, work.round, work.tuning), schedule.rate
         self.steps, self.sigma = schedule.steps, schedule.sigma
 
     def __iter__(self) -> Generator[Tensors, None, None]:
@@ -52,9 +59,11 @@ class PrivateGradients:
             for _ in range(self.steps):
                 # An empty sample still gets its noise and its step.
                 units = self._noise.sample(self._examples.unit_count, self.rate)
-                sums = clipped_sum(self._job, self._model, self._params, self._examples, units, self._isolation)
+                sums = clipped_sum(
+                    self._job, self._model, self._params, self._examples, units, self._isolation, self._tuning
+                )
                 yield {
-                    name: self._noise.add(sums[name], self.sigma * self._clip).div_(self._batch_size).to(param)
+                    name: self._noise.add(sums[name], self.sigma * self._clip).div_(self._divisor).to(param)
                     for name, param in self._params.items()
                 }
 
@@ -65,28 +74,49 @@ def hooked(job: Job, model: nn.Module, isolation: Isolation) -> AbstractContextM
 
 
 def clipped_sum(
-    job: Job, model: nn.Module, params: Tensors, examples: Examples, units: Tensor, isolation: Isolation
+    job: Job,
+    model: nn.Module,
+    params: Tensors,
+    examples: Examples,
+    units: Tensor,
+    isolation: Isolation,
+    tuning: Tuning | None = None,
 ) -> Tensors:
     """Within `hooked`: the sum of these units' clipped gradients, in float64 and with no noise yet."""
     assert job.privacy is not None
     clip, layers = job.privacy.clip, factored.get(model, {})
     at_once = _at_once(model, params, layers if examples.units is None else {})
 
-    def gradients(inputs: Tensor, targets: Tensor) -> Gradients:
+    def gradients(inputs: Tensor, targets: Tensor) -> tuple[Gradients, Tensor | float]:
+        """With what each example's is clipped to."""
         assert examples.units is None or not factored.get(model)
+        inputs = examples.augmented(inputs)
+        bounds = clip * clip_shares(job.app, model, inputs, targets, tuning.slack) if tuning else clip
         with per_example_gradients(job.app, model) if isolation.probe else nullcontext():
-            return example_gradients(job.app, model, params, examples.augmented(inputs), targets)[0]
+            return example_gradients(job.app, model, params, inputs, targets)[0], bounds
+
+    def rows_of_units(inputs: Tensor, targets: Tensor) -> Tensors:
+        grads, bounds = gradients(inputs, targets)
+        return Clipped.of(grads, bounds).rows if tuning else cast(Tensors, grads)
 
     def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> Clipped:
         if owners is None:
-            return Clipped.of(gradients(inputs, targets), clip)
-        unfactored = cast(Callable[..., Tensors], gradients)
-        return Clipped.of(mean_by_unit(unfactored, (inputs, targets), owners, at_once), clip)
+            return Clipped.of(*gradients(inputs, targets))
+        return Clipped.of(mean_by_unit(rows_of_units, (inputs, targets), owners, at_once), clip)
 
     sums = zero_sums(params)
     for part in isolation.each(examples, units, at_once, clipped):
         part.add_to(sums)
     return sums
+
+
+@torch.no_grad()
+def clip_shares(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor, slack: float = 1.0) -> Tensor:
+    """The part of the clip that each example gets. Whatever the app says, it is positive and at most 1."""
+    device = next(model.parameters()).device
+    with blame(app, "clip_shares"):
+        shares = app.clip_shares(model(inputs.to(device)), targets.to(device)).cpu().double().reshape(len(targets))
+    return (slack * shares).nan_to_num(0.0).clamp(_LEAST_SHARE, 1.0)
 
 
 def zero_sums(params: Tensors) -> Tensors:
@@ -103,7 +133,7 @@ class Clipped:
     """What each unit's `factors` are yet to be multiplied by."""
 
     @classmethod
-    def of(cls, grads: Mapping[str, Tensor | Factors], clip: float) -> Self:
+    def of(cls, grads: Mapping[str, Tensor | Factors], clip: Tensor | float) -> Self:
         # Clipping and noise stay on the CPU, whose arithmetic the guarantee was checked on.
         rows = {name: part.cpu() for name, part in grads.items() if isinstance(part, Tensor)}
         factors = {name: part for name, part in grads.items() if not isinstance(part, Tensor)}

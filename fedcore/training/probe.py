@@ -18,11 +18,12 @@ from fedcore.aggregation.survey import HOOKS, Survey
 from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import FedcoreError, InputError, PluginError, blame
+from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram
 from fedcore.engine.plan import Plan
 from fedcore.training import tally
-from fedcore.training.dpsgd import Clipped, zero_sums
+from fedcore.training.dpsgd import Clipped, clip_shares, zero_sums
 from fedcore.training.examples.forms import Batch, Form, zeros_and_ones
 from fedcore.training.factors import candidates
 from fedcore.training.isolation import unchanged
@@ -116,7 +117,12 @@ class _Probe:
             self._require_complete(rows, whole)
             return rows
 
+        def shares(inputs: Tensor, targets: Tensor) -> Tensors:
+            return {"clip_shares": clip_shares(self.app, self.model, inputs, targets)}
+
         self.model.train()
+        if overrides(self.app, "clip_shares"):
+            self._require_separate("clip_shares", "the result of", shares, {})
         with per_example_gradients(self.app, self.model):
             self._require_separate("model", "the gradient of", gradients, {})
             for inputs, targets in self.batches if factored.get(self.model) else ():

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 from fedcore.aggregation import hooks
 from fedcore.aggregation.weights import snapshot
 from fedcore.api.options import overrides
+from fedcore.api.tuning import Tuning
 from fedcore.engine.effects import Work
 from fedcore.engine.plan import Plan
 from fedcore.privacy.noise import Noise
@@ -51,8 +52,9 @@ def first_works(plan: Plan) -> Iterator[list[Work]]:
     shares = plan.trains and overrides(strategy, "share")
     shared = hooks.share(strategy, hooks.init(strategy, plan.updates.params(model))) if shares else {}
     count, bases = 1.0 if plan.noise == "local" else None, plan.updates.sketch.first_bases(plan.job.seed)
+    tuning = Tuning() if overrides(plan.job.app, "clip_shares") else None
     tasks = (*plan.tasks(0), *plan.tasks(plan.job.rounds))
     try:
-        yield [Work(task, 1, model, shared, None, count, bases=bases) for task in tasks]
+        yield [Work(task, 1, model, shared, None, count, bases=bases, tuning=tuning) for task in tasks]
     finally:
         plan.weights.load(model | plan.first_local)

@@ -47,7 +47,8 @@ def update(task: Assignment, blocks: Held, stepped: Stepped | None) -> Outcome:
 def _sum_gradients(task: Assignment) -> Outcome:
     plan, model, rows = task.plan, task.plan.model.train(), task.data.train
     with placed(model), hooked(plan.job, model, task.isolation):
-        sums = clipped_sum(plan.job, model, plan.weights.trainable, rows, torch.arange(rows.unit_count), task.isolation)
+        units = torch.arange(rows.unit_count)
+        sums = clipped_sum(plan.job, model, plan.weights.trainable, rows, units, task.isolation, task.work.tuning)
     return Outcome({delta_slot(name): total for name, total in sums.items()})
 
 
@@ -102,7 +103,9 @@ def _descend(task: Assignment, local: Local) -> Result:
         params = plan.weights.trainable
         if plan.budget and task.count is not None:
             weight = weight_of(task.count, plan.budget)
-            gradients = PrivateGradients(job, plan.budget, plan.model, params, rows, weight, task.noise, task.isolation)
+            gradients = PrivateGradients(
+                job, plan.budget, plan.model, params, rows, weight, task.noise, task.isolation, task.work
+            )
         else:
             weight, gradients = len(rows), PlainGradients(job, plan.model, params, rows)
         start, shared, memory = moved((local.start, local.shared, local.memory), device)
