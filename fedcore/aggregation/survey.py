@@ -19,6 +19,9 @@ from fedcore.privacy.budget import Budget, Cost
 ROWS = ""
 """The name of the count of examples, which no app can choose."""
 
+PATIENTS = " "
+"""The name of the count of patients in an exact survey."""
+
 HOOKS = {"statistics": "statistics", "evaluation": "metrics", "description": "description"}
 """The client app's hook that declares each task's sums."""
 
@@ -36,6 +39,7 @@ class Survey:
     sums: Mapping[str, Total | Histogram]
     sigmas: Mapping[str, float] | None = None
     """The deviation of one whole noise in each sum, `ROWS` included; None without DP."""
+    min_cell: int = 0
 
     @property
     def layout(self) -> Layout:
@@ -46,8 +50,18 @@ class Survey:
 
     def totals(self, values: Tensors, noises: float) -> Totals:
         """`noises` is how many whole noises the values hold: with local noise, one for each client."""
-        noise = {name: self.sigmas[name] * math.sqrt(noises) if self.sigmas else 0.0 for name in self.sums}
-        return Totals(sums={name: values[name] for name in self.sums}, rows=max(float(values[ROWS]), 1.0), noise=noise)
+        # A checkpoint of an earlier release has no counts of patients.
+        sums = {name: values[name] for name in self.sums if name in values and name != PATIENTS}
+        noise = {name: self.sigmas[name] * math.sqrt(noises) if self.sigmas else 0.0 for name in sums}
+        totals = Totals(sums=sums, rows=max(float(values[ROWS]), 1.0), noise=noise)
+        if PATIENTS not in values:
+            return totals
+        return replace(totals, repeats=max(round(totals.rows - float(values[PATIENTS])), 0), min_cell=self.min_cell)
+
+    def counting_patients(self, min_cell: int) -> "Survey":
+        """Whatever the job says of patients, since a client's own schema may group its rows."""
+        patients = Histogram(lambda _, targets: torch.zeros(len(targets)), size=1, distinct=True)
+        return Survey({**self.sums, PATIENTS: patients}, min_cell=min_cell)
 
     def with_noise(self, budget: Budget, cost: Cost, rows_sigma: float | None = None) -> "Survey":
         """Divides `cost` among the sums by their shares. The count gets a share too, unless it is paid for already."""
@@ -70,7 +84,7 @@ def declare(app: ClientApp, hook: str, private: bool) -> Survey | None:
     with blame(app, hook):
         sums = dict(getattr(app, hook)(private))
     for name, spec in sums.items():
-        if not (name and isinstance(spec, Total | Histogram) and spec.size >= 1 and 0 < spec.share < math.inf):
+        if not (name.strip() and isinstance(spec, Total | Histogram) and spec.size >= 1 and 0 < spec.share < math.inf):
             raise PluginError(app, hook, f'"{name}" must be a named Total or Histogram with a positive size and share.')
         if name.startswith(PERSONAL):
             raise PluginError(app, hook, f'"{name}" starts like the scores of personal models. Rename it.')
@@ -106,6 +120,11 @@ def all_scores(app: ClientApp, totals: Totals) -> dict[str, float]:
             for prefix, part in totals_by_model(totals).items()
             for name, score in app.summarize(part).items()
         }
+
+
+def is_too_few(totals: Totals) -> bool:
+    """Whether so few patients were summed that any score would describe them."""
+    return totals.rows - totals.repeats < totals.min_cell
 
 
 def summarize(app: ClientApp, totals: Totals) -> dict[str, float]:

@@ -38,6 +38,8 @@ class Histogram:
     picks: int = 1
     share: float = 1.0
     """Under DP, its part of the budget, relative to the sums beside it."""
+    distinct: bool = False
+    """Counts patients, not examples: each of `Data.units` adds at most 1 to a bin. It has no effect under DP."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,3 +52,7 @@ class Totals:
     """How many examples were summed; at least 1. Under DP each unit of privacy counts as one example."""
     noise: dict[str, float]
     """The standard deviation of the noise in each entry of each sum; 0 without DP."""
+    repeats: int = 0
+    """How many of the examples are not their patient's first, so that there are `rows` − `repeats` patients."""
+    min_cell: int = 0
+    """The fewest patients on whom a score or a prepared value may rest; 0 under DP, where the noise protects them."""

@@ -95,10 +95,9 @@ def scored(plan: Plan, state: ServerState) -> ServerState:
     if not plan.trains:
         record = replace(record, status="surveyed", clients=state.surveyed_clients)
     if plan.closing == "evaluation" and (rows or plan.budget):
-        scores, noise = (
-            survey.summarize(app, metrics.totals(values, noises)),
-            survey.spread(app, metrics, values, noises),
-        )
+        if survey.is_too_few(totals := metrics.totals(values, noises)):
+            return replace(state, record=record, surveyed={})
+        scores, noise = survey.summarize(app, totals), survey.spread(app, metrics, values, noises)
         record = replace(record, metrics=scores, metrics_noise={name: noise[name] for name in scores if name in noise})
     return replace(state, record=record)
 

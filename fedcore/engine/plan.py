@@ -184,4 +184,6 @@ class Plan:
         if self.trains and self.job.personal and (shared := surveys.get("evaluation")):
             own = {PERSONAL + name: spec for name, spec in shared.sums.items()}
             surveys["evaluation"] = Survey(own if self.personal else {**shared.sums, **own})
-        return surveys
+        if private or overrides(app, "evaluate"):
+            return surveys
+        return {task: survey.counting_patients(self.job.stats.min_cell) for task, survey in surveys.items()}

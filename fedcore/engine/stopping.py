@@ -21,7 +21,7 @@ def require_score(job: Job, metrics: Survey | None) -> None:
     if metrics:
         made_up = {name: torch.ones(spec.size, dtype=torch.float64) for name, spec in metrics.sums.items()}
         rows = torch.tensor([float(max(spec.size for spec in metrics.sums.values()))])
-        names = list(all_scores(job.app, metrics.totals(made_up | {ROWS: rows}, noises=0)))
+        names = list(all_scores(job.app, replace(metrics, min_cell=0).totals(made_up | {ROWS: rows}, noises=0)))
     if watched(job) not in names:
         key = "maximize" if job.evaluation.maximize else "minimize"
         cure = suggest(watched(job), names) if names else "Define its `metrics`."

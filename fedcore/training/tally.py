@@ -23,10 +23,15 @@ Forward = Callable[[Tensor], Tensor]
 @torch.no_grad()
 def exact(app: ClientApp, hook: str, survey: Survey, examples: Examples, forward: Forward) -> Tensors:
     sums = _zeros(survey)
+    examples, owners = _in_order_of_unit(examples)
+    seen, done = {name: torch.arange(0) for name in survey.sums}, 0
     for inputs, targets in examples.batches(_BATCH):
         for name, rows in example_rows(app, hook, survey, forward, inputs, targets).items():
             spec = survey.sums[name]
+            if isinstance(spec, Histogram) and spec.distinct and owners is not None:
+                rows, seen[name] = _new_bins(rows, owners[done : done + len(rows)], spec.size, seen[name])
             sums[name] += rows.ravel().bincount(minlength=spec.size) if isinstance(spec, Histogram) else rows.sum(0)
+        done += len(targets)
     return sums | {ROWS: torch.tensor([float(len(examples))], dtype=torch.float64)}
 
 
@@ -69,6 +74,21 @@ def example_rows(
     with blame(app, hook):
         outputs = forward(inputs)
         return {name: _rows(app, hook, name, spec, outputs, targets) for name, spec in survey.sums.items()}
+
+
+def _in_order_of_unit(examples: Examples) -> tuple[Examples, Tensor | None]:
+    """The same examples with each unit's together, and each one's unit if they can have several."""
+    if examples.unit_count == len(examples):
+        return examples, None
+    groups = examples.by_unit
+    owners = torch.arange(len(groups)).repeat_interleave(torch.tensor([len(group) for group in groups]))
+    return examples.select(torch.tensor([position for group in groups for position in group])), owners
+
+
+def _new_bins(bins: Tensor, units: Tensor, size: int, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """Each bin once for each unit that is new to it; and `seen` for the next batch, where the last unit may go on."""
+    pairs = torch.cat([seen, (units[:, None] * size + bins).ravel()]).unique()
+    return pairs[~torch.isin(pairs, seen)] % size, pairs[pairs >= units[-1] * size]
 
 
 def _zeros(survey: Survey) -> Tensors:

@@ -54,7 +54,7 @@ def test_stats_match_pandas_on_the_pooled_table(project):
 
 def test_stats_write_nothing_unasked_and_keep_to_min_cell(project):
     before, result = files_under(project), fedcore("stats", "job.toml", "--set", "stats.min_cell=201")
-    assert "fewer than 201 rows" in result.out and "200" not in result.out
+    assert "fewer than 201 patients" in result.out and "200" not in result.out
     assert files_under(project) == before
 
 

@@ -1,8 +1,11 @@
 import math
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
+from fedcore.aggregation.survey import PATIENTS
 from fedcore.api import Histogram, InputError, Total
 from tests.support.toy import toy_rows
 from tests.training.rig import Rig, additions, app_with, examples_of, toy_examples
@@ -21,7 +24,19 @@ def test_exact_sums_cover_every_batch_unclipped():
         "inputs": [2400] * 4,
         "bins": [480] * 5 + [0],
         "": [1200],
+        PATIENTS: [1200],
     }
+
+
+def test_a_distinct_histogram_counts_each_patient_once_in_a_bin_across_batches():
+    random = np.random.default_rng(0)
+    inputs, units = random.integers(0, 40, (3000, 4)), random.zipf(1.5, 3000).astype(str).tolist()
+    sums = {"bins": Histogram(lambda inputs, _: inputs[:, :2], size=40, picks=2, distinct=True)}
+    rig = Rig(app_with(statistics=lambda self, private: sums))
+    values = rig.perform(examples_of(torch.tensor(inputs).float(), torch.zeros(3000), units), "statistics").values
+    expected = pd.DataFrame(inputs[:, :2]).assign(unit=units).melt("unit").groupby("value").unit.nunique()
+    assert values["bins"].tolist() == expected.tolist() and units.count("1") > 1024
+    assert rig.plan.surveys["statistics"].totals(values, 0).repeats == 3000 - len(set(units))
 
 
 @pytest.mark.parametrize("rows", [1, 9])

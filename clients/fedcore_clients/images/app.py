@@ -17,7 +17,7 @@ from fedcore_clients.pictures.pixels import Shape
 from fedcore_clients.pictures.walking import printable
 from fedcore_clients.schemas.images import ImagesSchema, Patient
 from fedcore_clients.scores.classes import accuracy, class_intervals, class_sums, mean_loss
-from fedcore_clients.scores.diagnostics import confusion
+from fedcore_clients.scores.diagnostics import Patients, confusion
 from fedcore_clients.scores.uncertainty import Interval
 from fedcore_clients.tables import natural_order
 
@@ -133,7 +133,8 @@ class Images(ClientApp):
             return []
         classes = list(self._agreed()[0])
         counts = totals.sums["confusion"].reshape(len(classes), -1)
-        return [confusion(counts, "class", classes, 0.0, "The most probable class is predicted.", min_cell)]
+        rule = "The most probable class is predicted."
+        return [confusion(counts, "class", classes, 0.0, rule, min_cell, Patients.of(totals, counts))]
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
         if private:

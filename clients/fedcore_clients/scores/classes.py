@@ -1,6 +1,7 @@
 """The accuracy, loss and confusion of a model that chooses one of several classes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -20,7 +21,10 @@ def class_sums(
         **mean_sums("loss", loss, _loss_bound(classes) if private else None),
     }
     if not private and classes <= _MOST_CONFUSED:
-        sums["confusion"] = Histogram(lambda outputs, targets: targets * classes + choice(outputs), size=classes**2)
+        sums["confusion"] = cells = Histogram(
+            lambda outputs, targets: targets * classes + choice(outputs), size=classes**2
+        )
+        sums["confusion.patients"] = replace(cells, distinct=True)
     return sums
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from fedcore.api import Curve, Table
+from fedcore.api import Curve, Table, Totals
 from fedcore_clients.scores.ranking import average_precision, average_precision_interval, plausible, smaller_class
-from fedcore_clients.scores.suppression import HIDDEN, hidden_in_confusion, is_small, legend
+from fedcore_clients.scores.suppression import HIDDEN, cuts, fewest, hidden_in_confusion, is_small, legend
 from fedcore_clients.scores.uncertainty import Interval, Statistic, blur, widened, wilson
 
 _POINTS = 100
@@ -27,7 +28,24 @@ _RATES = {
 }
 
 
-def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: int) -> list[Curve]:
+@dataclass(frozen=True)
+class Patients:
+    """How many patients there are in each cell of a confusion table."""
+
+    cells: list[list[int]]
+    repeats: int
+
+    @classmethod
+    def of(cls, totals: Totals, rows: Tensor) -> "Patients":
+        """`rows` has each cell's rows. They stand in under DP, where a patient counts as one row."""
+        cells = totals.sums.get("confusion.patients", rows).reshape(rows.shape)
+        return cls(cells.round().clamp(min=0).long().tolist(), totals.repeats)
+
+    def by_class(self) -> list[int]:
+        return [fewest(own, self.repeats) for own in self.cells]
+
+
+def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: int, patients: Patients) -> list[Curve]:
     """None if a class is absent, lost in the noise, or so small that the steps would count it.
 
     `caveat` concerns calibration.
@@ -35,9 +53,19 @@ def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: i
     if smaller_class(counts) < max(0.5, min_cell - 0.5, _class_noise(counts, noise)):
         return []
     negatives, positives = plausible(counts).chunk(2)
+    bounds = list(range(len(negatives) + 1))
+    if min_cell > 1 and not noise:
+        if min(patients.by_class()) < min_cell:
+            return []
+        # A finer step would be one patient's rank and outcome.
+        sides = negatives.tolist(), positives.tolist()
+        bounds = cuts(
+            sides, [min_cell * sum(rows) / each for rows, each in zip(sides, patients.by_class(), strict=True)]
+        )
     wrong, right = (torch.cat([each.new_zeros(1), each.flip(0).cumsum(0)]) for each in (negatives, positives))
     fallout, recall = wrong / wrong[-1], right / right[-1]
-    kept = _spaced(fallout + recall)
+    steps = len(negatives) - torch.tensor(bounds[::-1])
+    kept = steps[_spaced((fallout + recall)[steps])]
     noisy = ""
     if noise:
         noisy = (
@@ -46,7 +74,7 @@ def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: i
         )
     flagged = wrong + right
     clear = kept[flagged[kept] > _CLEAR * noise * (2 * kept).sqrt()]
-    predicted, observed = _calibration(negatives, positives, edges, noise)
+    predicted, observed = _calibration(negatives, positives, edges, noise, set(bounds))
     method = "Each point is a group of rows with similar predictions."
     if noise:
         method += " A prediction is taken as the middle of its bin, and bins are merged until they outweigh the noise."
@@ -81,7 +109,7 @@ def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: i
     return [curve for curve in drawn if curve.x]
 
 
-def measures(counts: Tensor, noise: float, brier: tuple[float, Interval], min_cell: int) -> Table:
+def measures(counts: Tensor, noise: float, brier: tuple[float, Interval], min_cell: int, patients: Patients) -> Table:
     rows: list[Sequence[str | float | None]] = []
 
     def add(name: str, statistic: Statistic, interval: Interval) -> None:
@@ -93,14 +121,16 @@ def measures(counts: Tensor, noise: float, brier: tuple[float, Interval], min_ce
     for name, (right, wrong) in _RATES.items():
         among = float(cells[right + wrong].sum())
         # With the prevalence and the accuracy, any one of the other rates gives all four cells.
-        told = cells.reshape(2, 2).sum(1) if name == "Prevalence" else cells
+        told = patients.by_class() if name == "Prevalence" else [*patients.cells[0], *patients.cells[1]]
         if among < max(0.5, _class_noise(counts, noise)):
             rows.append([name, None, None, None])
-        elif not noise and any(is_small(count, min_cell) for count in told.round().tolist()):
+        elif not noise and any(is_small(count, min_cell) for count in told):
             rows.append([name, HIDDEN, HIDDEN, HIDDEN])
         else:
             add(name, partial(_rate, right, wrong), wilson(float(_rate(right, wrong, counts)), among))
-    if smaller_class(counts) >= max(0.5, _class_noise(counts, noise)):
+    if not noise and any(is_small(count, min_cell) for count in patients.by_class()):
+        rows.append(["Average precision", HIDDEN, HIDDEN, HIDDEN])
+    elif smaller_class(counts) >= max(0.5, _class_noise(counts, noise)):
         interval = average_precision_interval(float(average_precision(clean, bool(noise))), clean, bool(noise))
         add("Average precision", lambda draw: average_precision(plausible(draw), bool(noise)), interval)
     rows.append(["Brier score", brier[0], *brier[1]])
@@ -113,11 +143,13 @@ def measures(counts: Tensor, noise: float, brier: tuple[float, Interval], min_ce
     return Table(title="Performance", columns=["Measure", "Score", "95% from", "to"], rows=rows, note=note)
 
 
-def confusion(cells: Tensor, label: str, classes: Sequence[str], noise: float, rule: str, min_cell: int) -> Table:
+def confusion(
+    cells: Tensor, label: str, classes: Sequence[str], noise: float, rule: str, min_cell: int, patients: Patients
+) -> Table:
     """`cells` has a row for each true class, and `noise` is that of one cell."""
     counts = cells.round().clamp(min=0).long().tolist()
     # Noisy counts do not add up to a total, so a small one needs no others hidden with it.
-    covered = set() if noise else hidden_in_confusion(counts, min_cell)
+    covered = set() if noise else hidden_in_confusion(patients.cells, min_cell, patients.repeats)
     shown = [
         [HIDDEN if is_small(count, min_cell) or (row, column) in covered else count for column, count in enumerate(own)]
         for row, own in enumerate(counts)
@@ -146,7 +178,10 @@ def _spaced(length: Tensor) -> Tensor:
     return places
 
 
-def _calibration(negatives: Tensor, positives: Tensor, edges: Tensor, noise: float) -> tuple[list[float], list[float]]:
+def _calibration(
+    negatives: Tensor, positives: Tensor, edges: Tensor, noise: float, bounds: set[int]
+) -> tuple[list[float], list[float]]:
+    """A group may end only at one of `bounds`."""
     ends = torch.cat([edges.new_zeros(1), edges.sigmoid(), edges.new_ones(1)])
     rows = negatives + positives
     bins = torch.stack([rows, rows * (ends[1:] + ends[:-1]) / 2, positives], 1)
@@ -154,7 +189,7 @@ def _calibration(negatives: Tensor, positives: Tensor, edges: Tensor, noise: flo
     groups, start, size = [], 0, 0.0
     for end, count in enumerate(rows.tolist(), 1):
         size += count
-        if size >= max(least, 2 * _CLEAR * noise * math.sqrt(end - start)):
+        if end in bounds and size >= max(least, 2 * _CLEAR * noise * math.sqrt(end - start)):
             groups.append(bins[start:end].sum(0))
             start, size = end, 0.0
     if groups and size >= least / 2 and not noise:

@@ -1,7 +1,7 @@
 """Which of a table's counts to hide, so that neither they nor the totals show a small one."""
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import accumulate, product
 
 HIDDEN = "*"
 
@@ -10,8 +10,13 @@ def is_small(count: float, min_cell: int) -> bool:
     return 0 < count < min_cell
 
 
-def hidden(counts: Sequence[Sequence[int]], min_cell: int, already: Sequence[int] = ()) -> set[int]:
-    """The bins to hide in every group. `counts` has a row for each group, and each group's total is shown.
+def fewest(patients: Sequence[int], repeats: int) -> int:
+    """The fewest patients that several cells can hold between them. `repeats` rows are not their patient's first."""
+    return max(sum(patients) - repeats, *patients, 0)
+
+
+def hidden(counts: Sequence[Sequence[int]], min_cell: int, already: Sequence[int] = (), repeats: int = 0) -> set[int]:
+    """The bins to hide in every group. `counts` has a row of patients for each group, whose total is shown.
 
     A lone hidden count is the total less the rest. So two bins or more are hidden, and in each group they add up to 0,
     or to at least `min_cell`. Zeros are shown, so the sum must also be more than one for each bin.
@@ -20,7 +25,7 @@ def hidden(counts: Sequence[Sequence[int]], min_cell: int, already: Sequence[int
     totals = [sum(column) for column in zip(*counts, strict=True)]
     chosen = {*already, *(place for group in counts for place, count in enumerate(group) if is_small(count, min_cell))}
     while chosen:
-        sums = [sum(group[place] for place in chosen) for group in counts]
+        sums = [fewest([group[place] for place in chosen], repeats) for group in counts]
         short = [group for group, total in zip(counts, sums, strict=True) if is_small(total, min_cell)]
         if not short and len(chosen) > 1 and sum(sums) > len(chosen):
             break
@@ -33,7 +38,7 @@ def hidden(counts: Sequence[Sequence[int]], min_cell: int, already: Sequence[int
     return chosen
 
 
-def hidden_in_confusion(counts: Sequence[Sequence[int]], min_cell: int) -> set[tuple[int, int]]:
+def hidden_in_confusion(counts: Sequence[Sequence[int]], min_cell: int, repeats: int = 0) -> set[tuple[int, int]]:
     """The cells to hide. Table 1 gives each row's total, and accuracy the diagonal's.
 
     A class's mistakes cover for one another. If they are too few for that, the totals tie each row to all the others.
@@ -41,15 +46,30 @@ def hidden_in_confusion(counts: Sequence[Sequence[int]], min_cell: int) -> set[t
     places = range(len(counts))
     chosen = set()
     for row, own in enumerate(counts):
-        if is_small(own[row], min_cell) or is_small(sum(own) - own[row], min_cell):
-            return set(product(places, places))
         others = [column for column in places if column != row]
-        chosen |= {(row, others[place]) for place in hidden([[own[column] for column in others]], min_cell)}
+        mistakes = [own[column] for column in others]
+        if is_small(own[row], min_cell) or is_small(fewest(mistakes, repeats), min_cell):
+            return set(product(places, places))
+        chosen |= {(row, others[place]) for place in hidden([mistakes], min_cell, repeats=repeats)}
     return chosen
+
+
+def cuts(classes: Sequence[Sequence[float]], least: Sequence[float]) -> list[int]:
+    """Where ordered bins may be divided, so that each part has no rows of a class, or that class's `least` or more."""
+    running = list(zip(*(accumulate(counts, initial=0.0) for counts in classes), strict=True))
+
+    def is_clear(start: int, end: int) -> bool:
+        return not any(0 < b - a < each for a, b, each in zip(running[start], running[end], least, strict=True))
+
+    places = [0]
+    for place in range(1, len(running) - 1):
+        if is_clear(places[-1], place) and is_clear(place, -1):
+            places.append(place)
+    return [*places, len(running) - 1]
 
 
 def legend(min_cell: int) -> str:
     return (
-        f"{HIDDEN} hides a count from 1 to {min_cell - 1}, or a figure that would give one away. "
+        f"{HIDDEN} hides a count of 1 to {min_cell - 1} patients, or a figure that would give one away. "
         "To show them, set stats.min_cell = 0."
     )

@@ -108,10 +108,13 @@ class Tabular(ClientApp):
         return self._objective().training_loss(outputs, targets)
 
     def metrics(self, private: bool) -> Sums:
-        return self._objective().metrics(private)
+        objective = self._objective()
+        return objective.metrics(private) | ({} if private else objective.patient_counts())
 
     def summarize(self, totals: Totals) -> dict[str, float]:
-        return self._objective().summarize(totals)
+        objective = self._objective()
+        withheld = objective.withheld(totals) if totals.min_cell > 1 else ()
+        return {name: score for name, score in objective.summarize(totals).items() if name not in withheld}
 
     def intervals(self, totals: Totals) -> dict[str, tuple[float, float]]:
         return self._objective().intervals(totals)
@@ -132,15 +135,19 @@ class Tabular(ClientApp):
 
     def tabulate(self, totals: Totals, min_cell: int) -> Sequence[Table]:
         private = any(totals.noise.values())
-        profiles = Description(self._objective().described(), self._features(), private).profiles(totals)
-        return noisy_tables(profiles, totals, min_cell) if private else exact_tables(profiles, min_cell)
+        profiles = Description(self._objective().described(), self._features(), private).profiles(totals, min_cell)
+        return noisy_tables(profiles, totals, min_cell) if private else exact_tables(profiles, min_cell, totals.repeats)
 
     def statistics(self, private: bool) -> Sums:
         if private:
             _require_ranges(self._features())
-        return self._encoding().statistics(private) | self._objective().statistics(private)
+        objective = self._objective()
+        sums = self._encoding().statistics(private) | objective.statistics(private)
+        return sums if private else sums | objective.patient_counts()
 
     def prepare(self, totals: Totals) -> Tensors:
+        if totals.min_cell > 1:
+            self._objective().require_patients(totals)
         parts = {"encoder": self._encoding().prepare(totals), "head": self._objective().prepare(totals)}
         return {f"{part}.{name}": buffer for part, buffers in parts.items() for name, buffer in buffers.items()}
 

@@ -72,6 +72,7 @@ class Binary(Classifier):
             ),
             **mean_sums("loss", self.loss, _LOSS_BOUND if private else None),
             **mean_sums("brier", _squared_error, 1.0 if private else None, share=0.5),
+            **({} if private else {"confusion.patients": Histogram(_cell, size=4, distinct=True)}),
         }
 
     def summarize(self, totals: Totals) -> dict[str, float]:
@@ -106,10 +107,11 @@ class Binary(Classifier):
         interval = widened(brier, around_mean(totals, "brier", 1.0), totals.noise["brier"] / totals.rows)
         rule = f'"{self._names()[1]}" is predicted where its probability is over 0.5. {self.caveat()}'.strip()
         cells, cell_noise = counts.reshape(2, 2, -1).sum(2), noise * math.sqrt(len(counts) / 4)
+        patients = diagnostics.Patients.of(totals, cells)
         return [
-            *diagnostics.curves(counts, _edges(noise > 0), noise, self.caveat(), min_cell),
-            diagnostics.measures(counts, noise, (brier, interval), min_cell),
-            diagnostics.confusion(cells, self.label, self._names(), cell_noise, rule, min_cell),
+            *diagnostics.curves(counts, _edges(noise > 0), noise, self.caveat(), min_cell, patients),
+            diagnostics.measures(counts, noise, (brier, interval), min_cell, patients),
+            diagnostics.confusion(cells, self.label, self._names(), cell_noise, rule, min_cell, patients),
         ]
 
     def effects(self, weights: Tensor, state: Tensors) -> Effects:
@@ -139,6 +141,10 @@ class Binary(Classifier):
 
 def _edges(private: bool) -> Tensor:
     return torch.tensor(_PRIVATE_EDGES, dtype=torch.float64) if private else ranking.fine_edges(_BINS)
+
+
+def _cell(outputs: Tensor, targets: Tensor) -> Tensor:
+    return 2 * targets + (outputs[:, 0] > 0)
 
 
 def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fedcore_clients.scores.suppression import is_small
+from fedcore_clients.scores.suppression import fewest, is_small
 from fedcore_clients.tables import Column, spell
 
 MOST = 10
@@ -50,23 +50,24 @@ class Bins:
             return [spell(value) for value in self.column.values]
         return [_span(low, high, high == self.edges[-1], whole) for low, high in pairwise(self.edges)]
 
-    def merged(self, counts: Tensor, least: int) -> tuple["Bins", Tensor]:
+    def merged(self, rows: list[int], patients: list[int], least: int, repeats: int) -> tuple["Bins", list[slice]]:
         """Joins a number's small bins to their neighbours, since a starred bin would show where an outlier lies.
 
-        With no range, a few bins of similar counts are left. `counts` has a row for each group.
+        With no range, a few bins of similar counts are left. Each slice has the old bins that make up a new one.
         """
-        rows = counts[:, :-1].sum(0).tolist()
-        if not self.edges or (self.column.range and not any(is_small(count, least) for count in rows)):
-            return self, counts
-        wanted = least if self.column.range else max(sum(rows) / MOST, least, 1)
-        left, size, cuts = sum(rows), 0, [0]
+        *rows, _ = rows
+        *patients, _ = patients
+        if not self.edges or (self.column.range and not any(is_small(count, least) for count in patients)):
+            return self, [slice(place, place + 1) for place in range(self.size)]
+        wanted, cuts = 0 if self.column.range else sum(rows) / MOST, [0]
         for place, count in enumerate(rows):
-            if count and size >= wanted and left >= max(least, 1):
-                cuts, size = [*cuts, place], 0
-            size, left = size + count, left - count
+            if count and sum(rows[cuts[-1] : place]) >= wanted:
+                sides = patients[cuts[-1] : place], patients[place:]
+                if all(fewest(side, repeats) >= max(least, 1) for side in sides):
+                    cuts.append(place)
         cuts.append(len(rows))
-        parts = [counts[:, start:end].sum(1) for start, end in pairwise(cuts)]
-        return Bins(self.column, tuple(self.edges[cut] for cut in cuts)), torch.stack([*parts, counts[:, -1]], 1)
+        parts = [slice(*ends) for ends in pairwise([*cuts, self.size])]
+        return Bins(self.column, tuple(self.edges[cut] for cut in cuts)), parts
 
     def counts_values(self, counts: Tensor) -> bool:
         """Whether each bin in use is so narrow that it counts one whole number. The last may count two."""

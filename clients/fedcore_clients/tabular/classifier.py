@@ -1,5 +1,6 @@
 """What binary and multiclass labels share: class weights."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.api import Histogram, Tensors, Totals
+from fedcore_clients.scores.suppression import is_small
+from fedcore_clients.tables import spell
+from fedcore_clients.tabular import small_cells
 from fedcore_clients.tabular.objective import Objective, Sums
 
 _HEAVIEST = 10.0
@@ -55,6 +59,25 @@ class Classifier(Objective):
         # A class that no client has must not set the scale of the others.
         scale = max(float((weights * counts).sum() / counts.sum()), float(weights[counts > 0].max()) / _HEAVIEST)
         return {"weights": (weights / scale).float()}
+
+    def patient_counts(self) -> Sums:
+        return {**small_cells.outcomes(self._class_count())}
+
+    def require_patients(self, totals: Totals) -> None:
+        # A class's weights are about the mean of its patients' features.
+        values = self.described()[self.label].values or ()
+        for value, count in zip(values, totals.sums[small_cells.OUTCOMES].tolist(), strict=True):
+            if is_small(count, totals.min_cell):
+                cure = "Add more patients"
+                if len(values) > 2:
+                    cure = "To leave their rows out, move that class from the label's `values` to its `missing`"
+                raise small_cells.too_few(totals.min_cell, f'have {self.label} = "{spell(value)}"', cure)
+
+    def withheld(self, totals: Totals) -> Collection[str]:
+        counts = totals.sums[small_cells.OUTCOMES]
+        # Among more classes, the others cover for a small one.
+        is_telling = counts.count_nonzero() <= 2 and any(is_small(each, totals.min_cell) for each in counts.tolist())
+        return ("auroc", "auprc", "accuracy") if is_telling else ()
 
     def caveat(self) -> str:
         if self.weights is None:

@@ -60,15 +60,18 @@ def _terms(state: Tensors, features: Mapping[str, Column], weights: Tensor) -> I
         absent = (slopes * centre)[own].sum()
         if level[own[0]] == NUMBER:
             yield name, "per unit", slopes[own[0]] if gain[own[0]] else None
-            term, absent = f"missing, against {centre[own[0]]:.4g}", torch.zeros_like(absent)
+            against = f"{centre[own[0]]:.4g}" if gain[own[0]] else "any value"
+            term, absent = f"missing, against {against}", torch.zeros_like(absent)
         else:
             values = [spell(value) for value in column.values or ()]
-            first = int((gain[own] != 0).long().argmax())
+            # The commonest value has a centre, and may have no feature of its own.
+            known = (gain[own] != 0) | (centre[own] > 1e-9)
+            first = int(known.long().argmax())
             reference = slopes[own[first]]
             intercept = intercept + reference
             for place, feature in enumerate(own):
                 if place != first:
-                    contrast = slopes[feature] - reference if gain[feature] else None
+                    contrast = slopes[feature] - reference if known[place] else None
                     yield name, f"{values[place]}, against {values[first]}", contrast
             term, absent = f"missing, against {values[first]}", absent - reference
         flag = torch.nonzero((source == index) & (level == MISSING))[0, 0]

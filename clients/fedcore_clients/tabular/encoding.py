@@ -1,7 +1,8 @@
 """The one encoding that all clients share. It is the model's first layer, so a saved model needs nothing else."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from fedcore.api import Histogram, Tensors, Total, Totals
 from fedcore_clients.tables import Column
 from fedcore_clients.tabular.moments import Estimate, Moments, missing_share, shrink
+from fedcore_clients.tabular.small_cells import missing_flags, presence
 
 NUMBER, MISSING = -1, -2
 """The `level` of a feature that is no category's value."""
@@ -69,7 +71,9 @@ class Encoding:
         features += [(index, MISSING) for index in self._numbers + self._categories]
         source, level = torch.tensor(features).T
         shares = [torch.full((size,), 1 / size, dtype=torch.float64) for size in self._sizes]
-        scaling = self._scaling(self._moments.prior(), shares, [torch.zeros(1)] * len(shares), None)
+        prior = self._moments.prior()
+        indicators = torch.cat([*shares, prior.missing, torch.zeros(len(shares))])
+        scaling = _scaling(prior, indicators, torch.ones_like(indicators))
         return Encoder({"source": source.clone(), "level": level.clone()} | scaling)
 
     def statistics(self, private: bool) -> dict[str, Total | Histogram]:
@@ -85,29 +89,59 @@ class Encoding:
 
             # A one-hot's scale is known beforehand, so it has less to gain from the budget than a number.
             share = 0.5 * len(sizes) / columns
-            sums["categories"] = Histogram(bins, size=int((sizes + 1).sum()), picks=len(sizes), share=share)
+            sums["categories"] = counts = Histogram(bins, size=int((sizes + 1).sum()), picks=len(sizes), share=share)
+            if not private:
+                sums["categories.patients"] = replace(counts, distinct=True)
+                sums["categories.presence.patients"] = presence(lambda x, _: x[:, self._categories], len(sizes))
         return sums
 
     def prepare(self, totals: Totals) -> Tensors:
-        shares, missing = [], []
-        if self._categories:
-            noise = totals.noise["categories"]
-            for counts in totals.sums["categories"].split([size + 1 for size in self._sizes]):
-                missing.append(missing_share(counts[-1:], noise, totals.rows))
-                present = (totals.rows * (1 - missing[-1])).clamp(min=1)
-                even = 1 / (len(counts) - 1)
-                share = shrink(counts[:-1] / present, noise / present, even, 0.6 * even).clamp(min=0)
-                shares.append(share / share.sum().clamp(min=1e-12))
-        private = any(totals.noise.values())
-        return self._scaling(self._moments.estimate(totals), shares, missing, private)
-
-    def _scaling(self, numbers: Estimate, shares: list[Tensor], missing: list[Tensor], private: bool | None) -> Tensors:
-        """`private` is None where no data has been seen."""
+        numbers = self._moments.estimate(totals)
+        shares, missing = self._shares(totals)
         indicators = torch.cat([*shares, numbers.missing, *missing])
         variances = indicators * (1 - indicators)
+        if any(totals.noise.values()):
+            length = math.sqrt(max(float((1 - numbers.missing).sum() + variances.sum()), 1.0))
+            return _scaling(numbers, indicators, torch.ones_like(indicators), PRIVATE_NORM / length)
         # What never varied in training has taught the model nothing, so it must not move a prediction.
-        seen = variances > 1e-12 if private is False else torch.ones_like(variances)
-        gain = torch.cat([torch.where(numbers.deviation > 0, 1 / numbers.deviation, 0.0), seen.double()])
-        if private:
-            gain *= PRIVATE_NORM / math.sqrt(max(float((1 - numbers.missing).sum() + variances.sum()), 1.0))
-        return {"centre": torch.cat([numbers.mean, indicators]).float(), "gain": gain.float()}
+        used = variances > 1e-12
+        if totals.min_cell > 1:
+            for share, own in zip(shares, used[: sum(self._sizes)].split(self._sizes), strict=True):
+                # With no feature for the commonest value, the model cannot tell a value that has none from it.
+                own[share.argmax()] &= bool(share.all())
+        return _scaling(numbers, indicators, used.double())
+
+    def _shares(self, totals: Totals) -> tuple[list[Tensor], list[Tensor]]:
+        """For each category, the shares of its values among the cells that have one, and the share that is missing."""
+        shares: list[Tensor] = []
+        missing: list[Tensor] = []
+        if not self._categories:
+            return shares, missing
+        noise = totals.noise["categories"]
+        for counts in self._counts(totals):
+            missing.append(missing_share(counts[-1:], noise, totals.rows))
+            present = (totals.rows * (1 - missing[-1])).clamp(min=1)
+            even = 1 / (len(counts) - 1)
+            share = shrink(counts[:-1] / present, noise / present, even, 0.6 * even).clamp(min=0)
+            shares.append(share / share.sum().clamp(min=1e-12))
+        return shares, missing
+
+    def _counts(self, totals: Totals) -> Iterator[Tensor]:
+        """Each category's rows by value, with the missing last. Those of few patients count as its commonest value."""
+        widths, least = [size + 1 for size in self._sizes], totals.min_cell
+        for place, counts in enumerate(totals.sums["categories"].split(widths)):
+            if least <= 1:
+                yield counts
+                continue
+            kept = counts * (totals.sums["categories.patients"].split(widths)[place] >= least)
+            patients = totals.sums["categories.presence.patients"].reshape(-1, 2)[[place]]
+            kept[-1:] = missing_flags(counts[-1:], patients, least)
+            if kept[:-1].any():
+                kept[kept[:-1].argmax()] += counts.sum() - kept.sum()
+            yield kept
+
+
+def _scaling(numbers: Estimate, shares: Tensor, used: Tensor, factor: float = 1.0) -> Tensors:
+    """`shares` and `used` have an entry for each one-hot value and missing flag."""
+    gain = torch.cat([torch.where(numbers.deviation > 0, 1 / numbers.deviation, 0.0), used]) * factor
+    return {"centre": torch.cat([numbers.mean, shares]).float(), "gain": gain.float()}

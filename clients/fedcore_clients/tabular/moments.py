@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedcore.api import Total, Totals
+from fedcore.api import Histogram, Total, Totals
 from fedcore_clients.tables import Column
+from fedcore_clients.tabular.small_cells import Spread, missing_flags
 
 # What is believed before any data, on a scale where the declared range is -1 to 1: a value and its uncertainty.
 _MEAN, _MEAN_DOUBT = 0.0, 0.35
@@ -19,8 +20,7 @@ _LEAST_VARIANCE = 0.001
 
 def shrink(estimate: Tensor, noise: Tensor | float, prior: Tensor | float, doubt: Tensor | float) -> Tensor:
     """The posterior mean under Gaussian noise and a Gaussian prior. With no noise it is the estimate."""
-    trust = doubt**2 / (doubt**2 + noise**2)
-    return prior + trust * (estimate - prior)
+    return estimate + noise**2 / (doubt**2 + noise**2) * (prior - estimate)
 
 
 def missing_share(count: Tensor, noise: float, rows: float) -> Tensor:
@@ -45,12 +45,13 @@ class Moments:
         self._low, self._high = torch.tensor(ranges, dtype=torch.float64).reshape(-1, 2).unbind(1)
         self._middle, self._half = (self._low + self._high) / 2, (self._high - self._low) / 2
         self._bounded = torch.tensor([column.range is not None for column in columns], dtype=torch.bool)
+        self.spread = Spread(name, len(columns), select)
 
     def prior(self) -> Estimate:
         deviation = torch.where(self._bounded, self._half * math.sqrt(_VARIANCE), 1.0)
         return Estimate(self._middle, deviation, torch.zeros_like(deviation))
 
-    def statistics(self, private: bool, share: float) -> dict[str, Total]:
+    def statistics(self, private: bool, share: float) -> dict[str, Total | Histogram]:
         size = len(self._middle)
         if not size:
             return {}
@@ -72,12 +73,30 @@ class Moments:
         return {
             self._first: Total(first, size=2 * size, bound=math.sqrt(size) if private else None, share=0.75 * share),
             self._second: Total(second, size=size, bound=math.sqrt(size) / 2 if private else None, share=0.25 * share),
+            **({} if private else self.spread.sums()),
         }
 
     def estimate(self, totals: Totals) -> Estimate:
         if not len(self._middle):
             return self.prior()
-        return self._noisy(totals) if totals.noise[self._first] else self._exact(totals)
+        if totals.noise[self._first]:
+            return self._noisy(totals)
+        return self._suppressed(self._exact(totals), totals) if totals.min_cell > 1 else self._exact(totals)
+
+    def _suppressed(self, exact: Estimate, totals: Totals) -> Estimate:
+        """A column in which few patients differ is taken not to vary, and gets the mean that the job implies."""
+        patients, least = self.spread.presence(totals), totals.min_cell
+        hidden = self.spread.rests_on_few(totals, least)
+        # Given all its digits, a mean shows what it was divided by, and so how many cells are missing.
+        few_missing = (patients[:, 1] > 0) & (patients[:, 1] < least)
+        step = (exact.deviation / 8).log2().floor().exp2()
+        mean, deviation = (
+            torch.where(few_missing, (value / step).round() * step, value) for value in (exact.mean, exact.deviation)
+        )
+        # One that truly does not vary looks the same, or the model would say that somebody differs.
+        hidden |= exact.deviation == 0
+        missing = missing_flags(exact.missing, patients, least)
+        return Estimate(torch.where(hidden, self._middle, mean), torch.where(hidden, 0.0, deviation), missing)
 
     def _exact(self, totals: Totals) -> Estimate:
         sums, absent = totals.sums[self._first].chunk(2)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals
 from fedcore_clients.scores.classes import accuracy, class_intervals, class_sums, mean_loss
-from fedcore_clients.scores.diagnostics import confusion
+from fedcore_clients.scores.diagnostics import Patients, confusion
 from fedcore_clients.scores.ranking import auroc, bin_of, fine_edges, ordered_share, smaller_class
 from fedcore_clients.scores.uncertainty import (
     Interval,
@@ -80,7 +80,7 @@ class Multiclass(Classifier):
             return []
         rule = f"The most probable class is predicted. {self.caveat()}".strip()
         cells = totals.sums["confusion"].reshape(self.width(), -1)
-        return [confusion(cells, self.label, self._names(), 0.0, rule, min_cell)]
+        return [confusion(cells, self.label, self._names(), 0.0, rule, min_cell, Patients.of(totals, cells))]
 
     def effects(self, weights: Tensor, state: Tensors) -> Effects:
         first, *others = self._names()

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,18 @@ class Objective(ABC):
     def prepare(self, totals: Totals) -> Tensors:
         """Values for the head's tensors."""
         return {}
+
+    def patient_counts(self) -> Sums:
+        """Without DP, beside both the statistics and the metrics: what the next two methods read."""
+        return {}
+
+    def require_patients(self, totals: Totals) -> None:
+        """Raises `InputError` if what the model would learn of the label rests on fewer than `min_cell` patients."""
+        return
+
+    def withheld(self, totals: Totals) -> Collection[str]:
+        """The scores that rest on fewer than `min_cell` patients, or give their number away."""
+        return ()
 
     def lacks_classes(self) -> bool:
         return False

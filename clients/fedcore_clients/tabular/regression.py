@@ -13,6 +13,7 @@ from fedcore_clients.tables import ColumnReader
 from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.moments import Estimate, Moments
 from fedcore_clients.tabular.objective import Objective, Sums, entry
+from fedcore_clients.tabular.small_cells import too_few
 
 _LOSS_BOUND = 4.0
 
@@ -58,6 +59,10 @@ class Regression(Objective):
 
     def prepare(self, totals: Totals) -> Tensors:
         return _buffers(self._moments().estimate(totals))
+
+    def require_patients(self, totals: Totals) -> None:
+        if self._moments().spread.rests_on_few(totals, totals.min_cell):
+            raise too_few(totals.min_cell, f"differ from the rest in {self.label}")
 
     def metrics(self, private: bool) -> Sums:
         unit, bound = self._unit(private), 1.0 if private else None

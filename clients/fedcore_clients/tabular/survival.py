@@ -4,7 +4,7 @@ Unlike Cox's partial likelihood, its loss concerns one row at a time, so it hold
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ from fedcore_clients.scores.uncertainty import (
 )
 from fedcore_clients.tables import Column, ColumnReader
 from fedcore_clients.tables.spelling import count_of
+from fedcore_clients.tabular import small_cells
 from fedcore_clients.tabular.binary import Binary
 from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.concordance import concordance, pairs
@@ -115,9 +116,19 @@ class Survival(Objective):
     def statistics(self, private: bool) -> Sums:
         return {"times": self._timeline(private).histogram()}
 
+    def patient_counts(self) -> Sums:
+        return {**small_cells.outcomes(2)}
+
+    def require_patients(self, totals: Totals) -> None:
+        if is_small(float(totals.sums[small_cells.OUTCOMES][1]), totals.min_cell):
+            raise small_cells.too_few(totals.min_cell, "had the event")
+
+    def withheld(self, totals: Totals) -> Collection[str]:
+        return ("c_index",) if is_small(float(totals.sums[small_cells.OUTCOMES][1]), totals.min_cell) else ()
+
     def prepare(self, totals: Totals) -> Tensors:
         noise = totals.noise["times"]
-        return self._timeline(noise > 0).fit(totals.sums["times"], noise)
+        return self._timeline(noise > 0).fit(totals.sums["times"], noise, self._least_events(totals))
 
     def metrics(self, private: bool) -> Sums:
         times, edges = _grid(private)
@@ -167,7 +178,8 @@ class Survival(Objective):
         censored, events = _cells(totals).sum((1, 2)).round().clamp(min=0).long().tolist()
         noise = totals.noise["order"] * math.sqrt(len(totals.sums["order"]) / 2)
         note = f"Each count has DP noise of about ±{noise:.0f}." if noise else ""
-        if is_small(events, min_cell) or is_small(censored, min_cell):
+        patients = totals.sums.get(small_cells.OUTCOMES, torch.tensor([censored, events]))
+        if any(is_small(count, min_cell) for count in patients.tolist()):
             events, censored, note = HIDDEN, HIDDEN, legend(min_cell)
         rows: list[list[str | float]] = [["Event", events], ["Censored", censored]]
         return [curve, Table(title="Outcomes scored", columns=["Outcome", "Rows"], rows=rows, note=note)]
@@ -182,6 +194,13 @@ class Survival(Objective):
 
     def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]:
         return {"lr": 0.1 if private else 0.05}
+
+    def _least_events(self, totals: Totals) -> float:
+        """How many events `min_cell` patients have, on average."""
+        if totals.min_cell <= 1:
+            return 0.0
+        events, patients = totals.sums["times"].chunk(2)[1].sum(), totals.sums[small_cells.OUTCOMES][1]
+        return totals.min_cell * float((events / patients.clamp(min=1)).clamp(min=1))
 
     def _event(self) -> Binary:
         return Binary(self.label, self.column)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from fedcore.api import Table
-from fedcore_clients.scores.suppression import HIDDEN, hidden, is_small
+from fedcore_clients.scores.suppression import HIDDEN, fewest, hidden, is_small
 from fedcore_clients.tabular.description import Profile
 
 Row = list[str | float | None]
@@ -19,17 +19,17 @@ COUNTED = (
 _HEADING_ROOM = 36
 
 
-def exact_tables(profiles: Sequence[Profile], min_cell: int) -> list[Table]:
+def exact_tables(profiles: Sequence[Profile], min_cell: int, repeats: int) -> list[Table]:
     label = profiles[0]
     sizes = label.counts.sum(1).round().long().tolist()
-    if sum(sizes) < max(min_cell, 1):
-        return [withheld(f"There are fewer than {max(min_cell, 1)} rows")]
-    grouped = len(sizes) > 1 and not any(is_small(size, min_cell) for size in sizes)
+    if sum(sizes) - repeats < max(min_cell, 1):
+        return [withheld(f"There are fewer than {max(min_cell, 1)} patients")]
+    grouped = len(sizes) > 1 and not any(is_small(size, min_cell) for size in label.patients.sum(1).tolist())
     groups = [f"{label.name} = {name}" for name in label.bins.names()] if grouped else []
     numbers: list[Row] = []
     counts: dict[bool, list[Row]] = {False: [], True: []}
     for profile in profiles:
-        view = _View(profile, grouped and profile is not label, min_cell)
+        view = _View(profile, grouped and profile is not label, min_cell, repeats)
         blank: Row = [None] * (2 * len(groups) * (profile is label))
         counts[profile.sums is not None] += [row + blank for row in view.count_rows()]
         numbers += view.number_rows(groups)
@@ -37,8 +37,8 @@ def exact_tables(profiles: Sequence[Profile], min_cell: int) -> list[Table]:
     note = f"{COUNTED} Percentages are of all of a group's rows, those with a missing value included."
     if min_cell > 1:
         note += (
-            f" {HIDDEN} hides a count from 1 to {min_cell - 1}, a mean over so few rows, or a figure that would give "
-            "one away."
+            f" {HIDDEN} hides a count of 1 to {min_cell - 1} patients, a mean that rests on so few, or a figure that "
+            "would give one away."
         )
     if len(sizes) > 1 and not grouped:
         note += " Nothing is shown by outcome, because a class is too small."
@@ -74,7 +74,7 @@ def percent(count: float, total: float) -> float | None:
 class _View:
     """What may be shown of one column. In each list, all the rows come first and then each outcome class."""
 
-    def __init__(self, profile: Profile, grouped: bool, min_cell: int) -> None:
+    def __init__(self, profile: Profile, grouped: bool, min_cell: int, repeats: int) -> None:
         def with_all(parts: Tensor) -> Tensor:
             whole = parts.sum(0, keepdim=True)
             return whole.new_tensor([*whole.tolist(), *parts.tolist() * grouped])
@@ -82,11 +82,14 @@ class _View:
         self._profile, self._min_cell = profile, min_cell
         self._fine = with_all(profile.counts).round().long()
         self._sums = None if profile.sums is None else with_all(profile.sums).tolist()
-        self._bins, merged = profile.bins.merged(profile.counts.round().long(), min_cell)
-        self._counts: list[list[int]] = with_all(merged).tolist()
-        overall = hidden(self._counts[:1], min_cell)
+        classes = profile.patients.round().long().tolist()
+        self._patients = [[fewest(each, repeats) for each in zip(*classes, strict=True)], *classes * grouped]
+        self._bins, parts = profile.bins.merged(self._fine[0].tolist(), self._patients[0], min_cell, repeats)
+        self._counts = [[sum(group[part]) for part in parts] for group in self._fine.tolist()]
+        patients = [[fewest(group[part], repeats) for part in parts] for group in self._patients]
+        overall = hidden(patients[:1], min_cell, repeats=repeats)
         # The classes add up to the whole, so what is hidden there is hidden here, and always for every class.
-        by_class = hidden(self._counts[1:], min_cell, sorted(overall))
+        by_class = hidden(patients[1:], min_cell, sorted(overall), repeats)
         self._hidden = [overall, *[by_class] * (len(self._counts) - 1)]
 
     def count_rows(self) -> Iterator[Row]:
@@ -122,17 +125,17 @@ class _View:
         return [mean, deviation]
 
     def _tells(self, group: int, sums: Sequence[float]) -> bool:
-        """Whether the mean and deviation rest on too few rows, or are counts in disguise, as for 0s and 1s."""
+        """Whether the mean and deviation rest on too few patients, or are counts in disguise, as for 0s and 1s."""
         (total, squares, fractions), counts = sums, self._fine[group]
         present, least = int(counts[:-1].sum()), self._min_cell
-        if is_small(present, least):
+        if is_small(present, least) or any(self._profile.telling[group : group + 1]):
             return True
         if round(fractions) or not present:
             return False
         if self._profile.bins.counts_values(counts):
             # A count that is hidden to protect another would give that one away.
             spoken_for = self._hidden[group] - {self._bins.size - 1}
-            if spoken_for or any(is_small(count, least) for count in counts[:-1].tolist()):
+            if spoken_for or any(is_small(count, least) for count in self._patients[group][:-1]):
                 return True
         usual = round(total / present)
         return is_small(round(squares - 2 * usual * total + present * usual**2), least)

@@ -126,7 +126,7 @@ def test_a_small_class_is_hidden_and_nothing_is_shown_by_class(describe):
 
 
 def test_a_mean_over_few_rows_is_hidden_with_those_that_would_give_it_away(describe):
-    table = pd.DataFrame({"cost": [1.5, 2.5] + [None] * 18 + [10.25] * 20, "y": [1] * 20 + [0] * 20})
+    table = pd.DataFrame({"cost": [1.5, 2.5] + [None] * 18 + [10.25, 12.5] * 10, "y": [1] * 20 + [0] * 20})
     assert describe(table, 5)["Numbers"].Mean.tolist() == [pytest.approx(table.cost.mean()), "*", "*"]
 
 
