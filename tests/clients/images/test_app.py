@@ -40,7 +40,7 @@ def test_a_folder_for_each_client_trains_and_predicts_from_the_command_line(tmp_
     for number, name in enumerate("abc"):
         write_folder(tmp_path / name, 30, seed=number)
     (tmp_path / "job.toml").write_text(
-        'rounds = 8\n[app]\nname = "images"\n[train]\nbatch_size = 4\n[simulation.files]\na = "a"\nb = "b"\nc = "c"\n'
+        'rounds = 24\n[app]\nname = "images"\n[train]\nbatch_size = 4\n[simulation.files]\na = "a"\nb = "b"\nc = "c"\n'
     )
     trained = fedcore("simulate", tmp_path / "job.toml", "--out", tmp_path / "run")
     assert trained.status == 0 and 'classes = ["across", "down"], size = [16, 16], channels = 1' in trained.err
