@@ -128,6 +128,10 @@ class ClientApp(Options):
         """Values for `[train]` keys that the job leaves out. `private` says that gradients are clipped and noisy."""
         return {}
 
+    def describe_outcome(self) -> str | None:
+        """A plain sentence on what the model predicts, which names any event. It is shown beside the results."""
+        return None
+
     def reads(self) -> Sequence[str] | None:
         """Every column that `load` uses, for a client's policy and its owner; None if the data has no columns."""
         return None

@@ -185,6 +185,12 @@ def fitted_to(job: Job, clients: int) -> Job:
     return job.model_copy(update={"privacy": job.privacy.model_copy(update={"max_rounds": turns})})
 
 
+def what_is_predicted(job: Job) -> str | None:
+    """The client app's sentence on its model's outcome. Descriptive statistics have no model."""
+    with blame(job.app, "describe_outcome"):
+        return None if job.task == "stats" else job.app.describe_outcome()
+
+
 def needless_noise(job: Job) -> str | None:
     """Advice for an open job that pays for rounds in which a client will not be called."""
     takes_some = job.cohort.size or job.cohort.asynchronous

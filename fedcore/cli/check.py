@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedcore.api.errors import InputError, blame
-from fedcore.api.job import Job, held_out, needless_noise
+from fedcore.api.job import Job, held_out, needless_noise, what_is_predicted
 from fedcore.api.simulation import Simulation
 from fedcore.cli.console import say, show
 from fedcore.engine.plan import Plan
@@ -23,7 +23,13 @@ _CLIENTS_SHOWN = 8
 
 def check_job(path: Path, job: Job, data: Path | None) -> None:
     job, clients = examine(job, data)
-    lines = [_rows_used(job, clients, data), "", disclosure.what_is_read(job), "", "What would leave each client:"]
+    lines = [
+        *filter(None, [_rows_used(job, clients, data), what_is_predicted(job)]),
+        "",
+        disclosure.what_is_read(job),
+        "",
+        "What would leave each client:",
+    ]
     lines += [f"  - {release}" for release in disclosure.what_leaves(job)]
     lines += ["", *disclosure.what_protects_it(job)]
     if job.privacy and job.simulation and job.simulation.seeded_noise and data is None:

@@ -44,6 +44,8 @@ def print_heading(summary: dict[str, Any]) -> None:
     else:
         size = f"{summary['test_clients']} of {count(summary['clients'], 'client')}"
     out.print(plain(f"\n{summary['name']}: {size}", "bold"))
+    if sentence := summary.get("outcome"):
+        show(sentence)
 
 
 def print_scores(scores: dict[str, float], intervals: dict[str, list[float]], rows: int, noisy: bool = False) -> None:

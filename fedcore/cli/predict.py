@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fedcore.api.errors import PluginError, blame
-from fedcore.api.job import Job
+from fedcore.api.job import Job, what_is_predicted
 from fedcore.cli.console import say
 from fedcore.storage.runs import RunFolder
 from fedcore.storage.spreadsheets import as_text
@@ -32,6 +32,8 @@ def print_predictions(run: Path, table: Path) -> None:
         cells = [column.tolist() if isinstance(column, torch.Tensor) else column for column in columns.values()]
         if "prediction" not in columns or len(set(map(len, cells))) > 1:
             raise PluginError(app, "predict", 'must return columns of one length, one of them named "prediction".')
+    if sentence := what_is_predicted(job):
+        say(sentence)
     for note in notes:
         say(note, "yellow")
     writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -71,6 +71,7 @@ class Clock(BaseModel):
 class Summary(BaseModel):
     name: str
     task: Literal["train", "stats", "evaluate"] = "train"
+    outcome: str | None = None
     status: Literal["running", "completed", "interrupted", "failed"]
     rounds: Count
     skipped_rounds: Count = 0

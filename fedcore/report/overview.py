@@ -113,7 +113,14 @@ def figures(run: RunRecord) -> list[Figure]:
 
 
 def paragraphs(run: RunRecord) -> list[str]:
-    told = [_deed(run), _course(run), _outcome(run), _against_baselines(run), _personal_outcome(run)]
+    told = [
+        _deed(run),
+        run.summary.outcome,
+        _course(run),
+        _outcome(run),
+        _against_baselines(run),
+        _personal_outcome(run),
+    ]
     return [" ".join(filter(None, told)), _protection(run)]
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from torch import nn
 
 from fedcore.api.errors import PluginError, RunError, blame
+from fedcore.api.job import what_is_predicted
 from fedcore.engine import stopping
 from fedcore.engine.effects import RoundEnded
 from fedcore.engine.findings import Findings, find
@@ -50,7 +51,7 @@ class Journal:
         self._plan, self._folder, self._state, self._progress = plan, folder, state, progress
         self.clients, self._traffic, self._extras = clients, traffic, dict(extras)
         self._status: Status = "running"
-        self._disclosure = _disclosure(plan)
+        self._disclosure, self._outcome = _disclosure(plan), what_is_predicted(plan.job)
         self.findings = Findings()
         self.history = folder.begin(plan.job, self._rounds_done) if folder else []
 
@@ -121,6 +122,7 @@ class Journal:
             "format": FORMAT,
             "name": job.name,
             "task": job.task,
+            "outcome": self._outcome,
             "status": self._status,
             "rounds": rounds,
             "budget_ran_out": spent,

@@ -14,6 +14,7 @@ from fedcore.api import ClientApp, Curve, Data, InputError, Table, Tensors, Tota
 from fedcore_clients.drafting import draft_job
 from fedcore_clients.tables import Column, Reading, Value, spell
 from fedcore_clients.tables.spelling import key, listing, tidy
+from fedcore_clients.tabular import outcome
 from fedcore_clients.tabular.binary import Binary
 from fedcore_clients.tabular.coefficients import coefficients
 from fedcore_clients.tabular.description import Description
@@ -139,6 +140,8 @@ class Tabular(ClientApp):
         return noisy_tables(profiles, totals, min_cell) if private else exact_tables(profiles, min_cell, totals.repeats)
 
     def statistics(self, private: bool) -> Sums:
+        if self.time and self._objective().column.values is None:
+            outcome.require_plain_flag(self.label)
         if private:
             _require_ranges(self._features())
         objective = self._objective()
@@ -153,6 +156,9 @@ class Tabular(ClientApp):
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
         return self._objective().train_defaults(private, len(self._features()), self.hidden)
+
+    def describe_outcome(self) -> str:
+        return outcome.describe(self.objective, self.label, self._objective().column.values, self.time)
 
     def reads(self) -> Sequence[str]:
         return self._loader().names
@@ -170,6 +176,8 @@ class Tabular(ClientApp):
         classes = objective.classes_from(self._loader().labels(paths))
         if classes is None:
             return self, ()
+        if self.objective == "binary":
+            classes = outcome.event_last(objective.label, classes)
         columns = self.columns | {objective.label: Column(values=tuple(classes), missing=objective.column.missing)}
         positive = ", the last as the positive one" if self.objective == "binary" else ""
         note = (
