@@ -63,7 +63,7 @@ def test_the_commented_suggestions_run_once_switched_on(frame):
     text = re.sub(r"(?m)^# (?=\w+ = |\[privacy\]$)", "", draft(frame)[1])
     job = tomllib.loads(text)
     assert (job["app"]["patient"], job["simulation"]["split_by"]) == ("PatientID", "hospital")
-    assert job["privacy"] == {"noise": "distributed", "epsilon": 2, "delta": 5e-6}
+    assert job["privacy"] == {"noise": "distributed", "epsilon": 2}
     Path("study/job.toml").write_text(text)
     assert_runs()
 

@@ -21,12 +21,11 @@ _READING = """\
 _PRIVACY = """\
 # Without [privacy] each client's update is masked, but the sums and the model may reveal something about a patient,
 # and clients with the default policy refuse the job. For differential privacy, remove the # from the next lines.
-# It costs accuracy, the more so the fewer the rows. A default client allows ε = 3 and δ = 1e-5 in all. The model
-# takes ε = 2 and half of δ, and Table 1 can take the remaining 1: `fedcore stats job.toml --set privacy.epsilon=1`.
+# It costs accuracy, the more so the fewer the rows. A default client allows ε = 3 in all. The model takes 2, and
+# Table 1 can take the remaining 1: `fedcore stats job.toml --set privacy.epsilon=1`.
 # [privacy]
 # noise = "distributed"
-# epsilon = 2.0
-# delta = 5e-6"""
+# epsilon = 2.0"""
 _ALIGNED = 56
 
 
