@@ -112,6 +112,12 @@ def test_an_identifier_that_repeats_is_drafted_as_the_patient(frame):
     assert (app["patient"], list(app["columns"])) == ("donor", ["outcome", "age", "pH", "sex"])
 
 
+def test_a_patient_column_with_gaps_is_refused_if_it_groups_rows(frame):
+    frame.loc[7, "PatientID"] = ""
+    assert 'line 9, column "PatientID": this column seems to name patients' in new(frame).err
+    assert "patient" not in draft(frame.drop_duplicates("PatientID"))[0]
+
+
 def test_a_category_is_rare_by_its_patients_and_not_its_rows(frame):
     frame = frame.assign(illness=np.resize(["flu", "gout"], ROWS))
     frame.loc[:9, ["PatientID", "illness"]] = "P9999", "kuru"
@@ -160,10 +166,9 @@ def test_an_event_that_is_asked_for_can_be_given_as_advised(frame):
 
 def test_a_status_with_three_values_is_refused_and_can_be_recoded_as_advised(frame):
     frame = frame.assign(days=np.arange(ROWS) % 70 + 1, outcome=["graft"] * 2 + ["dead", "alive"] * 99)
-    refusal = new(frame, "--time", "days")
+    refusal = new(frame, "--time", "days", "--event", "dead")
     assert refusal.status == 2 and 'has 3: "alive", "dead", "graft"' in refusal.err
-    sidecar = re.search(r"\[columns\]\n.*", refusal.err)[0].replace('"dead" = 0', '"dead" = 1')
-    Path("export.csv.fedcore.toml").write_text(sidecar)
+    Path("export.csv.fedcore.toml").write_text(re.search(r"\[columns\]\n.*", refusal.err)[0])
     assert draft(None, "--time", "days")[0]["columns"]["outcome"] == {"values": [0, 1]}
 
 

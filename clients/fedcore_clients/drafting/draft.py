@@ -71,8 +71,9 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     patient = app.patient or find_patient(replace(table, columns=unassigned))
     options = {asked[Vocabulary(asked).find(name) or 0]: each for name, each in job["app"].get("columns", {}).items()}
     columns = _profiles(table, app, options, patient, max(given.stats.min_cell, 1))
-    if patient and not (app.patient or columns[patient].repeats or columns[patient].filled == len(table)):
-        patient = None  # It groups no rows, and loading would refuse its empty cells.
+    if patient and not app.patient and columns[patient].filled < len(table):
+        _require_one_row_each(columns[patient], table)
+        patient = None
 
     objective, outcomes = _outcomes(table, app, columns, options.get(app.label, {}).get("values"))
     drafted = outcomes | {name: entries.feature(column) for name, column in columns.items() if name not in outcomes}
@@ -117,6 +118,16 @@ def _roles(app: _App, site: str | None) -> list[str]:
     if app.objective and (app.objective == "survival") != bool(app.time):
         raise InputError("A survival job, and no other, has a time column.\nGive --time with that --objective only.")
     return roles
+
+
+def _require_one_row_each(column: Profile, table: Table) -> None:
+    """A column with empty cells cannot be `app.patient`, and may be passed over only if it groups no rows."""
+    if column.repeats:
+        raise InputError(
+            f"{table.findings.place(int(table.lines[column.rows.argmin()]), column.name)}: this column seems to name "
+            f"patients, but is empty in {count_of(len(table) - column.filled, 'row')} from here on.\n"
+            "Fill in every one, or give --patient with the column that does name them, or that numbers the rows."
+        )
 
 
 def _profiles(

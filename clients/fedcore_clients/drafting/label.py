@@ -67,13 +67,13 @@ def _two_classes(label: Profile, objective: str, event: str | None, place: str) 
     chosen += [named] if named is not None and named not in chosen else []
     # A third status is seldom a slip, and leaving its patients out would bias the survival of the rest.
     if len(chosen) > 2 or len(label.keys) > (2 if objective == "survival" else _MOST_CODES + 2):
-        other = "censoring" if objective == "survival" else "its absence"
+        texts = natural_order(label.spellings)
+        codes = (f"{quote(text)} = {int(label.spellings.index(text) == named)}" for text in texts[:_MOST_CODES])
         raise InputError(
-            f'{place}: a "{objective}" label has two classes, the event and {other}, but this one has '
-            f"{len(label.keys):,}: {listing(natural_order(label.spellings))}.\n"
-            "Choose another --label or --objective, or recode each value as 1 for the event or 0 for the rest, in a "
-            f"file beside the table with .fedcore.toml added to its name:\n[columns]\n{quote(label.name)}.codes = "
-            f"{{ {', '.join(f'{quote(text)} = 0' for text in natural_order(label.spellings)[:_MOST_CODES])} }}"
+            f'{place}: a "{objective}" label has two classes, but this one has {len(texts):,}: {listing(texts)}.\n'
+            "Choose another --label or --objective. Or recode the values, with 1 for the event and 0 for the rest, in "
+            "a file named as the table with .fedcore.toml added, and then leave out --event:\n"
+            f"[columns]\n{quote(label.name)}.codes = {{ {', '.join(codes)} }}"
         )
     return _classes(label, chosen, place)
 

@@ -23,9 +23,12 @@ def find_patient(table: Table) -> str | None:
     return max(found, key=_rank).name if found else None
 
 
-def _rank(column: Profile) -> tuple[bool, bool, bool, int]:
+def _rank(column: Profile) -> tuple[int, ...]:
+    # Every row has a patient, so an identifier with gaps is more likely a matched case's or a mother's.
+    complete = column.filled == len(column.rows)
     # A patient has several stays, and a stay several rows, so the coarsest identifier is the patient's.
-    return names.names_a_patient(column.name), column.repeats, names.names_a_person(column.name), -len(column.keys)
+    coarseness = -len(column.keys)
+    return names.names_a_patient(column.name), complete, column.repeats, names.names_a_person(column.name), coarseness
 
 
 def _is_named(column: Profile) -> bool:

@@ -49,6 +49,10 @@ def test_the_patient_is_preferred_to_the_stay_and_to_the_family(found):
     assert found(family_id=WHO, patient_id=ROW) == "patient_id"
 
 
+def test_an_identifier_with_gaps_gives_way_to_one_that_every_row_has(found):
+    assert found(id=ROW, case_id=np.where(ROW % 50, WHO, np.nan)) == "id"
+
+
 @pytest.mark.parametrize(
     ("name", "cells"),
     [
