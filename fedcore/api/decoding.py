@@ -41,6 +41,8 @@ def decode(
         name = encoding or "utf-8"
         return Decoded(raw.decode(name, "replace").removeprefix("\ufeff"), name)
     name = json.detect_encoding(raw)  # Tells UTF-8, UTF-16 and UTF-32 apart, with a byte-order mark or without.
+    if name.endswith(("-le", "-be")) and raw.count(0) < raw.count(b"\n"):
+        name = "utf-8"  # A stray zero byte near the start: wider text has one in every line end.
     try:
         return Decoded(raw.decode(name), name.removesuffix("-sig"))
     except UnicodeDecodeError as error:

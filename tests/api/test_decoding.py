@@ -49,3 +49,7 @@ def test_utf8_with_one_bad_byte_is_refused_at_its_line(words, odd):
 
 def test_a_fixed_encoding_replaces_a_bad_byte_and_nothing_else():
     assert decode("é\n".encode() + b"\xe9\n", "ward", "utf-8", fixed=True).text == "é\n\ufffd\n"
+
+
+def test_a_zero_byte_at_the_start_does_not_make_a_file_utf16():
+    assert decode(b"a\0b\nc\n", "ward").text == "a\0b\nc\n"

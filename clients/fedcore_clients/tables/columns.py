@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,12 +13,14 @@ from fedcore_clients.tables.limits import MAX_NUMBER
 from fedcore_clients.tables.numerals import Habit, TwoWays, decimal_mark, parse
 from fedcore_clients.tables.options import Column, Value
 from fedcore_clients.tables.spelling import count_of, is_usual_mark, key, listing, natural_order, quote, spell, tidy
-from fedcore_clients.tables.table import Table
+from fedcore_clients.tables.table import Cells, Table
 from fedcore_clients.tables.vocabulary import Vocabulary
 
 Floats = NDArray[np.float64]
 
 _BAD_VALUES_SHOWN = 3
+_CATEGORY_CURE = 'Correct the cell, add it to the column\'s values, or to app.missing if it means "unknown".'
+_NUMBER_CURE = 'Correct the cell, or add it to app.missing if it means "unknown".'
 # Nearly every number is of this form, which needs no tidying and reads in one way only.
 _PLAIN = re.compile(r"-?(?:[0-9]+|[0-9]+\.(?:[0-9]{1,2}|[0-9]{4,})|0\.[0-9]{3})").fullmatch
 
@@ -41,6 +43,8 @@ class ColumnReader:
     table: Table
     missing: Sequence[Value] = ()
     decimal: str | None = None
+    cures: Mapping[str, str] = field(default_factory=dict)
+    """For some columns, what to say of a bad cell in place of the usual cure."""
 
     def read(self, columns: Mapping[str, Column]) -> dict[str, Floats]:
         """For each row a number, or the index of its category; NaN if it is missing."""
@@ -68,7 +72,8 @@ class ColumnReader:
             absent, others = numbers.marks, numbers.bad
         else:
             values, marks = Vocabulary(column.values), self._marks(column.missing)
-            unknown = {code: _is_mark(text, marks) for code, text in cells.used() if values.find(text) is None}
+            words = _as_words(cells, values, marks)
+            unknown = {code: _is_mark(text, marks) for code, text in words if values.find(text) is None}
             absent, others = ([code for code in unknown if unknown[code] == marked] for marked in (True, False))
         others = others if column.others else []
         self._note_missing(name, absent, others)
@@ -91,15 +96,17 @@ class ColumnReader:
         vocabulary = Vocabulary(words)
         values = np.full(len(cells.texts), np.nan)
         marked, bad = [], []
-        for code, text in cells.used():
+        for code, text in _as_words(cells, vocabulary, marks):
             if (index := vocabulary.find(text)) is not None:
                 values[code] = owners[index]
             elif _is_mark(text, marks):
                 marked.append(code)
             else:
                 bad.append(code)
-        cure = cure or 'Correct the cell, add it to the column\'s values, or to app.missing if it means "unknown".'
-        if self.table.guessed_encoding and not all(cells.texts[code].isascii() for code in bad):
+        cure = cure or self.cures.get(name, _CATEGORY_CURE)
+        if not (self.table.encoding or "utf").startswith("utf") and not all(
+            cells.texts[code].isascii() for code in bad
+        ):
             cure += " If its letters look wrong, set app.reading.encoding."
         self._refuse(name, [] if lenient else bad, f"is not one of {listing(map(spell, words))}.", cure)
         self._note_missing(name, marked, bad if lenient else [])
@@ -140,7 +147,7 @@ class ColumnReader:
         cells, marks = self.table.columns[name], self._marks(column.missing)
         numbers = _Numbers(np.full(len(cells.texts), np.nan))
         values, points = numbers.values, False
-        for code, text in cells.used():
+        for code, text in _as_numbers(cells, marks, lenient=bool(column.others)):
             if _PLAIN(text):
                 values[code] = float(text)
                 points = points or "." in text
@@ -171,7 +178,7 @@ class ColumnReader:
                 unsettled.append(code)
             else:
                 values[code] = number.as_decimal if decimals[number.mark] == number.mark else number.as_grouped
-        cure = 'Correct the cell, or add it to app.missing if it means "unknown".'
+        cure = self.cures.get(name, _NUMBER_CURE)
         self._refuse(name, [] if column.others else numbers.bad, "is not a number.", cure)
         cure = 'Set app.reading.decimal to "," or ".", whichever is the decimal mark.'
         self._refuse(name, unsettled, "may have three decimals, or may be in the thousands.", cure, most=1)
@@ -214,6 +221,24 @@ class ColumnReader:
             findings.tally("read other values as missing:", f"{count} in {quote(name)} (first: {first})")
         if len(cells.codes) and counts[marked + others].sum() == len(cells.codes):
             findings.tally("has no value in any row of", quote(name))
+
+
+def _as_words(cells: Cells, values: Vocabulary, marks: set[str]) -> Iterator[tuple[int, str]]:
+    """A job may name a labelled value by its label or by its code."""
+    for code, text in cells.used():
+        stored = cells.stored.get(code)
+        by_code = stored and values.find(text) is None and (values.find(stored) is not None or key(stored) in marks)
+        yield code, stored if stored and by_code else text
+
+
+def _as_numbers(cells: Cells, marks: set[str], lenient: bool) -> Iterator[tuple[int, str]]:
+    """A labelled value is its code, unless the label is a number or a mark, or text is to be read as missing."""
+    if lenient or not cells.stored:
+        return cells.used()
+    return (
+        (code, cells.stored[code] if code in cells.stored and not (parse(text) or _is_mark(text, marks)) else text)
+        for code, text in cells.used()
+    )
 
 
 def _commonest(spellings: Counter[str]) -> str:

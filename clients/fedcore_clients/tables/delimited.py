@@ -10,38 +10,46 @@ from itertools import islice
 from fedcore.api import InputError, decode
 from fedcore_clients.tables.header import SEARCHED_ROWS, Header, Row, find_header
 from fedcore_clients.tables.limits import check_shape
-from fedcore_clients.tables.options import Reading
+from fedcore_clients.tables.options import ENCODING_OPTION, Reading
 from fedcore_clients.tables.rows import build_table
 from fedcore_clients.tables.table import Request, Table
 
 _SEPARATORS = "\t;,| "
-_ENCODING_OPTION = "--encoding (app.reading.encoding in a job)"
 _SAMPLE = 2**22
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 
 
 def read_delimited(raw: bytes, request: Request, reading: Reading) -> Table:
     check_shape(request.path, max(raw.count(b"\n"), raw.count(b"\r")) - 1, 0)
-    decoded = decode(raw, request.path, reading.encoding, option=_ENCODING_OPTION)
+    decoded = decode(raw, request.path, reading.encoding, option=ENCODING_OPTION)
     text = decoded.text.removesuffix("\x1a")  # The end-of-file mark of DOS, which some exports still write.
+    separator, header = find_layout(text, request, reading)
+    table = build_table(split_rows(text, separator, request), header, request, reading, str(request.path), separator)
+    if decoded.note:
+        table.findings.note(decoded.note)
+    return replace(table, encoding=decoded.encoding)
+
+
+def find_layout(text: str, request: Request, reading: Reading) -> tuple[str, Header | None]:
+    """The separator and the header."""
     start = text[:_SAMPLE]
     if start.count("\0") > len(start) // 500 + 1:
         raise InputError(f"{request.path}: this is not a table in text.\nSave it as CSV, xlsx or Parquet.")
     hint = re.match(r'"?sep=([^"\r\n])"?[\r\n]', start)
     separators = reading.separator or (hint[1] if hint else _SEPARATORS)
-    headers = {each: _header(start, each, request, reading) for each in separators}
+    samples = {each: sample_rows(start, each, request, reading) for each in separators}
+    headers = {each: find_header(sample, request.names, reading.header) for each, sample in samples.items()}
     separator = max(headers, key=lambda each: _fit(headers[each], each))
-    rows = _rows(text, separator, request)
-    table = build_table(rows, headers[separator], request, reading, str(request.path), separator)
-    if not decoded.note:
-        return table
-    table.findings.note(decoded.note)
-    return replace(table, guessed_encoding=decoded.encoding)
+    return separator, headers[separator]
 
 
-def _rows(text: str, separator: str, request: Request) -> Iterator[Row]:
-    # A StringIO would take four bytes for each character.
-    reader = csv.reader((line[0] for line in _LINE.finditer(text)), delimiter=separator, skipinitialspace=True)
+def lines_of(text: str) -> Iterator[str]:
+    """Each with its line end. A StringIO would take four bytes for each character."""
+    return (line[0] for line in _LINE.finditer(text))
+
+
+def split_rows(text: str, separator: str, request: Request) -> Iterator[Row]:
+    reader = csv.reader(lines_of(text), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
@@ -54,13 +62,13 @@ def _rows(text: str, separator: str, request: Request) -> Iterator[Row]:
         ) from None
 
 
-def _header(start: str, separator: str, request: Request, reading: Reading) -> Header | None:
+def sample_rows(text: str, separator: str, request: Request, reading: Reading) -> list[Row]:
     sample: list[Row] = []
     # The wrong separator may make an overlong cell. With the right one, reading the whole file reports it.
     with suppress(InputError):
-        rows = _rows(start, separator, request)
+        rows = split_rows(text, separator, request)
         sample.extend(islice(rows, SEARCHED_ROWS + (reading.header or 0)))
-    return find_header(sample, request.names, reading.header)
+    return sample
 
 
 def _fit(header: Header | None, separator: str) -> tuple[int, bool, int]:

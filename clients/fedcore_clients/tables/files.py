@@ -2,8 +2,10 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import partial
 from pathlib import Path
 
@@ -15,12 +17,30 @@ from fedcore_clients.tables.options import Reading
 from fedcore_clients.tables.sidecar import advice, path_beside, read_sidecar
 from fedcore_clients.tables.table import Request, Table
 
+
+class Format(Enum):
+    TEXT = "text"
+    WORKBOOK = "workbook"
+    PARQUET = "Parquet"
+    SAS = "SAS"
+    SAS_TRANSPORT = "SAS transport"
+    SPSS = "SPSS"
+    STATA = "Stata"
+
+
+_STARTS = {
+    rb"PK\x03\x04": Format.WORKBOOK,
+    rb"PAR1[\x00-\x1f]": Format.PARQUET,
+    rb"\x00{12}\xc2\xea\x81\x60": Format.SAS,
+    rb"HEADER RECORD\*{7}LIB": Format.SAS_TRANSPORT,
+    rb"\$FL[23]": Format.SPSS,
+    rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01": Format.STATA,
+}
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook",
     b"%PDF-": "a PDF",
     b"SQLite format": "a database",
-    b"$FL2": "an SPSS file",
-    b"<stata_dta>": "a Stata file",
+    b"**COMPRESSED**": "a SAS CPORT file, which only SAS can read",
     b"<?xml": "XML",
     b"<!DOCTYPE": "a web page",
     b"<html": "a web page",
@@ -32,10 +52,10 @@ def read_table(
     path: Path,
     names: Sequence[str] = (),
     reading: Reading | None = None,
-    _words: Sequence[str] = (),
     *,
     everything: bool = False,
     optional: Sequence[str] = (),
+    keys: bool = False,
 ) -> Table:
     """Reads the named columns as text; with `everything` or no names, all of them. It follows the table's sidecar.
 
@@ -43,14 +63,14 @@ def read_table(
     Lesser problems are left in the table's findings.
     """
     path, reading = Path(shown(path)), reading or Reading()
-    raw, sidecar = _contents(path), read_sidecar(path)
-    request = Request(path, list(dict.fromkeys(names)), everything, optional)
+    raw, sidecar = contents(path), read_sidecar(path)
+    request = Request(path, list(dict.fromkeys(names)), everything, optional, keys)
     if sidecar:
         request, reading = sidecar.ask(request), sidecar.settle(reading)
     # A table that is read whole has no job yet, so there is nothing to map it to.
     advise: Callable[[str], str] = partial(advice, path, sidecar) if sidecar or not everything else lambda _: ""
     try:
-        table = _read(raw, request, reading)
+        table = read_any(raw, request, reading)
     except InputError as error:
         raise InputError(f"{error} {advise(str(error))}".rstrip()) from None
     table.findings.advice = advise
@@ -59,22 +79,37 @@ def read_table(
     return sidecar.translate(table, [*names, *optional], everything or not names, path_beside(path).name)
 
 
-def _read(raw: bytes, request: Request, reading: Reading) -> Table:
-    if raw.startswith(b"PK\x03\x04"):
-        from fedcore_clients.tables.workbook import read_workbook
+def format_of(raw: bytes, path: Path) -> Format:
+    for start, kind in _UNREADABLE.items():
+        if raw.startswith(start):
+            raise InputError(f"{path}: this is {kind}.\nSave the table as CSV, xlsx or Parquet.")
+    return next((kind for start, kind in _STARTS.items() if re.match(start, raw)), Format.TEXT)
 
-        return read_workbook(raw, request, reading)
-    if raw.startswith(b"PAR1") and not raw[4:5].decode("latin-1").isprintable():
+
+def read_any(raw: bytes, request: Request, reading: Reading) -> Table:
+    """Works out from the file whatever `reading` leaves unsaid."""
+    kind = format_of(raw, request.path)
+    if kind is Format.TEXT:
+        return read_delimited(raw, request, reading)
+    if kind is not Format.WORKBOOK:
+        return read_columnar(raw, kind, request, reading)
+    from fedcore_clients.tables.workbook import read_workbook
+
+    return read_workbook(raw, request, reading)
+
+
+def read_columnar(raw: bytes, kind: Format, request: Request, reading: Reading, fixed: bool = False) -> Table:
+    """A file that stores its columns' names and cells apart. Each library is slow to import, so none is until used."""
+    if kind is Format.PARQUET:
         from fedcore_clients.tables.parquet import read_parquet
 
         return read_parquet(raw, request)
-    for start, kind in _UNREADABLE.items():
-        if raw.startswith(start):
-            raise InputError(f"{request.path}: this is {kind}.\nSave the table as CSV, xlsx or Parquet.")
-    return read_delimited(raw, request, reading)
+    from fedcore_clients.tables.statistical import read_statistical
+
+    return read_statistical(raw, kind.value, request, reading, fixed)
 
 
-def _contents(path: Path) -> bytes:
+def contents(path: Path) -> bytes:
     try:
         limits.check_bytes(path, path.stat().st_size)
         with path.open("rb") as file:
@@ -92,8 +127,8 @@ def _contents(path: Path) -> bytes:
 
 def _bounded(file: io.BufferedIOBase, path: Path) -> bytes:
     """A pipe or a compressed stream does not tell its size beforehand."""
-    contents = io.BytesIO()
+    whole = io.BytesIO()
     while block := file.read(2**22):
-        limits.check_bytes(path, contents.tell() + len(block))
-        contents.write(block)
-    return contents.getvalue()
+        limits.check_bytes(path, whole.tell() + len(block))
+        whole.write(block)
+    return whole.getvalue()

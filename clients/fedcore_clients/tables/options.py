@@ -1,5 +1,6 @@
 """What a job says about a table: what each column holds, and how to settle a file that is ambiguous."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -7,6 +8,8 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from fedcore.api import Options
 from fedcore_clients.tables.limits import MAX_CATEGORIES, MAX_NUMBER
 from fedcore_clients.tables.spelling import quote, spell, tidy
+
+ENCODING_OPTION = "--encoding (app.reading.encoding in a job)"
 
 
 def _text_or_number(given: Any) -> Any:
@@ -102,3 +105,24 @@ class Reading(Options):
         except (LookupError, ValueError):
             raise ValueError(f'"{given}" is not an encoding. Use a name such as "cp1252" or "shift_jis".') from None
         return given
+
+
+class Layout(Reading):
+    """How an owner's schema says that their table is read. Nothing is worked out from the rows."""
+
+    line_end: Literal["\n", "\r"] | None = Field(
+        None, description="What ends a record, if that is not the line feed or CRLF that ends the header."
+    )
+    width: int | None = Field(None, ge=1, description="How many cells a row may have besides as many as the header.")
+    multiline: bool = Field(
+        False, description="Lets a quoted cell run over several lines. One stray quote can then spoil other rows."
+    )
+
+
+def for_owner(message: str) -> str:
+    """A message that names a job's keys, for an owner who sets the same ones in their schema."""
+    return re.sub(
+        r"app\.(reading\.\w+)(?: = (\w+))?",
+        lambda found: f"{found[0].removeprefix('app.')} (--set {found[1]}={found[2] or '...'})",
+        message.replace(ENCODING_OPTION, "--encoding"),
+    )

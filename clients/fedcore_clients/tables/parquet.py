@@ -1,44 +1,75 @@
 """Parquet files."""
 
+import json
+import uuid
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from fedcore.api import InputError
-from fedcore_clients.tables.findings import Findings
-from fedcore_clients.tables.header import locate
-from fedcore_clients.tables.limits import check_bytes, check_shape
-from fedcore_clients.tables.spelling import spell
+from fedcore_clients.tables.assembly import from_columns
+from fedcore_clients.tables.limits import check_bytes
+from fedcore_clients.tables.spelling import UNREADABLE, spell
 from fedcore_clients.tables.table import Cells, Request, Table
 
 
 def read_parquet(raw: bytes, request: Request) -> Table:
-    """Lines count as if the header were line 1, as in the same table saved as CSV."""
-    findings = Findings(str(request.path))
     try:
         file = pq.ParquetFile(pa.BufferReader(raw))
-        rows, stored = file.metadata.num_rows, file.schema_arrow.names
-        positions = locate(stored, request, findings, None)
-        check_shape(request.path, rows, len(positions))
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
         check_bytes(request.path, sum(group.total_byte_size for group in groups))
-        columns = {name: _cells(file.read([stored[position]]).column(0)) for name, position in positions.items()}
-        if rows < 0 or any(len(cells.codes) != rows for cells in columns.values()):
-            raise ValueError("its columns are not as long as it says")
+        fields = file.schema_arrow
+        return from_columns(
+            fields.names,
+            file.metadata.num_rows,
+            lambda positions: (_cells(file.reader.read_column(at), fields.field(at)) for at in positions),
+            request,
+        )
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{request.path}: this Parquet file is damaged ({error}).\nSave or copy it again.") from None
-    return Table(columns, np.arange(2, rows + 2), findings)
 
 
-def _cells(stored: pa.ChunkedArray) -> Cells:
+def _cells(column: pa.ChunkedArray, field: pa.Field) -> Cells:
+    stored, meaning = column.combine_chunks(), _meaning(field)
+    if isinstance(stored, pa.ExtensionArray):
+        stored = stored.storage
     if pa.types.is_dictionary(stored.type):
-        stored = stored.cast(stored.type.value_type)
-    if pa.types.is_nested(stored.type) or pa.types.is_null(stored.type):
-        stored = pa.chunked_array([[spell(value) for value in stored.to_pylist()]], pa.string())
-    encoded = stored.combine_chunks().dictionary_encode(null_encoding="encode")
-    distinct = encoded.dictionary
+        stored = stored.dictionary_decode()
+    try:
+        encoded = stored.dictionary_encode(null_encoding="encode")
+        distinct, codes = encoded.dictionary, encoded.indices.fill_null(0).to_numpy()
+    except pa.ArrowNotImplementedError:  # Lists, records and a few kinds of number.
+        distinct, codes = stored, np.arange(len(stored), dtype=np.int32)
     if pa.types.is_float32(distinct.type):
         # Widened directly, a stored 0.1 becomes 0.10000000149, which matches no category and exceeds a max of 0.1.
         distinct = distinct.cast(pa.string()).cast(pa.float64())
-    texts = np.array([spell(value) for value in distinct.to_pylist()], dtype=np.dtypes.StringDType())
-    return Cells(texts, encoded.indices.to_numpy())
+    try:
+        texts = ["" if value is None else meaning(value) for value in distinct.to_pylist()]
+    except (ValueError, OverflowError, pa.ArrowException):
+        texts = [_text(scalar, meaning) for scalar in distinct]
+    return Cells(np.array(texts, dtype=np.dtypes.StringDType()), codes)
+
+
+def _text(scalar: pa.Scalar, meaning: Callable[[Any], str]) -> str:
+    """A date past the year 9999, or a bad byte, spoils its own cell alone."""
+    try:
+        return meaning(scalar.as_py()) if scalar.is_valid else ""
+    except (ValueError, OverflowError, pa.ArrowException):
+        return UNREADABLE
+
+
+def _meaning(field: pa.Field) -> Callable[[Any], str]:
+    """How to write what a column stores. Arrow knows pandas's types only if pandas has been imported."""
+    metadata = field.metadata or {}
+    name = getattr(field.type, "extension_name", None) or metadata.get(b"ARROW:extension:name", b"").decode()
+    if name == "arrow.uuid":
+        return lambda stored: str(uuid.UUID(bytes=stored))
+    if name == "pandas.period":
+        from pandas import Period
+
+        frequency = getattr(field.type, "freq", None) or json.loads(metadata[b"ARROW:extension:metadata"])["freq"]
+        return lambda stored: str(Period(ordinal=stored, freq=frequency).asfreq("D", "start"))
+    return spell

@@ -1,24 +1,21 @@
 """Turns the rows of a text file or a sheet into a table, telling data from what people put around it."""
 
 import re
-from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
-import numpy as np
-
 from fedcore.api import InputError
+from fedcore_clients.tables.assembly import from_rows
 from fedcore_clients.tables.findings import Findings
 from fedcore_clients.tables.header import SEARCHED_ROWS, Header, Row, locate
 from fedcore_clients.tables.limits import check_shape
 from fedcore_clients.tables.numerals import parse
 from fedcore_clients.tables.options import Reading
 from fedcore_clients.tables.spelling import count_of, key, on_line, quote
-from fedcore_clients.tables.table import CellsBuilder, Request, Table
+from fedcore_clients.tables.table import Request, Table
 
-_BATCH_CELLS = 2**12  # Larger batches live long enough to set off the garbage collector's full passes.
 _FOOTNOTES = 10
 _BAD_ROWS_SHOWN = 5
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "median", "average", "summe", "gesamt", "totaal", "totale"}
@@ -31,25 +28,14 @@ def build_table(
 ) -> Table:
     """`separator` is None for a sheet, whose cells cannot slip into another column."""
     if header is None:
-        if reading.header:
-            raise InputError(f"{source}, line {reading.header}: there is no header here.\nCorrect app.reading.header.")
-        raise InputError(f"{source}: the table is empty.\nExport it again, with a row that names the columns.")
+        raise no_header(source, reading)
     check_shape(request.path, 0, len(header.cells))
     findings = Findings(source)
     positions = locate(header.cells, request, findings, header.line)
-    builders = {name: CellsBuilder() for name in positions}
-    lines = array("q")
     body = _Body(header, reading, findings, separator, request.own_footer)
-    data = body.data(rows) if positions else iter(())
-    while batch := list(islice(data, max(_BATCH_CELLS // len(header.cells), 64))):
-        lines.extend([line for line, _ in batch])
-        check_shape(request.path, len(lines), len(positions))
-        texts = list(zip(*[cells for _, cells in batch], strict=False))
-        for name, position in positions.items():
-            builders[name].extend(texts[position])
+    table = from_rows(body.data(rows), header.cells, positions, request, findings)
     body.report()
-    columns = {name: builder.build() for name, builder in builders.items()}
-    return Table(columns, np.array(lines, np.int64), findings, separator)
+    return replace(table, separator=separator)
 
 
 @dataclass
@@ -81,7 +67,6 @@ class _Body:
 
     def _below_header(self, rows: Iterable[Row]) -> Iterator[Row]:
         start, names = self.header.line, self.header.cells
-        last = names[-1]
         # In a file of one column, "" is how a missing value is told from an empty line.
         lone_gap = [""] if len(names) == 1 and self.separator else None
         for row in rows:
@@ -91,8 +76,7 @@ class _Body:
                     self._skip("empty row", line)
             elif line < start:
                 self._skip("title row", line)
-            # A file that was appended to another brings its byte-order mark along.
-            elif cells[-1] == last and cells[1:] == names[1:] and key(cells[0]).strip('"') == key(names[0]):
+            elif repeats_header(cells, names):
                 if line > start:
                     self._skip("repeated header", line)
             else:
@@ -131,8 +115,7 @@ class _Body:
         named, filled = [place for place, name in enumerate(self.header.cells) if name.strip()], _filled(cells)
         if len(cells) < len(named) and self.separator is not None and not self.reading.short_rows:
             return False
-        opening = re.findall(r"\w+", "".join(cells[named[0] :][:1]).casefold())
-        if not opening or _is_total(filled[0]) or opening[0] in _SUMMARIES:
+        if not re.search(r"\w", "".join(cells[named[0] :][:1])) or is_summary(cells):
             return False
         return 2 * len(filled) > len(named) or (len(filled) > 1 and any(map(parse, filled)))
 
@@ -154,7 +137,7 @@ class _Body:
     def _refuse_totals(self, ending: list[Row], footnotes: int) -> None:
         line, cells = ending[-1]
         position, word = next((position, cell) for position, cell in enumerate(cells) if cell.strip())
-        if not _is_total(word) or any(word in above[position:][:1] for _, above in ending[:-1]):
+        if not is_total(word) or any(word in above[position:][:1] for _, above in ending[:-1]):
             return
         self.findings.problem(
             f"this row begins with {quote(word)}, so it may be a summary of the others.",
@@ -168,11 +151,9 @@ class _Body:
 
     def _aligned(self, rows: Iterator[Row], separator: str) -> Iterator[Row]:
         names = self.header.cells
-        named = max(position for position, name in enumerate(names, 1) if name.strip())
+        named = named_width(names)
         sample = list(islice(rows, SEARCHED_ROWS))
-        # Some programs end each row but the header with a separator, or the header alone.
-        widths = Counter(len(cells) for _, cells in sample if len(cells) >= named)
-        width = max(widths, key=lambda each: (widths[each], each == len(names)), default=len(names))
+        width = usual_width(sample, names)
         for row in chain(sample, rows):
             line, cells = row
             if len(cells) in (width, len(names)) and not (len(cells) > len(names) and "".join(cells[named:]).strip()):
@@ -215,9 +196,38 @@ class _Body:
             self.findings.problem(what, cure, line)
 
 
+def no_header(source: str, reading: Reading) -> InputError:
+    if reading.header:
+        return InputError(f"{source}, line {reading.header}: there is no header here.\nCorrect app.reading.header.")
+    return InputError(f"{source}: the table is empty.\nExport it again, with a row that names the columns.")
+
+
+def repeats_header(cells: list[str], names: list[str]) -> bool:
+    # A file that was appended to another brings its byte-order mark along.
+    return cells[-1] == names[-1] and cells[1:] == names[1:] and key(cells[0]).strip('"') == key(names[0])
+
+
+def named_width(names: list[str]) -> int:
+    return max((position for position, name in enumerate(names, 1) if name.strip()), default=0)
+
+
+def usual_width(sample: Iterable[Row], names: list[str]) -> int:
+    """Some programs end each row but the header with a separator, or the header alone."""
+    named = named_width(names)
+    widths = Counter(len(cells) for _, cells in sample if len(cells) >= named)
+    return max(widths, key=lambda each: (widths[each], each == len(names)), default=len(names))
+
+
+def is_summary(cells: list[str]) -> bool:
+    """Whether a row opens with a word such as "Total"."""
+    first = next(filter(str.strip, cells), "")
+    opening = re.search(r"\w+", first.casefold())
+    return is_total(first) or (opening is not None and opening[0] in _SUMMARIES)
+
+
 def _filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def _is_total(word: str) -> bool:
+def is_total(word: str) -> bool:
     return key(word).rstrip(":") in _TOTALS

@@ -5,6 +5,7 @@ import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -79,22 +80,28 @@ class Sidecar(Options):
             renamed = {known[key(mine)]: mine for mine in table.columns if key(mine) in known}
             taken = {*map(key, renamed), *known}
             others = {mine: mine for mine in table.columns if key(mine) not in taken}
-            order = list(table.columns)
-            own = dict(sorted((renamed | others).items(), key=lambda item: order.index(item[1])))
+            order = {mine: place for place, mine in enumerate(table.columns)}
+            own = dict(sorted((renamed | others).items(), key=lambda item: order[item[1]]))
         own = {name: mine for name, mine in own.items() if mine in table.columns}
         findings = table.findings
         findings.own_names = {name: mine for name, mine in own.items() if key(name) != key(mine)}
         changes = [f"{quote(mine)} as {quote(name)}" for name, mine in findings.own_names.items()]
         columns = {name: self._recode(name, table.columns[mine], findings, changes) for name, mine in own.items()}
         # A misspelt entry would otherwise leave codes as they are, unnoticed.
-        if idle := [name for name in self.columns if key(name) not in map(key, (*own, *names))]:
+        used = set(map(key, (*own, *names)))
+        if idle := [name for name in self.columns if key(name) not in used]:
             changes.append(f"no use here for {listing(idle)}")
         findings.note(f"followed {source}" + (f": {'; '.join(changes)}." if changes else "."))
         return replace(table, columns=columns, decimal=self.reading.decimal)
 
+    @cached_property
+    def _names(self) -> tuple[Vocabulary, list[OwnColumn]]:
+        return Vocabulary(self.columns), list(self.columns.values())
+
     def _entry(self, name: str) -> OwnColumn | None:
-        index = Vocabulary(self.columns).find(name)
-        return None if index is None else list(self.columns.values())[index]
+        names, entries = self._names
+        index = names.find(name)
+        return None if index is None else entries[index]
 
     def _recode(self, name: str, cells: Cells, findings: Findings, changes: list[str]) -> Cells:
         entry = self._entry(name) or OwnColumn()
@@ -103,16 +110,21 @@ class Sidecar(Options):
         if not (values or marks):
             return cells
         texts, counts, recoded, marked = cells.texts.copy(), cells.counts(), 0, {}
+        stored = dict(cells.stored)
         for code, text in cells.used():
-            if values and (index := codes.find(text)) is not None:
-                texts[code] = values[index]
+            spellings = [text, stored[code]] if code in stored else [text]
+            if found := [index for each in spellings if values and (index := codes.find(each)) is not None]:
+                texts[code] = values[found[0]]
                 recoded += int(counts[code])
-            elif key(text) in marks:
+            elif not marks.isdisjoint(map(key, spellings)):
                 texts[code] = ""
                 marked[code] = tidy(text)
+            else:
+                continue
+            stored.pop(code, None)
         if values:
             changes.append(f"recoded {recoded:,} of {len(cells.codes):,} cells in {quote(name)}")
-        return Cells(texts, cells.codes, marked)
+        return Cells(texts, cells.codes, marked, stored)
 
 
 def path_beside(table: Path) -> Path:

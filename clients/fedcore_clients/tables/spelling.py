@@ -16,6 +16,8 @@ _MISSING = re.compile(
     r"|\?+|[-\u2010-\u2015\u2212]+|\.+|n/?a|n\.a\.?|<na>|-?nan|nat|\(?null\)?|none|nil|\\n|missing|unknown|\(blank\)"
     r"|#n/?[adv]|#[^\W\d][\w/]*[!?]"  # A spreadsheet's errors, which it translates: #NULL!, #DIV/0!, #BOŞ!
 )
+UNREADABLE = "\ufffd"
+"""Stands for a byte or a value that could not be read."""
 NO_YES = (("0", "no", "n", "false"), ("1", "yes", "y", "true"))
 BEYOND_A_LIMIT = re.compile(r"[<>≤≥]=? ?-?[.,]?\d")
 """How a laboratory writes a result that it could not measure, such as <5."""
@@ -55,7 +57,7 @@ def spell(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        return value.decode(errors="backslashreplace")  # Identifiers that differ must stay apart.
     text = str(value)
     return text + "0" if isinstance(value, float | Decimal) and READS_TWO_WAYS.fullmatch(text) else text
 

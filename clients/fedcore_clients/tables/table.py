@@ -23,6 +23,8 @@ class Cells:
     codes: NDArray[np.int32]
     blanked: Mapping[int, str] = field(default_factory=dict)
     """What the file holds where a sidecar's mark for missing has emptied the text, by code."""
+    stored: Mapping[int, str] = field(default_factory=dict)
+    """What the file holds where the text is a value label, by code."""
 
     def counts(self) -> NDArray[np.intp]:
         """How many rows hold each text."""
@@ -71,6 +73,8 @@ class Request:
     """Whether to read the other named columns too."""
     optional: Sequence[str] = ()
     """More columns to read, if the file has them."""
+    keys: bool = False
+    """Whether to hash each whole row."""
     own_footer: bool = False
     """Whether `footer` was stated for this very file, and not by a job for every client's."""
 
@@ -83,13 +87,16 @@ class Table:
     """Where each row begins in the file, counting from 1."""
     findings: Findings
     separator: str | None = None
-    guessed_encoding: str | None = None
+    encoding: str | None = None
     decimal: str | None = None
     """The decimal mark, if the table's owner has stated it."""
+    keys: NDArray[np.uint64] | None = None
+    """If they were asked for: a hash of each whole row."""
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def select(self, rows: NDArray[np.bool_]) -> Self:
         columns = {name: replace(cells, codes=cells.codes[rows]) for name, cells in self.columns.items()}
-        return replace(self, columns=columns, lines=self.lines[rows])
+        keys = None if self.keys is None else self.keys[rows]
+        return replace(self, columns=columns, lines=self.lines[rows], keys=keys)

@@ -6,13 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from fedcore.api import Data
-from fedcore_clients.tables import Column, ColumnReader, Reading, Value, natural_order, read_table
-from fedcore_clients.tables.spelling import count_of, key, on_line, tidy
+from fedcore_clients.tables import Column, ColumnReader, Findings, Reading, Value, natural_order, read_table
+from fedcore_clients.tables.spelling import NO_YES, count_of, key, on_line, tidy
 from fedcore_clients.tabular.objective import Objective
+
+TIME_CURE = "A time is a plain number, such as the days from entry to the event or the last contact, and never a date."
+_STATUS_CURE = (
+    "This label has two values. Correct the cell; or, if it is a third outcome, give the value that it counts as "
+    'under `codes`; or add it to app.missing if it means "unknown".'
+)
 
 
 @dataclass(frozen=True)
@@ -28,15 +35,20 @@ class Loader:
         """Every column that training reads."""
         return [*self.objective.outcomes(), *self.features, *filter(None, [self.patient])]
 
+    @property
+    def time(self) -> str | None:
+        """The column of a survival job's times."""
+        return next((name for name in self.objective.outcomes() if name != self.objective.label), None)
+
     def load(self, path: Path) -> Data:
-        return self._examples(self._labelled(self._open(path, self.names)))
+        return self._examples(self._labelled(self._open(path)))
 
     def load_by(self, path: Path, column: str, declared: str) -> dict[str, Data]:
         """`declared` is `column` as the job's own columns spell it."""
-        reader = self._open(path, [*self.names, declared])
+        reader = self.read(path, [*self.names, declared], keys=not self.patient)
         names, owners = reader.names(declared)
         if declared in reader.table.columns:
-            reader = _keep(reader, owners >= 0, f'with no "{column}"')
+            reader = keep(reader, owners >= 0, f'with no "{column}"')
             owners = owners[owners >= 0]
         labelled = self._labelled(reader)
         whole = self._examples(labelled)
@@ -47,6 +59,7 @@ class Loader:
             name: Data(
                 TensorDataset(*whole.examples[torch.from_numpy(rows)]),
                 units=None if whole.units is None else [whole.units[row] for row in rows.tolist()],
+                keys=None if whole.keys is None else [whole.keys[row] for row in rows.tolist()],
                 notes=whole.notes if name == names[0] else (),
             )
             for name, rows in zip(names, groups, strict=True)
@@ -56,7 +69,7 @@ class Loader:
         """The label's distinct values in all these tables, in natural order."""
         found: dict[str, str] = {}
         for path in paths:
-            reader = self._open(path, self.names)
+            reader = self.read(path, self.names)
             names, _ = reader.names(self.objective.label, self.objective.column.missing)
             if not names:  # Otherwise problems wait for `load`, which lists them with those of the cells.
                 reader.table.findings.raise_problems()
@@ -66,7 +79,7 @@ class Loader:
     def unlabelled(self, path: Path) -> tuple[Tensor, dict[str, list[str]], list[str]]:
         """Every row's inputs, the patients' column if the table has it, and the notes for the table's owner."""
         optional = [self.patient] if self.patient else []
-        reader = self._open(path, list(self.features), optional)
+        reader = self.read(path, list(self.features), optional)
         inputs, table = self._inputs(reader), reader.table
         table.findings.raise_problems()
         # Such a row may be a patient, or a line of dashes. Dropping it would move every later prediction up.
@@ -82,13 +95,34 @@ class Loader:
         }
         return inputs, patients, table.findings.notes
 
-    def _open(self, path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> ColumnReader:
-        table = read_table(path, names, self.reading, optional=optional)
-        return ColumnReader(table, self.missing, self.reading.decimal)
+    def _open(self, path: Path) -> ColumnReader:
+        return self.read(path, self.names, keys=not self.patient)
+
+    def read(self, path: Path, names: Sequence[str], optional: Sequence[str] = (), keys: bool = False) -> ColumnReader:
+        table = read_table(path, names, self.reading, optional=optional, keys=keys)
+        return ColumnReader(table, self.missing, self.reading.decimal, self._cures())
+
+    def values(self, reader: ColumnReader, name: str, column: Column) -> NDArray[np.float64]:
+        """Before any clamping, and with nothing added to the table's findings."""
+        quiet = replace(reader, table=replace(reader.table, findings=Findings("")))
+        if column.values is None and self.objective.described().get(name, column).values:
+            return quiet.choices(name, NO_YES, column.missing)
+        return quiet.read({name: column.model_copy(update={"min": None, "max": None})})[name]
+
+    def _cures(self) -> dict[str, str]:
+        """Where the usual cure, to declare the cell's value or read it as missing, would not work."""
+        cures = (
+            {self.time: f'{TIME_CURE} Correct the cell, or add it to app.missing if it means "unknown".'}
+            if self.time
+            else {}
+        )
+        if len(self.objective.column.values or ()) == 2:
+            cures[self.objective.label] = _STATUS_CURE
+        return cures
 
     def _labelled(self, reader: ColumnReader) -> ColumnReader:
         for name, column in self.objective.outcomes().items():
-            reader = _keep(reader, reader.present(name, column), f'with no "{name}"')
+            reader = keep(reader, reader.present(name, column), f'with no "{name}"')
         return reader
 
     def _inputs(self, reader: ColumnReader) -> Tensor:
@@ -102,7 +136,7 @@ class Loader:
     def _examples(self, reader: ColumnReader) -> Data:
         table = reader.table
         targets, inputs = self.objective.targets(reader), self._inputs(reader)
-        units = reader.identifiers(self.patient) if self.patient else None
+        units = self._units(reader)
         if units and self.patient in table.columns and "" in units:
             table.findings.problem(
                 f"the patient is not named, in {count_of(units.count(''), 'row')} from here on.",
@@ -110,11 +144,18 @@ class Loader:
                 int(table.lines[units.index("")]),
                 self.patient,
             )
-        table.findings.raise_problems()
-        return Data(TensorDataset(inputs, targets), units=units, notes=table.findings.notes)
+        self._finish(table.findings)
+        keys = None if table.keys is None else table.keys.astype(">u8").view("V8").tolist()
+        return Data(TensorDataset(inputs, targets), units=units, keys=keys, notes=table.findings.notes)
+
+    def _units(self, reader: ColumnReader) -> list[str] | None:
+        return reader.identifiers(self.patient) if self.patient else None
+
+    def _finish(self, findings: Findings) -> None:
+        findings.raise_problems()
 
 
-def _keep(reader: ColumnReader, rows: np.ndarray, reason: str) -> ColumnReader:
+def keep(reader: ColumnReader, rows: np.ndarray, reason: str) -> ColumnReader:
     if rows.all():
         return reader
     lines = reader.table.lines[~rows]

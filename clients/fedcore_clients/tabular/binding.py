@@ -1,0 +1,112 @@
+"""Reads a deployed client's table as its owner's schema says, and not as the job does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcore.api import Data, InputError, Schema
+from fedcore_clients.schemas.table import REDRAFT, TableSchema
+from fedcore_clients.tables import ColumnReader, Findings, Reading, Vocabulary, quote
+from fedcore_clients.tables.spelling import UNREADABLE
+from fedcore_clients.tabular.loading import Loader, keep
+
+_RENAME = 'If the table has it under another name, rename its line in schema.toml and add name = "NAME IN THE TABLE".'
+
+
+@dataclass(frozen=True)
+class BoundLoader(Loader):
+    """With `private`, each example depends on the schema, the job and its own row alone, and no row can raise."""
+
+    schema: TableSchema
+    offered: Mapping[str, str]
+    """The schema's name for each column that is read."""
+    private: bool
+
+    def load(self, path: Path) -> Data:
+        if not self.private:
+            return super().load(path)
+        reader = self._labelled(self._open(path))
+        for name, column in self.objective.outcomes().items():
+            values = self.values(reader, name, column)
+            usable = values >= 0 if name == self.time else ~np.isnan(values)
+            reader = keep(reader, usable, f'whose "{name}" cannot be read')
+        if self.patient:
+            reader = keep(reader, self._named(reader), "whose patient is not named")
+        data, findings = self._examples(reader), reader.table.findings
+        bad_cells = [f"{problem.splitlines()[0]} Read as missing." for problem in findings.problems]
+        return replace(data, notes=[*findings.notes, *bad_cells])
+
+    def readable(self, path: Path) -> dict[str, float]:
+        table, spoilt = self.schema.read(path, self.offered, fixed=True)
+        reader, fits = ColumnReader(table, self.missing), {}
+        for name, column in {**self.objective.outcomes(), **self.features}.items():
+            values = self.values(reader, name, column)
+            least = column.min if column.min is not None else 0 if name == self.time else -np.inf
+            fits[name] = int(((values >= least) & (values <= (np.inf if column.max is None else column.max))).sum())
+        if self.patient:
+            fits[self.patient] = int(self._named(reader).sum())
+        return {name: count / max(len(table) + spoilt, 1) for name, count in fits.items()}
+
+    def _open(self, path: Path) -> ColumnReader:
+        table, _ = self.schema.read(path, self.offered, fixed=self.private, keys=not self.patient)
+        return ColumnReader(table, self.missing, cures=self._cures())
+
+    def _units(self, reader: ColumnReader) -> list[str] | None:
+        # With the job's marks, a job could ask whether a patient is there.
+        return ColumnReader(reader.table).identifiers(self.patient) if self.patient else None
+
+    def _named(self, reader: ColumnReader) -> NDArray[np.bool_]:
+        """An identifier with a bad byte may be another patient's, or make two of one."""
+        units = self._units(reader) or ()
+        return np.array([bool(unit) and unit.isprintable() and UNREADABLE not in unit for unit in units], np.bool_)
+
+    def _finish(self, findings: Findings) -> None:
+        if not self.private:
+            findings.raise_problems()
+
+
+def bind(loader: Loader, schema: Schema, private: bool) -> BoundLoader:
+    """Refuses from the job and the schema alone."""
+    if not isinstance(schema, TableSchema):
+        raise InputError(
+            f'The job reads a table, but this client\'s data is of the kind "{schema.kind}".\n'
+            f"If it is a table, {REDRAFT}."
+        )
+    if loader.patient and not schema.patient:
+        raise InputError(
+            f"The job groups rows by {quote(loader.patient)}, but the schema says that each row is one patient.\n"
+            f"If a column names the patients, {REDRAFT}, adding --patient COLUMN. "
+            "If not, ask for a job with no app.patient."
+        )
+    entries = schema.entries()
+    names, vocabulary = list(entries), Vocabulary(entries)
+    offered: dict[str, str] = {}
+    problems = []
+    for name, column in {**loader.objective.described(), **loader.features}.items():
+        if (index := vocabulary.find(name)) is None:
+            problems.append(
+                f"The job reads the column {quote(name)}, which the schema does not offer.\n"
+                f"To offer it, add it under [columns] in schema.toml. {_RENAME}"
+            )
+            continue
+        ours = names[index]
+        if ours == schema.patient:
+            problems.append(
+                f"The job reads {quote(name)}, which names the patients.\nAsk for a job without that column."
+            )
+        elif ours in offered.values():
+            problems.append(f"The job reads the column {quote(ours)} twice.\nAsk for a job that names it once.")
+        elif column.values is None and entries[ours].kind != "number":
+            problems.append(
+                f"The job reads {quote(name)} as a number, but the schema has it as a category.\n"
+                'If it holds numbers, set its kind to "number" in schema.toml, with `codes` for any words.'
+            )
+        offered[name] = ours
+    if problems:
+        raise InputError("\n".join(problems))
+    patient = schema.patient or None
+    offered |= {patient: patient} if patient else {}
+    return BoundLoader(loader.objective, loader.features, patient, loader.missing, Reading(), schema, offered, private)
