@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+import tomli_w
+
 from fedcore import Job
+from fedcore.api import Schema
 from fedcore.flower.node import NodeFile
+from fedcore.network.client import schemas
 from fedcore.privacy.policy import Policy
 from fedcore_clients.tables.sidecar import Sidecar
 
@@ -14,6 +18,8 @@ def model_of(table):
     """Keys that no one file has are taken for a job's, and so refused. None is a package's pyproject.toml."""
     if isinstance(table.get("project"), dict):
         return None
+    if "kind" in table:
+        return Schema
     return next((model for model in (Job, Policy, Sidecar, NodeFile) if table.keys() <= model.model_fields.keys()), Job)
 
 
@@ -22,6 +28,8 @@ def validate(table):
     model = model_of(table)
     if model is None:
         assert table["project"]["entry-points"].keys() <= {"fedcore.apps", "fedcore.strategies"}
+    elif model is Schema:
+        schemas.parse(tomli_w.dumps(table), "The page")
     else:
         whole = table | {"data": _DATA | table.get("data", {})} if model is Policy else table
         model.model_validate(whole, context={"folder": Path()})
