@@ -48,11 +48,11 @@ def reason_to_leave_out(column: Profile) -> str | None:
     words = np.mean([len(text.split()) for text in column.spellings])
     if words >= _WORDS_IN_A_SENTENCE or max(map(len, column.spellings)) > _LONGEST_VALUE:
         return _TEXT
-    if distinct <= _FEW_VALUES or elsewhere or not own:
+    if distinct <= _FEW_VALUES or elsewhere:
         return None
-    if words > _WORDS_IN_A_NAME:
+    if unshared > _MOST_VALUES or (own and words > _WORDS_IN_A_NAME):
         return _TEXT
-    return _IDENTIFIER if unshared > min(0.9 * distinct, _MOST_VALUES) else None
+    return _IDENTIFIER if own and unshared > 0.9 * distinct else None
 
 
 def kind_for_jobs(column: Profile, cells: Cells) -> str:

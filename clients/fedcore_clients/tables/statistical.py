@@ -1,5 +1,6 @@
 """SAS, SPSS and Stata files, with their value labels and missing codes."""
 
+import codecs
 import io
 import re
 import warnings
@@ -23,6 +24,7 @@ from fedcore_clients.tables.table import Cells, CellsBuilder, Request, Table
 _AS_BYTES = "ISO-8859-1"
 _CELLS_AT_ONCE = 2**24
 _TRANSPORT_RECORD = 80
+_DAMAGE = (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError, LookupError, TypeError)
 _DAY = 86_400
 _SAS_DATES: dict[str, float] = {
     "DATETIME|DATEAMPM|[BE]8601D[TNZ]|IS8601DT": 1,
@@ -54,7 +56,7 @@ def read_statistical(raw: bytes, kind: str, request: Request, reading: Reading, 
             if kind == "SAS transport" and len(raw) % _TRANSPORT_RECORD:
                 raise ValueError("it is cut off")
             return _File(raw, _PACKAGES[kind], request).table(reading.encoding, fixed)
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError, LookupError) as error:
+    except _DAMAGE as error:
         raise InputError(f"{request.path}: this {kind} file is damaged ({error}).\nSave or copy it again.") from None
 
 
@@ -71,12 +73,11 @@ class _File:
         self._encoding = "utf-8"
 
     def table(self, encoding: str | None, fixed: bool) -> Table:
+        # SPSS cuts a long text off even within a letter, so a file that names its encoding is not held to it.
+        if not (fixed or encoding) and (encoding := self._declared_encoding()):
+            fixed = True
         decoded = decode(
-            b"" if fixed else self._words(),
-            self._request.path,
-            encoding if fixed else encoding or self._declared_encoding(),
-            option=ENCODING_OPTION,
-            fixed=fixed,
+            b"" if fixed else self._words(), self._request.path, encoding, option=ENCODING_OPTION, fixed=fixed
         )
         self._encoding = decoded.encoding
         table = from_columns(list(map(self._text, self._names)), self._rows, self._columns, self._request)
@@ -101,9 +102,9 @@ class _File:
             yield from ((name, values.pop(name)) for name in names[start : start + step])
 
     def _declared_encoding(self) -> str | None:
-        with suppress(pyreadstat.ReadstatError, ValueError, LookupError):
+        with suppress(*_DAMAGE):
             declared: str | None = self._read(None, metadataonly=True)[1].file_encoding
-            return declared if declared and "a".encode(declared) else None
+            return codecs.lookup(declared).name if declared else None
         return None
 
     def _words(self) -> bytes:
