@@ -107,9 +107,7 @@ def _rows_used(job: Job, clients: Population, data: Path | None) -> str:
     if sides[0].units is not None:
         text += f", of {sum(side.unit_count for side in sides):,} people"
     if job.task == "train" and job.app.test_fraction:
-        # A real client's split depends on its name, which is not known here.
-        held = f"About {job.app.test_fraction:.0%}" if data else f"{sum(map(len, sides[1::2])):,}"
-        text += f". {held} are held out for testing"
+        text += f". {sum(map(len, sides[1::2])):,} are held out for testing"
     if data:
         return f"{text}."
     if len(sizes) > _CLIENTS_SHOWN:

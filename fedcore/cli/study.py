@@ -86,7 +86,7 @@ def score_table(trained: Path, data: Path) -> None:
         say(note, "yellow")
     if not rows.opaque:
         _warn_if_trained_on(trained, [data])
-    _score(job, model, rows, data, "client")
+    _score(job, model, examples.scorable(rows), data, "client")
 
 
 def score_at_home(home: "ClientHome", trained: Path) -> None:

@@ -36,7 +36,9 @@ def _require_pure(job: Job, data: Any) -> None:
     with torch.random.fork_rng(devices=[]):
         if len({population.fingerprint(population.load(job, data)) for _ in range(2)}) > 1:
             problem = "is not pure: the same data gave other examples, or another order, the second time."
-            raise PluginError(job.app, "load", f"{problem}\nShuffle nothing, and put any augmentation in the model.")
+            raise PluginError(
+                job.app, "load", f"{problem}\nShuffle nothing, and give any augmentation as Data(augment=...)."
+            )
     if place := difference({"model": first.state_dict()}, {"model": build_model(job.app, job.seed).state_dict()}):
         cure = "Draw first weights with torch, which fedcore seeds, and use nothing that `load` has seen."
         raise PluginError(job.app, "model", f"is not pure: {place} differs for the same seed.\n{cure}")

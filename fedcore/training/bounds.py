@@ -5,6 +5,7 @@ of the process. The checks sit below torch's functions, so they hold for any app
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ ASSERTING = {"cuda", "xpu"}
 """The types of device whose kernels assert."""
 
 Arguments = Mapping[str, Any]
+
+
+def checked_on(device: torch.device) -> AbstractContextManager[object]:
+    return CheckedBounds() if device.type in ASSERTING else nullcontext()  # type: ignore[no-untyped-call]
 
 
 class CheckedBounds(TorchDispatchMode):

@@ -22,7 +22,7 @@ from fedcore.privacy.noise import Noise
 from fedcore.training import own_loop, rehearsal
 from fedcore.training.assignment import Assignment
 from fedcore.training.blocks import choose_blocks, only
-from fedcore.training.bounds import ASSERTING, CheckedBounds
+from fedcore.training.bounds import checked_on
 from fedcore.training.examples import Split
 from fedcore.training.examples.origins import stated_form
 from fedcore.training.fine_tuning import fine_tune
@@ -164,7 +164,7 @@ class Worker:
             only(plan, blocks, work.model),
             torch.random.fork_rng(devices=[]),
             blame(plan.job.app, "load"),
-            CheckedBounds() if privacy and device_for(plan.model).type in ASSERTING else nullcontext(),
+            checked_on(device_for(plan.model)) if privacy else nullcontext(),
         ):
             if by_record:
                 if form:

@@ -29,7 +29,7 @@ def simulated(project, *settings):
         (["rounds=2"], ["hidden.0"], 'No round changed the block "hidden.0". Raise blocks.memory'),
         (["rounds=3"], [], None),
         (
-            ["rounds=3", "evaluation.keep=best", "evaluation.maximize=loss"],
+            ["rounds=3", "evaluation.keep=best", "evaluation.maximize=loss", "app.test_fraction=0.5"],
             ["hidden.0", "hidden.2"],
             'No round up to the kept one changed the blocks "hidden.0" and "hidden.2".',
         ),

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedcore.training import worker
+from fedcore.training import bounds
 from fedcore.training.bounds import CheckedBounds
 from tests.training.rig import ONE_FULL_STEP, Rig, app_with, examples_of, flat
 
@@ -83,7 +83,7 @@ def test_under_dp_a_value_out_of_range_fails_its_own_example_and_not_the_device(
     values[column, 7] = 9
     rig, rows = Rig(app, privacy={}, train=ONE_FULL_STEP), examples_of(*values)
     expected = rig.before_noise(rows, task)
-    monkeypatch.setattr(worker, "ASSERTING", {"cpu"})
+    monkeypatch.setattr(bounds, "ASSERTING", {"cpu"})
     with Asserting() as device:
         found = rig.before_noise(rows, task)
     assert not device.is_poisoned and "a label, index or probability" in str(rig.complaints[1])

@@ -227,3 +227,19 @@ def test_an_app_that_rejects_the_made_up_values_can_give_its_own():
     with pytest.raises(FedcoreError, match="like="):
         worker_for(rig, table(0)).rehearse()
     worker_for(rig, Data(table(0), like=(torch.ones(4), torch.tensor(40.0)))).rehearse()
+
+
+def test_a_patient_too_large_for_memory_is_absent_and_the_others_stay(monkeypatch):
+    batch = examples.Examples.batch
+
+    def limited(self, positions):
+        if len(positions) > 100:
+            raise MemoryError
+        return batch(self, positions)
+
+    rig, units = Rig(privacy={}, train=ONE_FULL_STEP), [str(min(row, 20)) for row in range(200)]
+    rows = examples.unpack(Toy(), Data(table(200), units=units), private=True)[0]
+    monkeypatch.setattr(examples.Examples, "batch", limited)
+    found, expected = (flat(rig.before_noise(each)) for each in (rows, rows.select(torch.arange(20))))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+    assert "MemoryError" in str(*rig.complaints)

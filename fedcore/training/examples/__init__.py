@@ -2,7 +2,7 @@
 
 from fedcore.training.examples.loading import load, unpack
 from fedcore.training.examples.rows import Examples, Split, Traits, contents, contents_of, nothing, pooled
-from fedcore.training.examples.splitting import SPLIT_VERSION, pin, split, split_each
+from fedcore.training.examples.splitting import SPLIT_VERSION, pin, scorable, split, split_each
 
 __all__ = [
     "SPLIT_VERSION",
@@ -15,6 +15,7 @@ __all__ = [
     "nothing",
     "pin",
     "pooled",
+    "scorable",
     "split",
     "split_each",
     "unpack",

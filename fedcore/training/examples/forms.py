@@ -17,7 +17,7 @@ def form_of(batch: Sequence[Tensor]) -> Form:
 
 def alone(example: Any) -> Batch:
     """A batch of one."""
-    parts = default_collate([example]) if isinstance(example, tuple | list) else ()
+    parts = default_collate([example]) if isinstance(example, tuple | list) else []
     if len(parts) != 2 or not all(isinstance(part, Tensor) for part in parts):
         raise TypeError("an example is no pair of tensors, arrays or numbers")
     return parts[0], parts[1]

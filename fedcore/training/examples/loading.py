@@ -54,14 +54,14 @@ def _whole(app: ClientApp, data: Data) -> Examples:
         if given is not None and len(given) != count:
             raise PluginError(app, "load", f"gave {len(given)} {name} for {count} examples. Give one for each.")
     source: Any = data.examples
-    rows = torch.arange(count)
+    rows, is_plain = torch.arange(count), type(source) is TensorDataset
     while type(source) is Subset and data.units is None and data.keys is None:
         indices = torch.as_tensor(source.indices, dtype=torch.int64)[rows]
-        source, rows = source.dataset, indices + len(source.dataset) * (indices < 0)  # type: ignore[arg-type]
+        source, rows = source.dataset, indices + len(source.dataset) * (indices < 0)
     like = None if data.like is None else alone(data.like)
     traits = Traits(
         keys=data.keys,
-        first_copies=None if type(data.examples) is TensorDataset else first_copies(source, rows),
+        first_copies=None if is_plain else first_copies(source, rows),
         form=like and form_of(like),
         like=like,
         augment=data.augment,

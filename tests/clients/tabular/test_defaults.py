@@ -63,7 +63,7 @@ def test_an_mlp_learns_what_no_line_can(federate):
 @pytest.mark.parametrize("unit", [1e-5, 1e4])
 def test_regression_works_in_any_unit(federate, unit):
     inputs, labels = datasets.load_diabetes(return_X_y=True)
-    score = r2_score(*federate(inputs / unit, labels * unit, objective="regression"))
+    score = r2_score(*federate(inputs / unit, labels * unit, objective="regression", test_fraction=0))
     assert score > pooled(LinearRegression(), inputs, labels) - 0.03
 
 

@@ -7,6 +7,7 @@ from scipy.optimize import minimize
 
 from fedcore import Job, simulate
 from fedcore.api import InputError
+from fedcore.simulation import population
 from fedcore_clients.tabular import Tabular
 
 COLUMNS = {"age": {"min": 20, "max": 100}, "arm": {"values": ["control", "drug"]}}
@@ -88,10 +89,11 @@ def test_hazard_ratios_are_those_of_a_pooled_cox_model(save, privacy, rounds, sl
     app, table = survival(max=1500), patients(2400)
     simulation = {"data": save(table), "clients": 3, "seeded_noise": True}
     options = {"aggregation": {"method": "mean"}, "evaluation": {"every": rounds}, "privacy": privacy}
-    run = simulate(Job(rounds=rounds, app=app, simulation=simulation, **options))
+    job = Job(rounds=rounds, app=app, simulation=simulation, **options)
+    run, trained = simulate(job), torch.cat([data.train.rows for data in population.load(job).values()])
     exhibits = {exhibit["title"]: exhibit for exhibit in run.exhibits}
     ratios = {row[0]: row[3] for row in exhibits["Coefficients"]["rows"] if not row[1].startswith("missing")}
-    assert np.log([ratios["age"], ratios["arm"]]) == pytest.approx(cox(table), rel=slack)
+    assert np.log([ratios["age"], ratios["arm"]]) == pytest.approx(cox(table.iloc[trained.tolist()]), rel=slack)
     risks = app.predict(run.model, save(table[list(COLUMNS)], "new.csv"))[0]["prediction"]
     assert harrell(table, risks) > harrell(table, table.risk) - 0.01
     assert run.summary["intervals"]["c_index"][0] < harrell(table, risks) < run.summary["intervals"]["c_index"][1]
