@@ -11,6 +11,7 @@ from fedcore.merge import tensorfiles
 from fedcore.merge.doubts import doubts
 from fedcore.merge.likeness import likeness_of
 from fedcore.merge.lineup import Lineup
+from fedcore.merge.meaning import require_one_factor, require_same_meaning
 from fedcore.merge.methods import combine
 from fedcore.merge.recipe import Recipe
 from fedcore.merge.sources import NAMES, open_source
@@ -25,7 +26,10 @@ Track = Callable[[list[str], str], Iterable[str]]
 def merge(recipe: Recipe, out: Path, track: Track = lambda names, _: names) -> Lineup:
     lineup = Lineup([open_source(path) for path in recipe.models], open_source(recipe.base) if recipe.base else None)
     _check_out(out, lineup)
-    for doubt in doubts(lineup, likeness_of(lineup, track(sorted(lineup.tensors), "Checking"))):
+    require_same_meaning(lineup)
+    likeness = likeness_of(lineup, track(sorted(lineup.tensors), "Checking"))
+    require_one_factor(likeness)
+    for doubt in doubts(lineup, likeness):
         log.warning("Warning: %s", doubt)
     if recipe.method == "average" and recipe.base:
         log.info("An average only checks the models against --base. Other methods merge their changes from it.")

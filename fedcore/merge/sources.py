@@ -1,12 +1,10 @@
 """What a MODEL may be: a safetensors file, a run folder, or a Hugging Face folder, sharded or not."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedcore.api import jobfile
 from fedcore.api.errors import InputError
+from fedcore.merge.sidefiles import Settings, read_json, settings_in
 from fedcore.merge.tensorfiles import PICKLE_CURE, Stored, read_header, unreadable
 from fedcore.storage import models
 from fedcore.storage.runs import JOB, MODEL, PERSONAL_MODEL
@@ -16,11 +14,6 @@ NAMES = (PERSONAL_MODEL, MODEL, "model" + _INDEX, "adapter_model.safetensors")
 """A folder's model is the first of these that it has."""
 
 _PICKLES = {".bin", ".pt", ".pth", ".ckpt", ".pkl"}
-_LARGEST_JSON = 100_000_000
-_MEANINGFUL = {
-    "config.json": ("model_type", "id2label"),
-    "adapter_config.json": ("base_model_name_or_path", "lora_alpha", "use_rslora"),
-}
 
 
 @dataclass(frozen=True)
@@ -29,7 +22,7 @@ class Source:
     """As it was given."""
     tensors: dict[str, Stored]
     metadata: dict[str, str]
-    settings: dict[str, str]
+    settings: dict[str, Settings]
     """What the files beside the weights say about their meaning."""
 
 
@@ -45,7 +38,8 @@ def open_source(path: Path) -> Source:
     if not tensors:
         raise InputError(f"{file}: this holds no tensors.\nGive a trained model.")
     models.require_format(file, metadata)
-    return Source(path, tensors, metadata, _settings(path) if path.is_dir() else {})
+    is_folders_model = path.is_dir() or file.name in NAMES
+    return Source(path, tensors, metadata, settings_in(file.parent) if is_folders_model else {})
 
 
 def _find(folder: Path) -> Path:
@@ -67,7 +61,7 @@ def _find(folder: Path) -> Path:
 
 def _read_shards(index: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     cure = "Copy or download the model's folder again."
-    homes = _read_json(index).get("weight_map")
+    homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
         raise InputError(f'{index}: this is not JSON with a "weight_map" from tensors to files.\n{cure}')
     beside = {entry.name for entry in index.parent.iterdir() if entry.is_file()}
@@ -81,25 +75,3 @@ def _read_shards(index: Path) -> tuple[dict[str, Stored], dict[str, str]]:
             raise InputError(f'{index}: this index and {shard} disagree on where "{min(strays)}" is.\n{cure}')
         tensors, metadata = tensors | held, noted | metadata
     return tensors, metadata
-
-
-def _read_json(path: Path) -> dict[str, object]:
-    """Empty unless the file holds an object."""
-    with suppress(ValueError, RecursionError):
-        if path.stat().st_size <= _LARGEST_JSON and isinstance(fields := json.loads(path.read_bytes()), dict):
-            return fields
-    return {}
-
-
-def _settings(folder: Path) -> dict[str, str]:
-    """They only serve a warning, so a file that cannot be read is passed over."""
-    settings: dict[str, str] = {}
-    for name, keys in _MEANINGFUL.items():
-        with suppress(OSError):
-            fields = _read_json(folder / name)
-            settings |= {key: json.dumps(fields[key], sort_keys=True) for key in keys if key in fields}
-    with suppress(InputError):
-        if isinstance(app := jobfile.parse(jobfile.read_text(folder / JOB), JOB).get("app"), dict):
-            # Unsorted, since the order of a table's keys can decide which weight is which column's.
-            settings |= {f"app.{key}": repr(value) for key, value in app.items() if key != "test_fraction"}
-    return settings

@@ -1,7 +1,6 @@
 import copy
 from pathlib import Path
 
-import pytest
 import torch
 from torch import nn
 
@@ -44,28 +43,9 @@ def test_correlation_is_pearsons_across_pieces(save, warnings, monkeypatch):
     assert f"correlation is {torch.stack([one, two]).corrcoef()[0, 1]:.2f}." in warnings("a b")[0]
 
 
-def test_adapters_get_a_warning_only_where_the_merge_is_not_that_of_their_products(save, warnings, merged):
-    shared, ups = torch.randn(2, 40), torch.randn(3, 40, 2)
-    for name, down, up in zip("abc", [shared, shared, torch.randn(2, 40)], ups, strict=True):
-        save(f"{name}/adapter_model.safetensors", {"q.lora_A.weight": down, "q.lora_B.weight": up})
-    assert warnings("a b") == []
-    result = merged("a b")
-    torch.testing.assert_close(result["q.lora_B.weight"] @ result["q.lora_A.weight"], (ups[:2] @ shared).mean(0))
-    [warning] = warnings("a c")
-    assert 'differ in both factors, as at "q.lora_A.weight"' in warning
-
-
-@pytest.mark.parametrize(
-    ("file", "text", "key"),
-    [
-        ("job.toml", "[app.columns]\n{} = {{}}\n{} = {{}}", "app.columns"),
-        ("config.json", '{{"id2label": {{"0": "{}", "1": "{}"}}}}', "id2label"),
-        ("adapter_config.json", '{{"base_model_name_or_path": "{}/{}"}}', "base_model_name_or_path"),
-    ],
-)
-def test_folders_whose_weights_may_mean_other_things_get_a_warning(save, warnings, file, text, key):
-    for name, order in {"a": "xy", "b": "xy", "c": "yx"}.items():
+def test_a_model_with_no_configuration_to_compare_gets_a_warning(save, warnings):
+    for name in "ab":
         save(f"{name}/model.safetensors", {"w": [1.0]})
-        Path(name, file).write_text(text.format(*order))
-    [warning] = warnings("a b c")
-    assert f"a and c differ in {key}." in warning
+    Path("a/config.json").write_text('{"n_head": 2}')
+    [warning] = warnings("a b")
+    assert "b has no config.json" in warning
