@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedcore.secagg import packing
-from fedcore.secagg.ring import LIMBS, Vector, Words, carry
+from fedcore.secagg.ring import LIMBS, Vector, Words, from_limbs, to_limbs
 
 WIDE_EXPONENT = -80
 MIN_EXPONENT, MAX_EXPONENT = -160, 160
@@ -155,12 +155,12 @@ class Grid:
                 part *= fitting * math.exp2(-slot.exponent)
                 place[offset : offset + _CHUNK] = np.rint(part, out=part)
         steps = np.rint(np.ldexp(np.concatenate([*wide, [weight, saturated]]), -self._wide_exponent))
-        words[split:] = _to_limbs(steps, self.limbs).ravel()
+        words[split:] = to_limbs(steps, self.limbs).ravel()
         return self.vector(words)
 
     def decode(self, words: Words) -> Sum:
         split, count = self.span * self.narrow, self._packed
-        wide = np.ldexp(_from_limbs(words[split:].reshape(-1, self.limbs)), self._wide_exponent)
+        wide = np.ldexp(from_limbs(words[split:].reshape(-1, self.limbs)), self._wide_exponent)
         places = {slot.name: (slot, start) for slot, start in self._places()}
         narrow: NDArray[Any] = words[:split].view(np.int32)
         if self._is_packed:
@@ -247,20 +247,3 @@ def _room(members: int, width: int) -> float:
 
 def _steps(members: int, width: int) -> int:
     return ((1 << width - 1) - 1) // members
-
-
-_LIMB_VALUES = np.ldexp(1.0, 32 * np.arange(LIMBS))
-
-
-def _to_limbs(steps: NDArray[np.float64], limbs: int) -> Words:
-    # Exact: every operation here divides by a power of two or drops bits.
-    above = np.trunc(steps[:, None] / _LIMB_VALUES[:limbs])
-    above[:, :-1] -= above[:, 1:] * 2.0**32
-    return carry(above.astype(np.int64))
-
-
-def _from_limbs(limbs: Words) -> NDArray[np.float64]:
-    sign = np.where(limbs[:, -1] >> 31, -1, 1)
-    absolute = carry(limbs.astype(np.int64) * sign[:, None])
-    values: NDArray[np.float64] = sign * (absolute * _LIMB_VALUES[: limbs.shape[1]]).sum(axis=1)
-    return values

@@ -17,6 +17,7 @@ Words = NDArray[np.uint32]
 LIMBS = 6
 _CHUNK = 1 << 15
 _STREAMS = 64
+_LIMB_VALUES = np.ldexp(1.0, 32 * np.arange(LIMBS))
 _ZEROS = memoryview(bytes(8 * _CHUNK))
 
 
@@ -64,3 +65,17 @@ def carry(limbs: NDArray[np.int64]) -> Words:
     for low in range(limbs.shape[1] - 1):
         carried[:, low + 1] += carried[:, low] >> 32
     return carried.astype(np.uint32)
+
+
+def to_limbs(steps: NDArray[np.float64], limbs: int) -> Words:
+    # Exact: every operation here divides by a power of two or drops bits.
+    above = np.trunc(steps[:, None] / _LIMB_VALUES[:limbs])
+    above[:, :-1] -= above[:, 1:] * 2.0**32
+    return carry(above.astype(np.int64))
+
+
+def from_limbs(limbs: Words) -> NDArray[np.float64]:
+    sign = np.where(limbs[:, -1] >> 31, -1, 1)
+    absolute = carry(limbs.astype(np.int64) * sign[:, None])
+    values: NDArray[np.float64] = sign * (absolute * _LIMB_VALUES[: limbs.shape[1]]).sum(axis=1)
+    return values

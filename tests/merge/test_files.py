@@ -74,6 +74,7 @@ def test_index_is_read_however_it_was_saved(shards, merged, encoding):
         ("1.safetensors", "../b", 'the shard "../b" is not in this folder'),
         ('"w"', '"x"', 'disagree on where "w" is'),
         ("}", "", "not JSON with an object"),
+        ("weight_map", "map", 'not JSON with a "weight_map"'),
     ],
 )
 def test_index_that_does_not_fit_its_shards_is_refused(shards, refusal, old, new, message):
