@@ -42,8 +42,8 @@ def unpack(words: Words, count: int, width: int) -> NDArray[np.int32]:
 def signed(numbers: NDArray[Any], width: int) -> NDArray[Any]:
     """What the lowest `width` bits of each unsigned number stand for, in two's complement."""
     spare = 8 * numbers.itemsize - width
-    shifted: NDArray[Any] = (numbers << spare).view(f"<i{numbers.itemsize}")
-    return shifted >> spare
+    shifted: NDArray[Any] = (numbers << spare).view(f"<i{numbers.itemsize}") >> spare
+    return shifted
 
 
 @dataclass(frozen=True)
