@@ -22,8 +22,8 @@ ROWS = ""
 PATIENTS = " "
 """The name of the count of patients in an exact survey."""
 
-HOOKS = {"statistics": "statistics", "evaluation": "metrics", "description": "description"}
-"""The client app's hook that declares each task's sums."""
+HOOKS = {"statistics": "statistics", "evaluation": "metrics", "description": "description", "convergence": "loss"}
+"""The client app's hook behind each task's sums."""
 
 PERSONAL = "personal_"
 """Starts the name of each sum and score that is of the clients' personal models."""

@@ -93,6 +93,17 @@ class ClientApp(Options):
         """On the server: what the report shows of the model and of any sums of `metrics`, with no small count."""
         return ()
 
+    def has_effects(self) -> bool:
+        """Whether `effects` has a table of the model. The loss must then be convex in the weights."""
+        return False
+
+    def effects(self, model: nn.Module, optimum: nn.Module, other_optimum: nn.Module) -> Table | str:
+        """On the server: the table of what the weights mean, or a sentence on how far `model` is from `optimum`.
+
+        The two optima fit the pooled training rows equally well, so the data cannot tell whatever differs between them.
+        """
+        raise PluginError(self, "effects", "is not defined. Define it, or remove `has_effects`.")
+
     def description(self, private: bool) -> Mapping[str, Total | Histogram]:
         """For `fedcore stats`: what to sum over all the examples, from (inputs, targets)."""
         return {}

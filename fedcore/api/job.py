@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_serializer, f
 from fedcore.api import jobfile, pairings, plugins
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError, blame
-from fedcore.api.options import UNKNOWN_KEY, JobPath, Options, mistakes, suggest
+from fedcore.api.options import UNKNOWN_KEY, JobPath, Options, mistakes, overrides, suggest
 from fedcore.api.sections import Aggregation, Blocks, Cohort, Compression, Evaluation, Personal, Privacy, Stats, Train
 from fedcore.api.simulation import Simulation
 from fedcore.api.strategy import Strategy
@@ -160,6 +160,16 @@ def cohort_size(job: Job, clients: int) -> int:
         training = min(job.cohort.concurrency or clients, clients)
         size = max(min(training // 2, 10), training // 10, smallest_sum(job))
     return min(size, clients)
+
+
+def has_effects(job: Job) -> bool:
+    with blame(job.app, "has_effects"):
+        return job.task == "train" and job.app.has_effects()
+
+
+def checks_convergence(job: Job) -> bool:
+    """Under DP the Hessian would cost budget, and its noise would drown the step."""
+    return has_effects(job) and not (job.privacy or job.personal or job.blocks or overrides(job.app, "evaluate"))
 
 
 def most_turns(job: Job) -> int:

@@ -14,7 +14,7 @@ from fedcore.cli.progress import duration
 from fedcore.privacy.disclosure import unit_of
 from fedcore.privacy.notation import rounded_up
 from fedcore.privacy.objections import default_refusals
-from fedcore.report.notation import count, untrained
+from fedcore.report.notation import count, untrained, without_padding
 
 _OUTSIDE = {
     "start": "That leaves out the training of the model that this run started from.",
@@ -112,6 +112,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
 
 
 def _course(summary: dict[str, Any]) -> Iterator[str]:
+    yield from summary["withheld"]
     if faulty := summary.get("faulty_clients"):
         yield f"Simulated as faulty: {', '.join(faulty[:5])}{f' and {len(faulty) - 5} more' if faulty[5:] else ''}."
     if clock := summary.get("clock"):
@@ -177,7 +178,7 @@ def _sentences(summary: dict[str, Any], job: Job) -> list[str]:
 
 def _cell(cell: str | float | None, column: str) -> str:
     if isinstance(cell, float):
-        return f"{cell:.1f}" if column.endswith("%") else _number(cell)
+        return f"{cell:.1f}" if column.endswith("%") else without_padding(_number(cell), cell)
     return f"{cell:,}" if isinstance(cell, int) else cell or ""
 
 

@@ -17,6 +17,7 @@ _KINDS = {
     "update": "model update",
     "evaluation": "sums over test rows",
     "description": "sums over all rows",
+    "convergence": "slope and curvature of the loss",
 }
 
 

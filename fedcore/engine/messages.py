@@ -23,7 +23,7 @@ from fedcore.secagg.grid import MAX_EXPONENT, MIN_EXPONENT
 from fedcore.secagg.manifest import RoundKeys
 from fedcore.secagg.ring import Words
 
-Task = Literal["statistics", "update", "evaluation", "description"]
+Task = Literal["statistics", "update", "evaluation", "description", "convergence"]
 """What a client computes. Each task ends in the sum of the same name."""
 
 TASKS: tuple[Task, ...] = get_args(Task)

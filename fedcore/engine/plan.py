@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fedcore.aggregation import client_level, personal
+from fedcore.aggregation import client_level, convergence, personal
 from fedcore.aggregation.blocks import Blocks
 from fedcore.aggregation.layout import Layout
 from fedcore.aggregation.noisy_sum import NoisySum, Part
@@ -53,6 +53,8 @@ class Plan:
         """The task on the test rows, with which a round may close."""
         self._every = evaluation_gap(job)
         self.surveys = self._declare_surveys()
+        if derivatives := convergence.declare(job, self.weights.trainable):
+            self.surveys["convergence"] = derivatives
         if self.trains and job.evaluation.watches:
             stopping.require_score(job, self.surveys.get("evaluation"))
 
@@ -80,6 +82,8 @@ class Plan:
             return ()
         evaluates = self.evaluations(round) > self.evaluations(round - 1)
         closing: tuple[Task, ...] = (self.closing,) if evaluates else ()
+        if round == self.job.rounds and "convergence" in self.surveys:
+            closing += ("convergence",)
         return ("update", *closing) if self.trains else closing
 
     def layout(self, name: SumName, blocks: Iterable[Iterable[int]] = ()) -> Layout:

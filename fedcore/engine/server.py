@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from fedcore.aggregation import convergence
 from fedcore.aggregation.weights import Weights, snapshot
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import cohort_size
@@ -70,6 +71,8 @@ class Server(Attempts):
         self.state = state.next_round()
         if record.test_clients and (record.test_rows or self._plan.budget):
             self._change(totals=state.surveyed, totals_noises=state.surveyed_noises)
+        if state.derivatives:
+            self._change(optimum=convergence.optimum(state.derivatives))
         self.state = stopping.watch(self._job, self.state, record)
         yield RoundEnded(record, self.state)
 
@@ -151,6 +154,9 @@ class Server(Attempts):
             state = folding.with_update(self._plan, self.state, total, survivors, len(self._roster), opened.blocks)
             self.state = self._downloads.publish(self.state.model, state)
             self._note(left_out=left_out)
+        elif task == "convergence":
+            sums = self.state.derivatives
+            self._change(derivatives={name: value + sums.get(name, 0.0) for name, value in total.values.items()})
         else:
             noises = self._plan.noises(opened.members, len(survivors))
             self.state = folding.with_survey(self.state, total, len(survivors), noises)
@@ -164,6 +170,7 @@ class Server(Attempts):
 
     def _place(self, task: m.Task) -> str:
         places = {"statistics": "The sum of statistics", "evaluation": f"The evaluation of round {self._round}"}
+        places["convergence"] = "The check of convergence"
         return places.get(task, f"Round {self._round}") if self._plan.trains else f"The {task}"
 
     def _absences(self, missing: dict[str, str] | None = None) -> str:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from fedcore.aggregation.convergence import Optimum
 from fedcore.api.tensors import Bundle, Tensors
 from fedcore.api.tuning import Tuning
 from fedcore.engine.messages import Reason, SumName, Task
@@ -62,6 +63,7 @@ class Best:
     model: Tensors = field(default_factory=dict)
     totals: Tensors = field(default_factory=dict)
     totals_noises: float = 0.0
+    conclusion: str = ""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,12 @@ class ServerState:
     totals: Tensors = field(default_factory=dict)
     """The last round's metrics or description, for the report."""
     totals_noises: float = 0.0
+    derivatives: Tensors = field(default_factory=dict)
+    """The gradient and Hessian summed so far, in the last round."""
+    optimum: Optimum | None = None
+    """What they gave."""
+    conclusion: str = ""
+    """Once the run is over: what it shows, as JSON."""
     counted: dict[str, int] = field(default_factory=dict)
     taken: tuple[tuple[int, int], ...] = ()
     """As in an invitation."""
@@ -115,7 +123,16 @@ class ServerState:
         """With the model that the run would end with now, and that model's totals."""
         if self.best is None or not self.best.model:
             return self
-        return replace(self, model=self.best.model, totals=self.best.totals, totals_noises=self.best.totals_noises)
+        best, is_last = self.best, self.best.round == self.record.round - 1
+        state = replace(self, model=best.model, totals=best.totals, totals_noises=best.totals_noises)
+        return replace(state, conclusion=best.conclusion, optimum=self.optimum if is_last else None)
+
+    def concluded(self, conclusion: str) -> "ServerState":
+        """With what the run shows in place of the sums behind it, which hold the small counts."""
+        state = replace(self, totals={}, optimum=None)
+        if self.best is None or not self.best.model:
+            return replace(state, conclusion=conclusion)
+        return replace(state, best=replace(self.best, totals={}, conclusion=conclusion))
 
     def next_round(self) -> "ServerState":
         """Without what served this round alone."""

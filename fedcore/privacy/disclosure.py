@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedcore.api.errors import blame
-from fedcore.api.job import Job, evaluation_gap, most_turns, smallest_sum
+from fedcore.api.job import Job, checks_convergence, evaluation_gap, most_turns, smallest_sum
 from fedcore.api.options import overrides
 from fedcore.api.plugins import name_of
 
@@ -130,6 +130,11 @@ def what_leaves(job: Job) -> list[str]:
         every = evaluation_gap(job)
         when = "at the end" if every >= job.rounds else "after each round" if every == 1 else f"every {every} rounds"
         releases.append(f"{when}, counts and sums over the test rows, which score {scored}")
+    if checks_convergence(job):
+        releases.append(
+            "at the end, sums over the training rows of the loss's slope and curvature, which show whether the model "
+            "has converged"
+        )
     if job.blocks:
         releases.append("with no mask or noise, which blocks it trained, which shows roughly how much memory it has")
     return releases

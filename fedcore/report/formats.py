@@ -84,6 +84,7 @@ class Summary(BaseModel):
     metrics: Scores = {}
     metrics_noise: Scores = {}
     intervals: dict[str, tuple[float, float]] = {}
+    withheld: list[str] = []
     test_rows: Count = 0
     test_clients: Count = 0
     privacy: Spent | None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedcore.report.formats import Table
-from fedcore.report.notation import number
+from fedcore.report.notation import number, without_padding
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ def grid(
 def exhibit_grid(table: Table) -> Grid:
     columns = [[row[place] for row in table.rows] for place in range(len(table.columns))]
     numeric = [any(isinstance(cell, int | float) for cell in column) for column in columns]
-    return Grid(table.title, table.columns, list(zip(*map(_written, columns), strict=True)), numeric, table.note)
+    cells = [list(map(_written, row, table.columns)) for row in table.rows]
+    return Grid(table.title, table.columns, cells, numeric, table.note)
 
 
-def _written(column: list[str | int | float | None]) -> list[str]:
-    """A column that the app has rounded keeps its decimals: more would claim a precision that it lacks."""
-    fractions = [cell for cell in column if isinstance(cell, float)]
-    places = next((places for places in range(3) if all(round(cell, places) == cell for cell in fractions)), None)
-    return [cell if isinstance(cell, str) else number(cell, places) for cell in column]
+def _written(cell: str | int | float | None, column: str) -> str:
+    if not isinstance(cell, float):
+        return cell if isinstance(cell, str) else number(cell)
+    return number(cell, 1) if column.endswith("%") else without_padding(number(cell), cell)

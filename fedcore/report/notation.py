@@ -50,6 +50,12 @@ def number(value: float | None, places: int | None = None) -> str:
     return text.replace("-", "−")
 
 
+def without_padding(text: str, value: float) -> str:
+    """A figure that was rounded before it was written gets no zeros, which would claim digits that it lacks."""
+    is_rounded = "." in text and "e" not in text and round(value, len(text.partition(".")[2]) - 1) == value
+    return text.rstrip("0").rstrip(".") if is_rounded else text
+
+
 def interval(bounds: tuple[float, float] | None) -> str:
     return f"{number(bounds[0])} to {number(bounds[1])}" if bounds else ""
 

@@ -44,6 +44,8 @@ def picture(run: RunRecord) -> Picture | None:
         f" {given.commonest_share:.0%} of the rows, against {given.commonest_share_pooled:.0%} in the whole data set."
     )
     note = f"Each column is a client, ordered by its commonest label. The tallest bar is {write.count(tallest, 'row')}."
+    if isinstance(least := run.options.get("stats.min_cell"), int) and least > 1:
+        note += f" A label that fewer than {least} of a client's patients have is left out of its column and its bar."
     if len(given.rows) < clients:
         note += f" {len(given.rows)} of the {clients:,} clients are drawn, at even steps in that order."
     return Picture(

@@ -2,8 +2,10 @@
 
 import logging
 import statistics
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from fedcore.aggregation import survey
@@ -13,13 +15,16 @@ from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
 from fedcore.engine.plan import Plan
 from fedcore.engine.server import first_state
+from fedcore.simulation import pooled_fit
 from fedcore.simulation.clock import TimedFederation
 from fedcore.simulation.devices import is_timed
 from fedcore.simulation.federation import Federation
+from fedcore.simulation.pooling import with_patients
 from fedcore.simulation.population import Population
 from fedcore.storage import start
 from fedcore.storage.runs import Traffic
-from fedcore.training.examples import Examples, Split, pooled
+from fedcore.training import tally
+from fedcore.training.examples import Examples, Split
 from fedcore.training.scoring import score
 
 log = logging.getLogger("fedcore")
@@ -41,30 +46,36 @@ def check(job: Job, population: Population, key: str = "--baselines") -> None:
 
 def compare(job: Job, population: Population, model: Tensors, advance: Callable[[int, int], None]) -> dict[str, Any]:
     """Scores on all the clients' test rows. `advance` is told how many of how many models are done."""
-    test = pooled([data.test for data in population.values()])
+    test = with_patients([data.test for data in population.values()])
     plain = _without_privacy(job)
-    plain_alone = plain | {"strategy": {}, "cohort": {"min_size": 1}}
-    together = {"pooled": Split(pooled([data.train for data in population.values()]), test)}
-    runs = {("pooled", ""): (plain_alone, together)}
+    alone = Job(**plain | {"strategy": {}, "cohort": {"min_size": 1}})
+    # The pooled model is to learn from what the run did. Under DP that is everything.
+    together = alone if job.privacy else alone.model_copy(update={"stats": job.stats})
+    rows = with_patients([data.train for data in population.values()])
+    fits = {("pooled", ""): partial(pooled_fit.fit, together, rows, _train_on)}
     if job.privacy:
-        runs["federated_without_dp", ""] = (plain | _circumstances(job), dict(population))
-    runs |= {("alone", name): (plain_alone, {name: data}) for name, data in population.items() if len(data.train)}
+        fits["federated_without_dp", ""] = partial(_last_model, Job(**plain | _circumstances(job)), population)
+    for name, data in population.items():
+        if data.train.unit_count >= max(job.stats.min_cell, 1):
+            fits["alone", name] = partial(_last_model, alone, {name: data})
 
+    scoring = Plan(alone.model_copy(update={"stats": job.stats}))
     results: dict[str, Any] = {"alone_by_client": {}}
     if not (job.personal and job.personal.keeps_layers):
-        results["federated"] = score_model(Plan(Job(**plain)), model, test)
-    for done, ((kind, client), (options, clients)) in enumerate(runs.items()):
-        advance(done, len(runs))
+        results["federated"] = _shared_scores(scoring, model, test)
+    for done, ((kind, client), fit) in enumerate(fits.items()):
+        advance(done, len(fits))
         try:
-            scores = _train_and_score(Job(**options), clients, test)
+            with _quiet():
+                scores = _shared_scores(scoring, fit(), test)
         except RunError as error:
             log.warning('The baseline "%s" failed: %s', f"{kind} {client}".strip(), error)
             continue
         (results["alone_by_client"] if client else results)[client or kind] = scores
-    advance(len(runs), len(runs))
-    if alone := list(results["alone_by_client"].values()):
-        shared = [name for name in alone[0] if all(name in scores for scores in alone)]
-        results["alone"] = {name: statistics.fmean(scores[name] for scores in alone) for name in shared}
+    advance(len(fits), len(fits))
+    if each := list(results["alone_by_client"].values()):
+        shared = [name for name in each[0] if all(name in scores for scores in each)]
+        results["alone"] = {name: statistics.fmean(scores[name] for scores in each) for name in shared}
     return results
 
 
@@ -74,7 +85,8 @@ def _without_privacy(job: Job) -> dict[str, Any]:
     if job.privacy and job.privacy.unit == "record":
         # Settings chosen for noisy, clipped gradients would sell the baselines short.
         options["train"] = {}
-    return options | {"aggregation": {"method": "mean"}, "evaluation": {"every": job.rounds}}
+    # Nobody sees a baseline's model, so it may rest on any number of patients.
+    return options | {"aggregation": {"method": "mean"}, "evaluation": {"every": job.rounds}, "stats": {"min_cell": 0}}
 
 
 def _circumstances(job: Job) -> dict[str, Any]:
@@ -83,15 +95,29 @@ def _circumstances(job: Job) -> dict[str, Any]:
     return {"compression": job.compression, "blocks": job.blocks, "simulation": {"devices": devices}}
 
 
-def _train_and_score(job: Job, population: Population, test: Examples) -> Scores:
+def _train(job: Job, population: Population) -> Iterator[Tensors]:
+    """The model after each round."""
     plan = Plan(job)
-    with _quiet():
-        state = first_state(plan, start.read(job))
-        for ended in (TimedFederation if is_timed(job) else Federation)(
-            plan, population, state, {}, Traffic()
-        ).rounds():
-            state = ended.state
-    return score_model(plan, state.model, test)
+    plan.surveys.pop("convergence", None)
+    state = first_state(plan, start.read(job))
+    federation = (TimedFederation if is_timed(job) else Federation)(plan, population, state, {}, Traffic())
+    return (ended.state.model for ended in federation.rounds() if ended.record.round)
+
+
+def _train_on(job: Job, rows: Examples) -> Iterator[Tensors]:
+    return _train(job, {"pooled": Split(rows, rows.at(rows.rows[:0]))})
+
+
+def _last_model(job: Job, population: Population) -> Tensors:
+    return deque(_train(job, population), maxlen=1)[0]
+
+
+def _shared_scores(plan: Plan, model: Tensors, test: Examples) -> Scores:
+    """Those that keep to `min_cell`."""
+    plan.weights.load(model | plan.first_local)
+    app, metrics = plan.job.app, plan.surveys["evaluation"]
+    totals = metrics.totals(tally.exact(app, "metrics", metrics, test, plan.model.eval()), noises=0)
+    return {} if survey.is_too_few(totals) else survey.summarize(app, totals)
 
 
 def score_model(plan: Plan, model: Tensors, test: Examples) -> Scores:

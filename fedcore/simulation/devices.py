@@ -109,6 +109,8 @@ def _examples(job: Job, task: Task, data: Split) -> float:
     rows, train = len(data.train), job.train
     if task == "statistics":
         return rows * _FORWARD_SHARE
+    if task == "convergence":
+        return rows
     if task != "update":
         return len(data.test) * _FORWARD_SHARE + rows * (job.personal.fine_tune if job.personal else 0)
     if not train.steps or (job.privacy and job.privacy.is_pooled_gradient):

@@ -1,6 +1,7 @@
 """Deals one data set to made-up clients."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
 from fedcore.api.simulation import Simulation
-from fedcore.training.examples import Examples, Split, pooled
+from fedcore.simulation.pooling import with_patients
+from fedcore.training.examples import Examples, Split
 
 CLIENTS = 5
 _QUANTILES = 10
@@ -49,36 +51,46 @@ def deal(examples: Examples, options: Simulation, seed: int) -> dict[str, Exampl
 
 
 def describe(job: Job, clients: Mapping[str, Split]) -> dict[str, Any]:
-    """For the summary of a run that asks for a partition: labels by client. The counts are exact, even under DP.
+    """For the summary of a run that asks for a partition: labels by client. The counts have no noise, even under DP.
 
     Clients are ordered by their commonest label. Past a number that can be drawn they are thinned evenly, and the
-    rarest labels are counted together.
+    rarest labels are counted together. A cell of fewer than `min_cell` patients is left out, of the totals too.
     """
     if job.task != "train" or job.simulation is None or job.simulation.partition is None:
         return {}
     sides = [side for data in clients.values() for side in (data.train, data.test)]
     if any(side.source is not sides[0].source for side in sides):
         return {}  # The caller gave each client its own data, so nothing was dealt.
-    labels, names = _labels(pooled(sides))
+    labels, names = _labels(everyone := with_patients(sides))
+    units, least = _units(everyone), job.stats.min_cell
     sizes = np.array([len(side) for side in sides]).reshape(-1, 2).sum(axis=1)
     starts = sizes.cumsum() - sizes
     commonest, skews = _commonest(labels, sizes)
     order = np.lexsort((-skews, commonest))
     drawn = order[np.linspace(0, len(order) - 1, min(len(order), _DRAWN_CLIENTS)).round().astype(int)]
-    totals = np.bincount(labels)
-    kept = np.sort(np.argsort(-totals, kind="stable")[:_DRAWN_LABELS])
-    hands = [labels[starts[client] :][: sizes[client]] for client in drawn]
+    totals = _counts(labels, units, len(names), least)
+    kept = np.sort(np.argsort(-totals, kind="stable")[: min(_DRAWN_LABELS, np.count_nonzero(totals))])
+    if not len(kept):
+        return {}
+    spans = [slice(starts[client], starts[client] + sizes[client]) for client in drawn]
+    hands = [_counts(labels[span], units[span], len(names), least) for span in spans]
     picture = {
         "labels": [names[label] for label in kept],
-        "more_labels": len(totals) - len(kept),
-        "counts": [np.bincount(hand, minlength=len(totals))[kept].tolist() for hand in hands],
-        "rows": sizes[drawn].tolist(),
+        "more_labels": int(np.count_nonzero(totals)) - len(kept),
+        "counts": [hand[kept].tolist() for hand in hands],
+        "rows": [int(hand.sum()) for hand in hands],
         "fewest_rows": int(sizes.min()),
         "most_rows": int(sizes.max()),
-        "commonest_share": float(np.median(skews)),
+        "commonest_share": round(float(np.median(skews)), 2),
         "commonest_share_pooled": float(totals.max() / totals.sum()),
     }
     return {"partition": picture}
+
+
+def _counts(labels: Indices, units: Indices, kinds: int, min_cell: int) -> Indices:
+    """The rows with each label, or 0 where they are few patients'."""
+    patients = np.bincount(np.unique(units * kinds + labels) % kinds, minlength=kinds)
+    return np.where(patients >= min_cell, np.bincount(labels, minlength=kinds), 0)
 
 
 def _commonest(labels: Indices, sizes: Indices) -> tuple[Indices, NDArray[np.float64]]:
@@ -109,7 +121,9 @@ def _labels(examples: Examples) -> tuple[Indices, list[str]]:
     values, labels = targets.unique(return_inverse=True)
     if targets.is_floating_point() and len(values) > _QUANTILES:
         labels, ranks = labels * _QUANTILES // len(values), torch.arange(len(values)) * _QUANTILES // len(values)
-        names = ["{:.3g} to {:.3g}".format(*values[ranks == rank][[0, -1]].tolist()) for rank in range(_QUANTILES)]
+        # The outer two are open, since the least and the greatest value are each one patient's.
+        edges = [f"{float(values[ranks == rank][0]):.3g}" for rank in range(1, _QUANTILES)]
+        names = [f"under {edges[0]}", *(f"{low} to <{high}" for low, high in pairwise(edges)), f"{edges[-1]} and over"]
     else:
         names = [f"{value:.9g}" for value in values.tolist()]
     return np.asarray(labels, dtype=np.int64), names

@@ -117,13 +117,14 @@ def run(
             federation, extras["clock"] = TimedFederation(*parts, faulty, saved.timing.seconds), watch.summary
         else:
             federation = Federation(*parts, perform=path.perform, faulty=faulty)
-        with Journal(plan, folder, saved.server, len(clients), traffic, progress, extras | path.summary) as journal:
+        with Journal(plan, folder, saved, len(clients), traffic, progress, extras | path.summary) as journal:
             for ended in federation.rounds():
                 kept = ended.state, states.held, traffic
                 timing = watch.record(ended)
                 saved = Checkpoint(saved.job, saved.data, *kept, spilled=states.spilled, timing=timing, split=split)
                 journal.record(ended, saved)
                 states.tidy()
+        saved = journal.saved
         if baselines and saved.baselines is None:
             saved = replace(saved, baselines=_compare(job, clients, saved.server, progress))
             if folder:
@@ -139,7 +140,7 @@ def run(
         model=copy.deepcopy(journal.model()) if job.personal else journal.model(),
         history=journal.history,
         summary=journal.summary,
-        exhibits=journal.findings.exhibits,
+        exhibits=journal.conclusion.findings.exhibits,
         _personal=personal,
     )
 

@@ -21,12 +21,13 @@ from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState, Outcome
 from fedcore.simulation import faults
 from fedcore.simulation.entropy import entropy_for
+from fedcore.simulation.pooling import with_patients
 from fedcore.simulation.population import Population
 from fedcore.training.batching.batches import in_one_table
 from fedcore.training.batching.stacks import Mapped
 from fedcore.training.batching.trainer import Trainer
 from fedcore.training.channels_last import allows_channels_last, channels_last
-from fedcore.training.examples import Examples, Split, pooled
+from fedcore.training.examples import Examples, Split
 from fedcore.training.updating import Stepped
 from fedcore.training.worker import Worker
 
@@ -151,7 +152,7 @@ class Shard:
     def _survey(self, work: Work, clients: Mapping[str, Examples], total: Partial) -> bool:
         """A sum over examples does not depend on whose they are."""
         parts = [self._population[name] for name in clients]
-        rows = pooled([part.train if work.task == "statistics" else part.test for part in parts])
+        rows = with_patients([part.test if work.task == self._plan.closing else part.train for part in parts])
         outcome = Worker(self._plan, "", Split(rows, rows)).perform(work, os.urandom, lambda _: None)
         if not outcome.failure:
             total.add(outcome.values, len(clients))

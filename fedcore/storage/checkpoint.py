@@ -16,7 +16,7 @@ _MAGIC = b"fedcore checkpoint\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sIQ32s")  # magic, format, length of the head, SHA-256 of all that follows
 
 
-def write(path: Path, value: object, mode: int = 0o666) -> None:
+def write(path: Path, value: object, mode: int = 0o600) -> None:
     encoded = codec.encode(value)
     replace_file(path, _HEADER.pack(_MAGIC, FORMAT, len(encoded.head), _checksum(encoded)), *encoded, mode=mode)
 

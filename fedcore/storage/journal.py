@@ -2,17 +2,17 @@
 
 from contextlib import suppress
 from copy import copy
-from dataclasses import asdict
+from dataclasses import Field, asdict, replace
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 from torch import nn
 
 from fedcore.api.errors import PluginError, RunError, blame
 from fedcore.api.job import what_is_predicted
 from fedcore.engine import stopping
+from fedcore.engine.conclusion import Conclusion, conclude
 from fedcore.engine.effects import RoundEnded
-from fedcore.engine.findings import Findings, find
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
 from fedcore.privacy.disclosure import what_leaves
@@ -25,6 +25,18 @@ Status = Literal["running", "completed", "interrupted", "failed"]
 _NAMED_COLUMNS = 100
 
 
+class HoldsServer(Protocol):
+    """A simulation's checkpoint, or a deployed run's."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+    @property
+    def server(self) -> ServerState: ...
+
+
+Checkpoint = TypeVar("Checkpoint", bound=HoldsServer)
+
+
 class Progress:
     """Is told how far a run has come. This one shows nothing."""
 
@@ -35,24 +47,24 @@ class Progress:
         pass
 
 
-class Journal:
+class Journal(Generic[Checkpoint]):
     """Use it as a context manager around the rounds. With no folder it keeps the record in memory only."""
 
     def __init__(
         self,
         plan: Plan,
         folder: RunFolder | None,
-        state: ServerState,
+        saved: Checkpoint,
         clients: int,
         traffic: Traffic,
         progress: Progress,
         extras: dict[str, Any],
     ) -> None:
-        self._plan, self._folder, self._state, self._progress = plan, folder, state, progress
+        self._plan, self._folder, self.saved, self._progress = plan, folder, saved, progress
         self.clients, self._traffic, self._extras = clients, traffic, dict(extras)
         self._status: Status = "running"
         self._disclosure, self._outcome = _disclosure(plan), what_is_predicted(plan.job)
-        self.findings = Findings()
+        self.conclusion = Conclusion()
         self.history = folder.begin(plan.job, self._rounds_done) if folder else []
 
     def __enter__(self) -> Self:
@@ -75,7 +87,7 @@ class Journal:
             if error is None:
                 self._conclude()
 
-    def record(self, ended: RoundEnded, checkpoint: object) -> None:
+    def record(self, ended: RoundEnded, checkpoint: Checkpoint) -> None:
         # `asdict` would copy each contributor's name deeply, which a fast simulated round would notice.
         line = {"format": FORMAT} | {key: copy(value) for key, value in vars(ended.record).items()}
         # The line goes first: a resume drops one that is ahead of the checkpoint, but could not make up a lost one.
@@ -85,7 +97,7 @@ class Journal:
                 self._folder.append(line)
         if self._folder:
             self._folder.write_checkpoint(checkpoint)
-        self._state = ended.state
+        self.saved = checkpoint
         self._progress.rounds(self._rounds_done, self._plan.job.rounds, line)
 
     def add(self, key: str, value: Any) -> None:
@@ -134,13 +146,18 @@ class Journal:
             "aggregation": job.aggregation.method,
             "metrics": scored.get("metrics", {}),
             "metrics_noise": scored.get("metrics_noise", {}),
-            "intervals": self.findings.intervals,
+            "intervals": self.conclusion.findings.intervals,
+            "withheld": self.conclusion.withheld,
             "test_rows": scored.get("test_rows", 0),
             "test_clients": scored.get("test_clients", 0),
             "privacy": privacy,
             "disclosure": self._disclosure,
             "traffic": asdict(self._traffic),
         } | self._extras
+
+    @property
+    def _state(self) -> ServerState:
+        return self.saved.server
 
     @property
     def _rounds_done(self) -> int:
@@ -153,14 +170,16 @@ class Journal:
         return [block for block in self._plan.blocks.names if block not in trained]
 
     def _conclude(self) -> None:
-        summary = self.summary
         try:
             state, model = self._state.kept(), self.model()
-            self.findings = find(self._plan, state, model, summary["metrics"], summary["metrics_noise"])
+            self.conclusion = conclude(self._plan, state, model, self.summary)
         except PluginError as error:
             raise RunError(f"The run is complete, but its report is not. {error}") from error
+        self.saved = replace(self.saved, server=self._state.concluded(self.conclusion.dumps()))
         if self._folder:
-            self._folder.write_exhibits(self.findings.exhibits)
+            if not state.conclusion:
+                self._folder.write_checkpoint(self.saved)
+            self._folder.write_exhibits(self.conclusion.findings.exhibits)
         self._write_summary()
         if self._folder:
             self._folder.write_export(self._plan.job, model)

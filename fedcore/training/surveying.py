@@ -2,11 +2,12 @@
 
 import torch
 
+from fedcore.aggregation import convergence
 from fedcore.aggregation.finiteness import require_finite
 from fedcore.aggregation.survey import HOOKS, PERSONAL, ROWS, Survey, by_model
 from fedcore.api.tensors import Tensors
 from fedcore.engine.state import Outcome
-from fedcore.training import own_loop, tally
+from fedcore.training import curvature, own_loop, tally
 from fedcore.training.assignment import Assignment
 from fedcore.training.fine_tuning import fine_tune
 from fedcore.training.gpu import moved, placed
@@ -14,6 +15,11 @@ from fedcore.training.gpu import moved, placed
 
 def survey(task: Assignment) -> Outcome:
     plan, work, privacy = task.plan, task.work, task.plan.job.privacy
+    if work.task == "convergence":
+        rows = task.data.train
+        derivatives = curvature.derivatives(plan.job.app, curvature.in_float64(plan.model), rows)
+        require_finite(packed := convergence.packed(*derivatives, len(rows)), f"{type(plan.job.app).__name__}.loss: ")
+        return Outcome(packed)
     declared = plan.surveys[work.task]
     sums: Tensors = {}
     for prefix, specs in (by_model(declared.sums) or {"": {}}).items():

@@ -14,8 +14,8 @@ from tests.report.study import SCRIPT, Page, copy, summary
 from tests.support.toy import Toy, toy_job
 
 
-def dealt(labels, **simulation):
-    job = Job(app=Toy(), simulation=simulation)
+def dealt(labels, min_cell=0, **simulation):
+    job = Job(stats={"min_cell": min_cell}, app=Toy(), simulation=simulation)
     clients = population.load(job, TensorDataset(torch.zeros(len(labels), 4), labels))
     return clients, partition.describe(job, clients)
 
@@ -29,9 +29,20 @@ def test_the_counts_are_those_of_each_clients_training_and_test_rows():
     assert dealt(labels, clients=6)[1] == {}
 
 
+def test_a_label_or_a_cell_of_few_patients_is_in_no_count_of_the_partition():
+    labels = torch.arange(300) % 3 * 2
+    labels[:3] = 7
+    clients, described = dealt(labels, 5, partition="dirichlet", clients=6)
+    held = [Counter(labels[torch.cat([data.train.rows, data.test.rows])].tolist()) for data in clients.values()]
+    expected = [[each[label] * (each[label] >= 5) for label in (0, 2, 4)] for each in held]
+    picture = described["partition"]
+    assert (picture["labels"], picture["more_labels"]) == (["0", "2", "4"], 0) and sum(map(sum, expected)) < 297
+    assert sorted(picture["counts"]) == sorted(expected) and picture["rows"] == list(map(sum, picture["counts"]))
+
+
 def test_a_continuous_target_is_counted_by_tenths():
     picture = dealt(torch.arange(100.0), partition="iid")[1]["partition"]
-    assert picture["labels"][::9] == ["0 to 9", "90 to 99"]
+    assert picture["labels"][::9] == ["under 10", "90 and over"]
     assert torch.tensor(picture["counts"]).sum(0).tolist() == [10] * 10
 
 

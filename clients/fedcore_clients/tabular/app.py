@@ -16,7 +16,7 @@ from fedcore_clients.tables import Column, Reading, Value, spell
 from fedcore_clients.tables.spelling import key, listing, tidy
 from fedcore_clients.tabular import outcome
 from fedcore_clients.tabular.binary import Binary
-from fedcore_clients.tabular.coefficients import coefficients
+from fedcore_clients.tabular.coefficients import Effects, coefficients
 from fedcore_clients.tabular.description import Description
 from fedcore_clients.tabular.encoding import Encoding
 from fedcore_clients.tabular.loading import Loader
@@ -121,12 +121,18 @@ class Tabular(ClientApp):
         return self._objective().intervals(totals)
 
     def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
-        objective, state = self._objective(), model.state_dict()
-        exhibits = objective.exhibits(state, totals, min_cell)
-        if self.hidden:
-            return exhibits
-        weights = torch.cat([state["output.weight"], state["output.bias"][:, None]], 1).double()
-        return [*exhibits, coefficients(state, self._features(), objective.effects(weights, state))]
+        return self._objective().exhibits(model.state_dict(), totals, min_cell)
+
+    def has_effects(self) -> bool:
+        return not self.hidden
+
+    def effects(self, model: nn.Module, optimum: nn.Module, other_optimum: nn.Module) -> Table | str:
+        def read(state: Tensors) -> Effects:
+            weights = torch.cat([state["output.weight"], state["output.bias"][:, None]], 1).double()
+            return self._objective().effects(weights, state)
+
+        fits = [read(each.state_dict()) for each in (model, optimum, other_optimum)]
+        return coefficients(model.state_dict(), self._features(), *fits, is_weighted=bool(self.class_weights))
 
     def description(self, private: bool) -> Sums:
         outcomes = self._objective().described()

@@ -66,12 +66,12 @@ class Classifier(Objective):
     def require_patients(self, totals: Totals) -> None:
         # A class's weights are about the mean of its patients' features.
         values = self.described()[self.label].values or ()
-        for value, count in zip(values, totals.sums[small_cells.OUTCOMES].tolist(), strict=True):
-            if is_small(count, totals.min_cell):
-                cure = "Add more patients"
-                if len(values) > 2:
-                    cure = "To leave their rows out, move that class from the label's `values` to its `missing`"
-                raise small_cells.too_few(totals.min_cell, f'have {self.label} = "{spell(value)}"', cure)
+        counts = zip(values, totals.sums[small_cells.OUTCOMES].tolist(), strict=True)
+        if rare := [f'"{spell(value)}"' for value, count in counts if is_small(count, totals.min_cell)]:
+            cure = "Add more patients"
+            if len(values) - len(rare) >= 2:
+                cure = "To leave their rows out, move each such class from the label's `values` to its `missing`"
+            raise small_cells.too_few(totals.min_cell, f"have {self.label} = {' or '.join(rare)}", cure)
 
     def withheld(self, totals: Totals) -> Collection[str]:
         counts = totals.sums[small_cells.OUTCOMES]

@@ -127,7 +127,8 @@ class Regression(Objective):
     def effects(self, weights: Tensor, state: Tensors) -> Effects:
         weights = weights * state["head.scale"]
         weights[:, -1] += state["head.mean"]
-        return Effects(weights, None, f"Coefficients are changes in {self.label}, in its units and each column's own.")
+        note = f"Coefficients are changes in {self.label}, in its units and each column's own."
+        return Effects(weights, None, note, unit=float(state["head.scale"]))
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"prediction": outputs[:, 0].tolist()}

@@ -59,7 +59,7 @@ class Rounds:
         self._driver = Driver(lobby, plan, server, clients, traffic)
         run, roster = terms.run.hex(), None if plan.job.cohort.open else fingerprint(terms.roster)
         extras = {"simulated": False, "run": run, "roster": roster, "refused": lobby.refused}
-        self._journal = Journal(plan, folder, saved.server, len(clients), traffic, progress, extras)
+        self._journal = Journal(plan, folder, saved, len(clients), traffic, progress, extras)
         self._contributed = Contributions(self._journal.history).rounds
         lobby.update(contributed=dict(self._contributed))
         # The journal fills the plan's model when the run ends. Until then, memory that is never written costs nothing.

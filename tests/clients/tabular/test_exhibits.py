@@ -7,7 +7,6 @@ import torch
 from scipy.optimize import linprog
 from sklearn import metrics
 
-from fedcore import Job, simulate
 from fedcore.api import Curve
 from fedcore.engine.findings import of_model
 from fedcore_clients.scores.suppression import hidden_in_confusion
@@ -62,7 +61,7 @@ def test_curves_stay_possible_under_noise_and_on_few_rows(add_up, rows, noise):
 def test_a_small_cell_of_the_confusion_table_is_hidden_with_the_rates_that_give_it(add_up, cells, starred, drawn):
     kinds = torch.arange(4).repeat_interleave(torch.tensor(cells))
     totals = add_up(BINARY.metrics(False), (kinds % 2 - 0.5)[:, None], kinds // 2)
-    *lines, performance, confusion, _ = BINARY.exhibits(BINARY.model(), totals, 5)
+    *lines, performance, confusion = BINARY.exhibits(BINARY.model(), totals, 5)
     assert [cell for row in confusion.rows for cell in row[1:]] == (["*"] * 4 if starred else cells)
     assert sum(row[1] == "*" for row in performance.rows) == starred
     assert ("min_cell" in confusion.note) == bool(starred)
@@ -91,25 +90,3 @@ def test_the_interval_holds_the_true_auroc_even_when_a_class_is_lost_in_the_nois
         if interval := BINARY.intervals(totals).get("auroc"):
             held.append(interval[0] <= metrics.roc_auc_score(targets, logits) <= interval[1])
     assert np.mean(held) > 0.85
-
-
-@pytest.mark.parametrize("objective", ["binary", "regression", "multiclass"])
-def test_coefficients_in_the_columns_units_add_up_to_the_prediction(save, objective):
-    random = np.random.default_rng(0)
-    table = pd.DataFrame({"age": random.integers(20, 90, 200), "ward": random.choice(["a", "b"], 200)})
-    label = 100 * table.age if objective == "regression" else (table.age + 20 * (table.ward == "a") > 60).astype(int)
-    path = save(table.mask(random.random(table.shape) < 0.1).assign(constant=7, y=label))
-    app = {"name": "tabular", "label": "y", "objective": objective, "columns": COLUMNS}
-    run = simulate(Job(rounds=2, app=app, aggregation={"method": "mean"}, simulation={"data": path, "clients": 3}))
-    shown = run.exhibits[-1]
-    assert "no standard errors" in shown["note"]
-    rows = [dict(zip(shown["columns"], row, strict=True)) for row in shown["rows"]]
-    terms = {(row["Column"], row["Term"].split(",")[0]): row["Coefficient"] for row in rows}
-    assert terms["ward", "unused"] is terms["constant", "per unit"] is None
-
-    outputs = run.model(torch.tensor([[50, 1, 7], [31, 2, 7], [50, np.nan, 7]])).detach()
-    expected = outputs[:, 1] - outputs[:, 0] if objective == "multiclass" else outputs[:, 0]
-    base, slope = terms["", "intercept"], terms["age", "per unit"]
-    added = [base + 50 * slope, base + 31 * slope + terms["ward", "b"], base + 50 * slope + terms["ward", "missing"]]
-    assert added == pytest.approx(expected.tolist(), rel=1e-4, abs=1e-5)
-    assert objective == "regression" or rows[0]["Odds ratio"] == pytest.approx(np.exp(slope))

@@ -1,6 +1,7 @@
 """Rare patients are planted in a table, and must show in nothing that a run shares."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,8 @@ from safetensors.torch import load_file
 
 from fedcore import Job, simulate
 from fedcore.api import RunError
+from fedcore.simulation.resuming import Checkpoint
+from fedcore.storage.runs import RunFolder
 from fedcore_clients.scores.suppression import cuts
 from fedcore_clients.tabular import Tabular
 from tests.support.commands import fedcore
@@ -54,7 +57,7 @@ def run(save, tmp_path_factory):
         job = Job(
             app=Tabular(objective=objective, **given),
             aggregation={"method": "mean"},
-            simulation={"data": save(table), "clients": 3},
+            simulation={"data": save(table), "clients": 3} | options.pop("simulation", {}),
             **({} if "task" in options else {"rounds": 2}) | options,
         )
         simulate(job, out=(out := tmp_path_factory.mktemp("run")))
@@ -154,6 +157,7 @@ def test_scores_and_tables_count_the_patients_scored_and_not_their_rows(run, sav
         out = tmp_path / f"scored-{deaths}"
         assert fedcore("evaluate", trained, job, "--out", out).status == 0
         assert list(json.loads((out / "summary.json").read_text())["metrics"]) == scores
+        assert len(json.loads((out / "summary.json").read_text())["withheld"]) == (deaths < 5)
         shown = tables(out)
         assert ("ROC curve" in shown, "Performance" in shown) == (deaths >= 5, bool(scores))
         if deaths == 4:
@@ -166,6 +170,46 @@ def test_no_step_of_a_curve_is_a_few_patients(run):
     sizes = [sum(row[1:]) / 3 for row in shown["Confusion table"]["rows"]]
     steps = np.concatenate([np.diff(shown["ROC curve"][axis]) * size for axis, size in zip("xy", sizes, strict=True)])
     assert len(steps) > 10 and steps[steps > 0].min() > 4.99
+
+
+def test_patients_are_counted_when_clients_are_summed_together(run):
+    table = ward(visits=6)
+    table.loc[table.id == 1, ["dose", "grade"]] = [0.37, 4]
+    out = run(table, simulation={"clients": 40})
+    assert json.loads((out / "summary.json").read_text())["batching"]
+    assert not load_file(out / "model.safetensors")["encoder.gain"][[1, 2, 9]].any()
+
+
+def test_a_class_that_is_moved_to_missing_as_advised_is_left_out(save):
+    table = ward().assign(home=lambda table: table.home.mask(table.id < 2, "w"))
+    app = Tabular(
+        label="home", objective="multiclass", columns=COLUMNS | {"home": {"values": list("xyz"), "missing": ["w"]}}
+    )
+    assert simulate(Job(app=app, rounds=1, aggregation={"method": "mean"}, simulation={"data": save(table)})).metrics
+
+
+@pytest.mark.parametrize("options", [{"task": "stats"}, {}, {"evaluation": {"keep": "best"}}])
+def test_a_finished_runs_checkpoint_is_private_and_holds_no_sums_and_the_run_still_resumes(run, options):
+    out = run(ward(), **options)
+    assert (out / "checkpoint").stat().st_mode & 0o777 == 0o600
+    server = RunFolder(out).read_checkpoint(Checkpoint).server
+    assert not (server.totals or server.surveyed or server.derivatives or server.kept().totals)
+    before = [(out / name).read_bytes() for name in ("exhibits.json", "summary.json")]
+    simulate(job := Job.load(out / "job.toml"), out=out, resume=True)
+    assert [(out / name).read_bytes() for name in ("exhibits.json", "summary.json")] == before
+    assert fedcore("report", out).status == 0 and len(tables(out)) > 3
+    if "task" not in options:
+        longer = job.model_copy(update={"rounds": 5})
+        resumed, whole = simulate(longer, out=out, resume=True), simulate(longer)
+        assert (resumed.exhibits, resumed.summary["intervals"]) == (whole.exhibits, whole.summary["intervals"])
+
+
+def test_a_mean_that_is_rounded_is_printed_with_no_more_digits(run, tmp_path):
+    table = ward().assign(age=lambda table: table.age.mask(table.id < 2))
+    out = run(table, task="stats")
+    printed = fedcore("stats", out / "job.toml").out + (out / "report.html").read_text(encoding="utf-8")
+    assert re.findall(rf"[ >]({table.age.mean():.3g}[0-9.]*)", printed)[:1] == [f"{table.age.mean():.3g}"]
+    assert f"{table.age.mean():.3g}0" not in printed and f">{table.age.mean():.3g}<" in printed
 
 
 def test_cuts_keep_two_classes_apart_where_they_do_not_overlap():

@@ -92,8 +92,8 @@ def test_hazard_ratios_are_those_of_a_pooled_cox_model(save, privacy, rounds, sl
     job = Job(rounds=rounds, app=app, simulation=simulation, **options)
     run, trained = simulate(job), torch.cat([data.train.rows for data in population.load(job).values()])
     exhibits = {exhibit["title"]: exhibit for exhibit in run.exhibits}
-    ratios = {row[0]: row[3] for row in exhibits["Coefficients"]["rows"] if not row[1].startswith("missing")}
-    assert np.log([ratios["age"], ratios["arm"]]) == pytest.approx(cox(table.iloc[trained.tolist()]), rel=slack)
+    base, *changed = run.model(torch.tensor([[60.0, 0], [61, 0], [60, 1]]))[:, 0].tolist()
+    assert np.subtract(changed, base) == pytest.approx(cox(table.iloc[trained.tolist()]), rel=slack)
     risks = app.predict(run.model, save(table[list(COLUMNS)], "new.csv"))[0]["prediction"]
     assert harrell(table, risks) > harrell(table, table.risk) - 0.01
     assert run.summary["intervals"]["c_index"][0] < harrell(table, risks) < run.summary["intervals"]["c_index"][1]
@@ -111,7 +111,7 @@ def test_data_with_no_order_trains_and_has_no_c_index(save, change):
 def test_a_few_events_are_not_counted_in_the_results(totals_of):
     app, table = survival(), patients(60).assign(died=[1] * 3 + [0] * 57)
     for min_cell, counts in ((5, ["*", "*"]), (3, [3, 57])):
-        _, outcomes, _ = app.exhibits(app.model(), totals_of(app, table), min_cell)
+        _, outcomes = app.exhibits(app.model(), totals_of(app, table), min_cell)
         assert [count for _, count in outcomes.rows] == counts
 
 

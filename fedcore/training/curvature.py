@@ -1,0 +1,47 @@
+"""The loss over some examples, with its gradient and Hessian in the trainable weights."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.aggregation.weights import Weights
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import blame
+from fedcore.training.examples import Examples
+from fedcore.training.loop import losses
+
+_BATCH = 2048
+
+
+def in_float64(model: nn.Module) -> nn.Module:
+    """A copy, since rounding in float32 would pass for curvature."""
+    return copy.deepcopy(model).to("cpu", torch.float64).eval()
+
+
+@torch.no_grad()
+def total_loss(app: ClientApp, model: nn.Module, examples: Examples) -> float:
+    return sum(float(_loss(app, model, *batch)) for batch in examples.batches(_BATCH))
+
+
+@torch.enable_grad()  # type: ignore[no-untyped-call]
+def derivatives(app: ClientApp, model: nn.Module, examples: Examples) -> tuple[Tensor, Tensor]:
+    """Of the summed loss. `model` is in float64."""
+    params = list(Weights.of(model).trainable.values())
+    axes = torch.eye(sum(param.numel() for param in params), dtype=torch.float64)
+    gradient, hessian = axes.new_zeros(len(axes)), torch.zeros_like(axes)
+    for batch in examples.batches(_BATCH):
+        loss = _loss(app, model, *batch)
+        with blame(app, "loss"):
+            slopes = torch.cat([part.ravel() for part in torch.autograd.grad(loss, params, create_graph=True)])
+            rows = torch.autograd.grad(slopes, params, axes, is_grads_batched=True)
+        gradient += slopes.detach()
+        hessian += torch.cat([part.reshape(len(axes), -1) for part in rows], 1)
+    return gradient, hessian
+
+
+def _loss(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    kind = next(model.parameters()).dtype
+    return losses(
+        app, model, *(part.to(kind) if part.is_floating_point() else part for part in (inputs, targets))
+    ).sum()
