@@ -174,6 +174,12 @@ class ClientApp(Options):
         """For `simulation.clients`, in an app with its own `evaluate`: the data of one client, numbered from 0."""
         raise InputError(f"simulation.data: {type(self).__name__} cannot deal out its data.\nUse simulation.files.")
 
+    def vet(self, examples: Sequence[Dataset[Any]], paths: Sequence[Path], whole: bool) -> None:
+        """Raises `InputError` if what was loaded from `paths` cannot answer the job. No deployed client calls it.
+
+        `whole` says that these are all the examples that a model will be trained on.
+        """
+
     def complete(self, paths: Sequence[Path]) -> tuple[Self, Sequence[str]]:
         """In a simulation without DP: fills in options that can be read off the data, and says which."""
         return self, ()

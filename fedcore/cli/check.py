@@ -89,6 +89,7 @@ def _one_client(job: Job, data: Path) -> Population:
     rows, notes = examples.load(job.app, data)
     for note in notes:
         say(note, "yellow")
+    population.vet(job, [rows.source], [data], whole=False)
     with blame(job.app, "load"):
         split = examples.split(rows, held_out(job), job.seed, "client")
     if not len(split.train if job.task == "train" else split.test):

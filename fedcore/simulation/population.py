@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def complete(job: Job) -> Job:
     if job.privacy:
         return job
     with blame(job.app, "complete"):
-        app, notes = job.app.complete([options.data] if options.data else list((options.files or {}).values()))
+        app, notes = job.app.complete(_paths(options))
     _show(notes)
     return job.model_copy(update={"app": app})
 
@@ -53,6 +54,10 @@ def load(job: Job, data: Any = None, split: int = examples.SPLIT_VERSION) -> Pop
         job = job.model_copy(update={"app": job.app._for_first_split()})
     with blame(job.app, "load"):
         clients = _read(job, _options(job)) if data is None else _take(job, data)
+        # A run that an earlier release began must be able to finish.
+        if data is None and split == examples.SPLIT_VERSION:
+            loaded = clients.values() if isinstance(clients, Mapping) else [clients]
+            vet(job, [each.source for each in loaded], _paths(_options(job)), whole=job.task == "train")
         clients = _dealt(job, clients, split)
         population = examples.split_each(dict(sorted(clients.items())), held_out(job), job.seed, split)
     for name, each in clients.items() if job.privacy and held_out(job) else ():
@@ -72,6 +77,11 @@ def load(job: Job, data: Any = None, split: int = examples.SPLIT_VERSION) -> Pop
         if problem := loose_delta(job, records if job.privacy.unit == "record" else len(population)):
             raise InputError(problem)
     return population
+
+
+def vet(job: Job, sources: Sequence[Any], paths: Sequence[Path], whole: bool) -> None:
+    with blame(job.app, "vet"):
+        job.app.vet(sources, paths, whole)
 
 
 def training_units(job: Job, population: Population) -> int:
@@ -141,6 +151,10 @@ def _dealt(job: Job, given: Examples | Mapping[str, Examples], split: int) -> Ma
     if isinstance(given, Examples):
         return deal(as_begun(given), job.simulation or Simulation(), job.seed)
     return {name: as_begun(rows) for name, rows in given.items()}
+
+
+def _paths(options: Simulation) -> list[Path]:
+    return [options.data] if options.data else list((options.files or {}).values())
 
 
 def _read(job: Job, options: Simulation) -> Examples | Mapping[str, Examples]:

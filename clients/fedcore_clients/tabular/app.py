@@ -9,13 +9,15 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
 
-from fedcore.api import ClientApp, Curve, Data, InputError, Table, Tensors, Totals
+from fedcore.api import ClientApp, Curve, Data, InputError, Schema, Table, Tensors, Totals
 from fedcore_clients.drafting import draft_job
 from fedcore_clients.tables import Column, Reading, Value, spell
 from fedcore_clients.tables.spelling import key, listing, tidy
 from fedcore_clients.tabular import outcome
 from fedcore_clients.tabular.binary import Binary
+from fedcore_clients.tabular.binding import BoundLoader, bind
 from fedcore_clients.tabular.coefficients import Effects, coefficients
 from fedcore_clients.tabular.description import Description
 from fedcore_clients.tabular.encoding import Encoding
@@ -26,6 +28,7 @@ from fedcore_clients.tabular.objective import Objective, Sums, entry
 from fedcore_clients.tabular.regression import Regression
 from fedcore_clients.tabular.survival import Survival
 from fedcore_clients.tabular.table_one import exact_tables
+from fedcore_clients.tabular.vetting import vet
 
 _MAX_WEIGHTS = 100_000_000
 _PREDICT_BATCH = 4096
@@ -62,6 +65,8 @@ class Tabular(ClientApp):
         "and so may the time."
     )
     reading: Reading = Field(Reading(), description="Settles what cannot be told from a file.")
+
+    _bound: BoundLoader | None = None
 
     @field_validator("class_weights", mode="before")
     @classmethod
@@ -169,11 +174,24 @@ class Tabular(ClientApp):
     def reads(self) -> Sequence[str]:
         return self._loader().names
 
+    def bind(self, schema: Schema, private: bool) -> Self:
+        bound = self.model_copy()
+        bound._bound = None
+        bound._bound = bind(bound._loader(), schema, private)
+        return bound
+
+    def readable(self, path: Path) -> Mapping[str, float]:
+        return self._bound.readable(path) if self._bound else {}
+
     def load(self, path: Path) -> Data:
         return self._loader().load(path)
 
     def load_by(self, path: Path, column: str) -> Mapping[str, Data]:
         return self._loader().load_by(path, column, self._declared_name(column))
+
+    def vet(self, examples: Sequence[Dataset[Any]], paths: Sequence[Path], whole: bool) -> None:
+        if type(self).load is Tabular.load:
+            vet(self._loader(), [each.tensors for each in examples if isinstance(each, TensorDataset)], paths, whole)
 
     def complete(self, paths: Sequence[Path]) -> tuple[Self, Sequence[str]]:
         objective = self._objective()
@@ -224,7 +242,7 @@ class Tabular(ClientApp):
         return Encoding(list(self._features().values()))
 
     def _loader(self) -> Loader:
-        return Loader(self._objective(), self._features(), self.patient, self.missing, self.reading)
+        return self._bound or Loader(self._objective(), self._features(), self.patient, self.missing, self.reading)
 
 
 def _require_ranges(columns: Mapping[str, Column]) -> None:

@@ -15,6 +15,7 @@ TARGETS = {
     "xlsx": data.workbooks,
     "parquet": data.parquet,
     "sidecars": data.sidecars,
+    "schemas": data.table_schemas,
     "drafts": data.drafts,
     "idx": data.idx,
     "text": data.text,

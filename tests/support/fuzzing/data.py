@@ -13,9 +13,11 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedcore.api import jobfile
+from fedcore.api import InputError, jobfile
+from fedcore.network.client import schemas
 from fedcore_clients.images import Images
 from fedcore_clients.language import Language
+from fedcore_clients.schemas.table import TableSchema
 from fedcore_clients.tabular import Tabular
 from tests.support.fuzzing import formats
 from tests.support.fuzzing.mutation import FLOATS, INTEGERS, TEXTS, spoil_bytes, spoil_text
@@ -89,6 +91,29 @@ def sidecars(_: Path) -> Trial:
         (sidecar := folder / "table.fedcore.toml").write_bytes(_SIDECAR)
         formats.spoil_file(random, sidecar)
         _load(random, folder, as_csv(rows()).encode(random.choice(("utf-8", "cp1252"))))
+
+    return trial
+
+
+def table_schemas(_: Path) -> Trial:
+    """A spoilt schema on a sound table, or one drafted from a spoilt table. What passes the check must load."""
+
+    def trial(random: Random, folder: Path) -> None:
+        path, file = folder / "table", folder / "schema.toml"
+        drafted = random.random() < 0.5
+        path.write_bytes(_spoilt_csv(random) if drafted else as_csv(rows()).encode())
+        file.write_bytes(f'kind = "table"\n{TableSchema.draft(path, {})[0]}'.encode())
+        if not drafted:
+            formats.spoil_file(random, file)
+        schema = schemas.parse(jobfile.read_text(file), str(file))
+        schema.check(path)
+        columns = COLUMNS | {"site": {"values": ["a", "b", "c"]}}
+        app = Tabular(columns=columns, **random.choice(_APPS)).bind(schema, private=True)
+        try:
+            app.readable(path)
+            app.load(path)
+        except InputError as error:
+            raise AssertionError("A row made loading fail.") from error
 
     return trial
 
