@@ -199,7 +199,7 @@ def set_up(folder: Path, rounds: int) -> None:
         rows = [f"{age},{draw.choice('FM')},{int(age + draw.gauss(0, 15) > 55)}\n" for age in ages]
         (folder / f"{name}.csv").write_text("age,sex,sick\n" + "".join(rows))
         token = run(f"invite-{name}", f"server invite server {name}")
-        run(name, f"client join {name} {token} --data {name}.csv --auto-approve --without-dp any --trust-roster")
+        run(name, f"client join {name} {token} --data {name}.csv --auto-approve --without-dp any --max-epsilon 4")
     server.terminate()
     server.join(PATIENCE)
     assert server.exitcode == 0, "SIGTERM did not stop the server cleanly"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedcore.api.errors import blame
-from fedcore.api.job import Job, checks_convergence, evaluation_gap, most_turns, smallest_sum
+from fedcore.api.job import Job, checks_convergence, evaluation_gap, most_turns, smallest_sum, what_is_predicted
 from fedcore.api.options import overrides
 from fedcore.api.plugins import name_of
 
@@ -25,13 +25,9 @@ UNEQUAL_MODELS = (
     "one's model and how stale it counts as, so a server that cheats can read one client's change from the sum. "
     "Only noise then protects it."
 )
-REMAINDER = (
-    "With compression a client carries a remainder into its next upload, if the server says that the last one counted. "
-    "A server that lies about that can work one client's change out of several sums."
-)
 COPYING = (
-    "A server that cheats can copy rows out, masks or not: it chooses the model and the categories, and can run the "
-    "job again with one client fewer."
+    "A server that cheats can copy rows out, masks or not: it chooses the model and the categories, and can repeat "
+    "a round or the job with one client left out."
 )
 
 
@@ -43,6 +39,12 @@ def quoted(*names: str) -> str:
     """Names that a server chose, shown so that none can pass for fedcore's own words or push them out of sight."""
     tidied = (re.sub(" +", " ", name) for name in names)
     return ", ".join(repr(name[:_LONGEST_NAME]) + "..." * (len(name) > _LONGEST_NAME) for name in tidied)
+
+
+def outcome(job: Job) -> str | None:
+    """What the model predicts. The app's sentence holds the server's words, so it is kept to one line."""
+    sentence = what_is_predicted(job)
+    return sentence and _whole(sentence)[1:-1]
 
 
 def what_is_read(job: Job) -> str:
@@ -156,8 +158,6 @@ def what_protects_it(job: Job, record: str | None = None) -> list[str]:
     else:
         sentences.append("It is NOT masked: the server sees each client's own figures.")
     sentences += [OPEN_ROSTER] * job.cohort.open + [UNEQUAL_MODELS] * is_asynchronous(job)
-    if job.compression and job.task == "train" and job.aggregation.method == "secure" and not job.privacy:
-        sentences.append(REMAINDER)
     sentences.append(guarantee(job, record))
     if job.privacy is None or job.privacy.noise == "central":
         return [*sentences, COPYING]

@@ -115,7 +115,6 @@ def test_the_owner_is_told_plainly_when_a_protection_is_missing():
         ({"cohort": {"open": True}}, "can isolate anyone"),
         ({"cohort": {"asynchronous": True}}, "the same model"),
         ({"compression": {"bits": 4}}, "a compressed change"),
-        ({"compression": {"rank": 4}}, "can work one client's change out"),
         ({"blocks": {}}, "how much memory"),
         ({"blocks": {}}, "All but the list of blocks is masked"),
     ],

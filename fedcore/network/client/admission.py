@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fedcore.api import jobfile
+from fedcore.api.job import Job
+from fedcore.api.plugins import name_of
 from fedcore.engine.offers import run_id
 from fedcore.engine.plan import Plan
 from fedcore.network.client.approval import describe
@@ -13,7 +15,7 @@ from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import APPROVAL, Approval, ClientHome, Pending, Trust
 from fedcore.network.client.limits import limit_threads
 from fedcore.network.client.participation import Participation, require_room, require_same_data, require_willing
-from fedcore.network.client.reading import Reader
+from fedcore.network.client.reading import Reader, follows_schema
 from fedcore.network.roster import fingerprint
 from fedcore.privacy.composition import Spend
 from fedcore.privacy.disclosure import quoted, unreadable
@@ -42,7 +44,7 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
     elif run_id(proposal.text, proposal.nonce) != proposal.run:
         raise Refusal("cannot_run", "The run's id does not follow from its job.")
 
-    reader = Reader.of(home, policy, proposal.job, earlier)
+    reader = Reader.of(home, folder, policy, proposal.job)
     spend = proposal.spend
     if spend and spend.unit == "record" and reader.schema:
         spend = replace(spend, record=reader.schema.unit())
@@ -64,7 +66,12 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
         raise cannot_run(error) from None
     worker = Worker(plan, home.settings.name, reader.load(policy), policy.jobs.min_rows, memory=policy.limits.memory)
     require_room(worker)
+    try:
+        worker.rehearse()
+    except Exception as error:
+        raise cannot_run(error) from None
     _enter(ledger, folder, proposal, spend)
+    reader.keep_keys()
     if not earlier:
         folder.write(JOB, jobfile.dumps(proposal.job).encode())
     folder.write_record(APPROVAL, approval := replace(approval, failed=reader.failed))
@@ -133,4 +140,18 @@ def _doubt(policy: Policy, proposal: Proposal, trust: Trust, name: str) -> Refus
     shares_noise = job.privacy is not None and job.privacy.noise == "distributed"
     if shares_noise and not policy.jobs.trust_roster and (peers := proposal.unconfirmed_peers(trust, name)):
         return Refusal("unconfirmed", f"Its noise is shared with peers whom nobody has confirmed: {quoted(*peers)}.")
+    if options := _free_options(policy, job):
+        return Refusal(
+            "owner",
+            f'The client app "{name_of(job.app)}" does not follow the schema, so the job could question the data '
+            f"through options that jobs.app_options does not pin: {quoted(*options)}.",
+        )
     return None
+
+
+def _free_options(policy: Policy, job: Job) -> list[str]:
+    """Those by which a server might make an app's `load` fail on one patient, and so lose all the others."""
+    if follows_schema(job.app) or not (job.privacy and job.privacy.unit == "record"):
+        return []
+    chosen = job.app.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"test_fraction"})
+    return [key for key in chosen if key not in (policy.jobs.app_options or {})]

@@ -27,6 +27,7 @@ def describe(
     }
     lines = [
         f"The server offers the job {quoted(job.name)}, which {purposes[job.task]}.",
+        *filter(None, [disclosure.outcome(job)]),
         "",
         f'It would use the data set "{policy.data.name}" ({policy.data.path}).',
         disclosure.what_is_read(job.model_copy(update={"app": reader.app})),

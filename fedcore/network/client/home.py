@@ -75,6 +75,7 @@ class Approval:
     data: str
     """The path of the data that the owner's consent was for."""
     under_schema: bool = False
+    """False for a run of the first release, which reads the data by its job and splits it by that release's rule."""
     contents: str = ""
     """A hash of the data and the schema."""
     readable: dict[str, int] = field(default_factory=dict)

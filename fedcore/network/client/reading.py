@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-import torch
 from torch.utils.data import TensorDataset
 
 from fedcore.api.app import ClientApp
@@ -16,17 +15,25 @@ from fedcore.api.options import overrides
 from fedcore.api.schema import Schema
 from fedcore.network.client.consent import cannot_run, set_off
 from fedcore.network.client.contents import Contents
-from fedcore.network.client.home import SCHEMA, Approval, ClientHome
+from fedcore.network.client.home import SCHEMA, ClientHome
 from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.objections import unlisted
 from fedcore.privacy.policy import Policy, Refusal
+from fedcore.storage.homes import Home
 from fedcore.training import examples
 from fedcore.training.examples import Examples, Split
 
 log = logging.getLogger("fedcore")
 
 NOTES = "data-notes.txt"
-NOTHING = Examples(TensorDataset(), torch.arange(0))
+_KEYS = "keys.json"
+
+
+@dataclass(frozen=True)
+class _Keys:
+    """What decided each example's side of the split as the run began, for a data set that may draw them at random."""
+
+    keys: list[str]
 
 
 def follows_schema(app: ClientApp) -> bool:
@@ -38,6 +45,8 @@ def follows_schema(app: ClientApp) -> bool:
 @dataclass
 class Reader:
     home: ClientHome
+    folder: Home
+    """The run's."""
     job: Job
     path: Path
     app: ClientApp
@@ -48,12 +57,13 @@ class Reader:
 
     def __post_init__(self) -> None:
         self._contents = Contents(self.path)
+        self._keys: list[bytes] | None = None
 
     @classmethod
-    def of(cls, home: ClientHome, policy: Policy, job: Job, approval: Approval | None) -> Self:
+    def of(cls, home: ClientHome, folder: Home, policy: Policy, job: Job) -> Self:
         """Raises `Refusal` if the job does not fit the schema. It reads no data."""
-        if approval and not approval.under_schema:
-            return cls(home, job, policy.data.path, job.app, None)
+        if (approval := home.approval(folder)) and not approval.under_schema:
+            return cls(home, folder, job, policy.data.path, job.app._for_first_split(), None)
         schema = _schema(home)
         try:
             with blame(job.app, "bind"):
@@ -65,7 +75,7 @@ class Reader:
             raise Refusal("schema", f"It does not fit {home.path / SCHEMA}:{set_off(error)}") from None
         except Exception as error:
             raise cannot_run(error) from None
-        return cls(home, job, policy.data.path, app, schema)
+        return cls(home, folder, job, policy.data.path, app, schema)
 
     def digest(self) -> str:
         """Of the data, and of the schema as it now stands."""
@@ -94,14 +104,21 @@ class Reader:
 
     def split(self) -> Split:
         """Raises whatever the app does."""
-        rows, notes = examples.load(self.app, self.path)
+        rows, notes = examples.load(self.app, self.path, private=bool(self.job.privacy and self.schema))
         self._keep([*notes, *filter(None, [self._protects_records and loose_delta(self.job, rows.unit_count)])])
         if self._protects_records and self.schema and self.schema.groups_examples() and rows.units is None:
             raise InputError(
                 f"The schema protects each {self.schema.unit()}, and the client app does not say whose each example "
                 f"is.\nHave its `load` give Data.units, or correct {self.home.path / SCHEMA}."
             )
+        if type(rows.source) is not TensorDataset:
+            rows, self._keys = examples.pin(rows, self._earlier_keys())
         return self._sides(rows)
+
+    def keep_keys(self) -> None:
+        """Before anything is released, so that a restart moves no example to the other side of the split."""
+        if self._keys is not None:
+            self.folder.write_record(_KEYS, _Keys([key.hex() for key in self._keys]))
 
     def load(self, policy: Policy) -> Split:
         """For a run. Only a job without DP is refused for what the data holds: its server can read the rows anyway."""
@@ -116,7 +133,7 @@ class Reader:
                 raise Refusal("data", f"The data does not fit it. {self.home.keep_private(error)}") from None
             self.failed = True
             log.warning("NO DATA is used: this client sends noise alone. %s", self.home.keep_private(error))
-            return self._sides(NOTHING)
+            return self._sides(examples.nothing())
         return data
 
     @property
@@ -124,7 +141,13 @@ class Reader:
         return self.job.privacy is not None and self.job.privacy.unit == "record"
 
     def _sides(self, rows: Examples) -> Split:
-        return examples.split(rows, held_out(self.job), self.job.seed, self.home.settings.name)
+        version = examples.SPLIT_VERSION if self.schema else 1
+        return examples.split(rows, held_out(self.job), self.job.seed, self.home.settings.name, version)
+
+    def _earlier_keys(self) -> list[bytes] | None:
+        if not (self.folder.path / _KEYS).exists():
+            return None
+        return list(map(bytes.fromhex, self.folder.read_record(_KEYS, _Keys, "Restore it from a backup.").keys))
 
     def _keep(self, notes: list[str]) -> None:
         """A note may quote a cell, and a log travels further than the data should."""

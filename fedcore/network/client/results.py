@@ -12,14 +12,14 @@ from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState
 from fedcore.network.client.home import ClientHome
 from fedcore.network.client.participation import STATE, policy_for
-from fedcore.network.client.reading import NOTHING, Reader
+from fedcore.network.client.reading import Reader
 from fedcore.network.client.withdrawal import WITHDRAWN
 from fedcore.privacy.objections import objections
 from fedcore.privacy.policy import Refusal
 from fedcore.storage import checkpoint, models
 from fedcore.storage.homes import Home
 from fedcore.storage.runs import EXHIBITS, JOB, MODEL, PERSONAL_MODEL, SUMMARY, RunFolder
-from fedcore.training.examples import Split
+from fedcore.training.examples import Split, nothing
 from fedcore.training.worker import Worker
 
 log = logging.getLogger("fedcore")
@@ -60,7 +60,7 @@ def _personalise(home: ClientHome, folder: Home) -> None:
     plan = Plan(job)
     models.read_into(folder.path / MODEL, plan.model)
     state = checkpoint.read(folder.path / STATE, ClientState, "Restore it from a backup.")
-    none = NOTHING
+    none = nothing()
     worker = Worker(plan, name, _for_fine_tuning(home, folder, job) if job.personal.fine_tune else Split(none, none))
     folder.write(PERSONAL_MODEL, models.to_bytes(worker.personal_model(snapshot(plan.weights.shared), state)))
 
@@ -79,7 +79,7 @@ def _for_fine_tuning(home: ClientHome, folder: Home, job: Job) -> Split:
 def own_data(home: ClientHome, folder: Home, job: Job) -> Split:
     """The client's data, read and split as that run did. It is for the owner, and nothing of it is sent."""
     try:
-        reader = Reader.of(home, home.policy(), job, home.approval(folder))
+        reader = Reader.of(home, folder, home.policy(), job)
     except Refusal as refusal:
         raise InputError(f"{folder.path}: this run cannot read the data. {refusal.detail}") from None
     return reader.split()

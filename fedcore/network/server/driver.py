@@ -27,7 +27,7 @@ log = logging.getLogger("fedcore")
 def limits_for(plan: Plan, clients: int) -> Limits:
     """Room for the job's largest honest message, and little more."""
     layouts = [plan.layout(name) for name in ("update", "scale", *plan.surveys)]  # type: ignore[arg-type]
-    words = max(layout.words() + 32 for layout in layouts)
+    words = max(layout.words(clients) + 32 for layout in layouts)
     return Limits(head=4096 + 512 * clients, tensors=4096 + 4 * words)
 
 

@@ -48,6 +48,14 @@ class Script:
         return self.home.ledger(self.home.policy()).statement()
 
     @property
+    def worker(self):
+        return self._service._part._worker
+
+    @property
+    def outcome(self):
+        return self._service._part._client._outcome
+
+    @property
     def state_file(self):
         return self.home.run_folder(self.run).path / "state"
 

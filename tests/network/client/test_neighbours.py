@@ -1,0 +1,151 @@
+"""Under one schema, a server that writes any job and sends any model cannot tell tables that differ by one patient."""
+
+import math
+import random
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+from fedcore.aggregation.survey import ROWS, sensitivity
+from fedcore.api import InputError
+from fedcore.engine import messages as m
+from fedcore.privacy.noise import Noise
+from tests.network.client.script import Script
+
+HEADER = ["patient_id", "surname", "age", "dose", "sex", "ward", "days", "died"]
+WARDS = ["A", "B", "Sète", "Müller"]
+BROKEN = [b"", b"7O", b"1,234", b"1.234", b"-5", b"1e999", b"nan", b'"', b'a"b', b'"x;y', b"\xff", b"\xc3", b"\x00"]
+BROKEN += [b"\r", b";", b",", b"Total", b"9" * 200_000, b"age", b"\xef\xbb\xbf", b"\x1a", b"#", b"\xe2\x80\xa8"]
+SECURE = {"aggregation": {"method": "secure"}, "cohort": {}}
+
+
+class Export:
+    def __init__(self, draw):
+        self.draw, self.encoding = draw, draw.choice(["utf-8", "utf-8-sig", "cp1252"])
+        self.separator, self.end = draw.choice([b",", b";", b"\t"]), draw.choice([b"\n", b"\r\n"])
+        self.has_patients = draw.random() < 0.6
+
+    def visits(self, number, broken):
+        """One patient's lines. `broken` is the chance that a cell is."""
+        draw, lines = self.draw, []
+        for _ in range(draw.choice([1, 1, 2, 10]) if self.has_patients else 1):
+            cells = [f"N{number}ö", draw.randint(18, 99), draw.randint(1, 900), draw.choice("FM"), draw.choice(WARDS)]
+            cells += [draw.randint(1, 2000), draw.randint(0, 1)]
+            raw = [str(cell).encode(self.encoding.removesuffix("-sig")) for cell in cells]
+            raw = [draw.choice(BROKEN) if draw.random() < broken else cell for cell in raw]
+            lines.append(self.separator.join([b"P%d" % number, *raw]) + self.end)
+        return lines
+
+    def write(self, path, lines):
+        path.write_bytes(self.separator.decode().join(HEADER).encode(self.encoding) + self.end + b"".join(lines))
+
+
+def draw_job(draw):
+    def number():
+        low = draw.choice([0, 0, 50, -1e15])
+        return {"min": low, "max": low + draw.choice([1, 100, 1e14])}
+
+    def category(values):
+        return {"values": draw.sample(values, draw.randint(1, len(values)))} | draw.choice([{}, {"others": "missing"}])
+
+    columns = {"age": number(), "dose": number(), "sex": category(["F", "M"]), "ward": category([*WARDS, "7O"])}
+    columns = dict(draw.sample(sorted(columns.items()), draw.randint(1, 4)))
+    if draw.random() < 0.1:
+        columns[draw.choice(["patient_id", "surname", "N0ö", "P0"])] = category(["P0", "N0ö"])
+    outcomes = [
+        ({"label": "died"}, {}),
+        ({"label": "died"}, {"died": {"values": ["7O", 1]}}),
+        ({"label": "days", "objective": "regression"}, {"days": number()}),
+        ({"label": "died", "objective": "survival", "time": "days"}, {"days": {"min": 0, "max": 1500}}),
+        ({"label": "died", "objective": "multiclass"}, {"died": {"values": [0, 1, "Total"]}}),
+    ]
+    app, declared = draw.choice(outcomes)
+    app |= {"name": "tabular", "columns": columns | declared, "test_fraction": draw.choice([0, 0.2, 0.9])}
+    app |= {
+        "hidden": draw.choice([[], [3]]),
+        "missing": draw.sample(["P0", "N0ö", "NÃ¶", 0, 1, "F"], draw.randint(0, 2)),
+    }
+    app |= draw.choice([{}, {}, {"patient": "ward2"}, {"patient": "surname"}])
+    app["reading"] = draw.choice([{}, {"header": 2}, {"footer": 1}, {"encoding": "cp1251"}, {"short_rows": True}])
+    privacy = {"noise": draw.choice(["local", "distributed"]), "clip": draw.choice([0.1, 1.0, 1e6])}
+    privacy["delta"] = draw.choice([1e-5, 0.01])
+    job = {"app": app, "privacy": privacy, "seed": draw.randrange(99), "rounds": 1} | SECURE
+    if (task := draw.choice(["train", "train", "stats", "evaluate"])) == "train" and privacy["noise"] == "local":
+        job["train"] = {"steps": 1, "batch_size": 10**6}  # So that the sample is everyone.
+        job |= draw.choice([{}, {}, {"blocks": {"memory": 0.001}}, {"blocks": {"memory": 1000}}])
+    return job | {"task": task}
+
+
+def play(client, job, seed):
+    """All that the server hears, and each task's sums before their noise."""
+    heard, sums = [client.offer(seed.to_bytes(2), **job)], {}
+    if heard != ["accepted"]:
+        return heard, sums
+    plan, generator = client.plan, torch.Generator().manual_seed(seed)
+    scale = [0.0, 1.0, 1.0, 1e30, math.nan][seed % 5]
+    model = {
+        name: scale * torch.randn(tensor.shape, generator=generator) if tensor.is_floating_point() else tensor
+        for name, tensor in plan.weights.shared.items()
+    }
+    for round, task in [(round, task) for round in (0, 1) for task in plan.tasks(round)]:
+        noised = []
+
+        def add(_, values, sigma, noised=noised):
+            """What noise gives is public, so both clients go on from the same."""
+            noised.append(values.double().flatten().clone())
+            return torch.full(values.shape, 40.0, dtype=torch.float64)
+
+        with mock.patch.object(Noise, "add", add):
+            reply = client.ask(m.Invite(m.Tag(client.run, round, 1, task), model, {}, plan.frozen, {}))
+        heard.append(reply)
+        if not isinstance(reply, m.Ready):
+            continue
+        if plan.noise == "distributed":
+            parts = {name: part.flatten() for name, part in client.outcome.values.items()}
+            sums[task] = {"clip": torch.cat(list(parts.values()))} if task == "update" else parts
+        elif task == "update":
+            sums[task] = {"clip": torch.cat(noised)}
+        else:
+            names = list(plan.surveys[task].sums)
+            sums[task] = dict(zip([ROWS, *names] if task == "statistics" else [*names, ROWS], noised, strict=True))
+    return heard, sums
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_answers_are_the_same_and_each_sum_moves_by_no_more_than_its_sensitivity(enrolled, tmp_path, seed):
+    draw = random.Random(seed)
+    export = Export(draw)
+    without, holding = (Script(shutil.copytree(enrolled, tmp_path / name / "a")) for name in ("without", "holding"))
+    export.write(without.table, [line for number in range(1, 41) for line in export.visits(number, 0)])
+    without.redraft(patient="patient_id" if export.has_patients else False)
+    shutil.copy(without.folder / "schema.toml", holding.folder)
+
+    moved = 0
+    for trial in range(8):
+        others = range(1, 1 + draw.choice([0, 1, 9, 30, 30, 99]))
+        lines = [line for number in others for line in export.visits(number, draw.choice([0, 0, 0.1]))]
+        export.write(without.table, lines)
+        for line in export.visits(0, draw.choice([0, 0.15, 0.5])):
+            lines.insert(draw.choice([0, len(lines), draw.randint(0, len(lines))]), line)
+        export.write(holding.table, lines)
+        job = draw_job(draw)
+        try:
+            (heard, sums), (also_heard, other_sums) = (play(each, job, 8 * seed + trial) for each in (without, holding))
+        except InputError:
+            continue  # The server's own plan refuses this job.
+        assert heard == also_heard
+        sides = set()
+        for task, parts in sums.items():
+            for name, total in parts.items():
+                specs = {} if task == "update" else without.plan.surveys[task].sums
+                bound = sensitivity(specs[name]) if name in specs else 1 if name == ROWS else job["privacy"]["clip"]
+                distance = float((total - other_sums[task][name]).norm())
+                assert distance <= bound * (1 + 1e-5), (task, name)
+                if distance > bound * 1e-4:
+                    sides.add(task in ("statistics", "update"))
+        # Each side of the split spends the whole ε, so a patient must move one alone.
+        assert len(sides) <= 1
+        moved += len(sides)
+    assert moved
