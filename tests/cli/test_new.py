@@ -47,8 +47,8 @@ def advised(message):
     return shlex.split(message.rpartition("as in: ")[2])
 
 
-def assert_runs():
-    for command in (["check"], ["simulate", "--out", "run", "--set", "rounds=2"]):
+def assert_runs(*settings):
+    for command in (["check"], ["simulate", "--out", "run", "--set", "rounds=2", *settings]):
         result = fedcore(*command, "study/job.toml")
         assert result.status == 0, result.err
 
@@ -137,6 +137,24 @@ def test_a_category_is_rare_by_its_patients_and_not_its_rows(frame):
 def test_the_objective_and_the_positive_class_follow_the_label(frame, cells, objective, values):
     app = draft(frame.assign(outcome=np.resize(cells, ROWS)))[0]
     assert (app["objective"], app["columns"]["outcome"].get("values")) == (objective, values)
+
+
+def test_classes_too_small_to_train_on_are_left_out_and_said_to_be(frame):
+    grades = np.repeat([0, 1, 2, 3, 4], [60, 60, 2, 64, 14])
+    assert 'their rows are left out: "2", "4".' in " ".join(new(frame.assign(outcome=grades)).err.split())
+    assert_runs()
+
+
+def test_a_column_that_only_unlabelled_rows_fill_is_left_out(frame):
+    lost = np.arange(ROWS) < 40
+    frame = frame.assign(outcome=frame.outcome.mask(lost), why=np.where(lost, np.resize(["moved", "ill"], ROWS), ""))
+    assert "#   why: it is empty or constant in the rows with a label" in draft(frame)[1]
+
+
+def test_a_table_with_a_row_for_each_form_is_refused_with_the_cause(frame):
+    baseline, later = frame[["PatientID", "age"]].assign(form="baseline"), frame[["PatientID", "outcome"]]
+    refusal = new(pd.concat([baseline, later.assign(form="day 30")]))
+    assert refusal.status == 2 and "a row for each form, join them" in refusal.err
 
 
 def test_a_time_column_makes_a_survival_job(frame):
@@ -266,7 +284,7 @@ def test_the_flags_that_a_refusal_proposes_then_work(frame, trouble):
         ("ktas_triage.csv", "mistriage", "1,267"),
         ("hcc-data.txt", "1_survives_0_dies", "165"),
         ("heart_bom.csv", "target", "303"),
-        ("tb_trial.xlsx", "radiologic_6m", "107, of 107 people"),
+        ("tb_trial.xlsx", "radiologic_6m", "102, of 102 people"),
         ("messy_aki.xlsx", "HD catheter", "19, of 17 people"),
     ],
 )
@@ -279,7 +297,10 @@ def test_a_messy_export_goes_through_new_check_and_simulate(tmp_path, monkeypatc
         assert file == "tb_trial.xlsx", result.err
         assert fedcore(*command, *advised(result.err)).status == 0
     assert f"Rows used: {rows}." in fedcore("check", "study/job.toml").out
-    assert_runs()
+    if file == "messy_aki.xlsx":
+        refusal = fedcore("simulate", "study/job.toml", "--out", "refused")
+        assert refusal.status == 1 and "stats.min_cell" in refusal.err
+    assert_runs(*["--set", "stats.min_cell=0"] * (file == "messy_aki.xlsx"))
 
 
 def test_two_spellings_of_a_value_and_results_beyond_a_limit_are_pointed_out(frame):

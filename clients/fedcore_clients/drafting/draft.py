@@ -70,13 +70,18 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     unassigned = {name: cells for name, cells in table.columns.items() if name not in asked}
     patient = app.patient or find_patient(replace(table, columns=unassigned))
     options = {asked[Vocabulary(asked).find(name) or 0]: each for name, each in job["app"].get("columns", {}).items()}
-    columns = _profiles(table, app, options, patient, max(given.stats.min_cell, 1))
+    min_cell = max(given.stats.min_cell, 1)
+    columns = _profiles(table, app, options, patient, min_cell)
     if patient and not app.patient and columns[patient].filled < len(table):
         _require_one_row_each(columns[patient], table)
         patient = None
 
     objective, outcomes = _outcomes(table, app, columns, options.get(app.label, {}).get("values"))
     drafted = outcomes | {name: entries.feature(column) for name, column in columns.items() if name not in outcomes}
+    if not (labelled := columns[app.label].rows >= 0).all():
+        for name, column in _profiles(table.select(labelled), app, options, patient, min_cell).items():
+            if name not in outcomes and not drafted[name].left_out and entries.is_uniform(column):
+                drafted[name] = Entry(name, left_out=entries.UNLABELLED)
     for name, reason in ((patient, "it is app.patient"), (site, "it is simulation.split_by")):
         if name:
             drafted[name] = Entry(name, left_out=reason)
@@ -106,6 +111,8 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
             f"These all but give away the label: {listing(entry.name for entry in leaks)}. "
             "Remove any that would not be known when the prediction is made."
         )
+    if app.label not in options:
+        said += notes.on_classes(label, columns[app.label])
     if patient and not app.patient:
         said.append(notes.on_patients(columns[patient]))
     return text, [*said, *notes.on_columns([*outcomes.values(), *features], columns, values), notes.PUBLIC]

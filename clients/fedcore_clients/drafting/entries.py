@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from fedcore_clients.drafting import names
 from fedcore_clients.drafting.profile import Kind, Profile, kind_of
 from fedcore_clients.drafting.ranges import public_range, sentinel
-from fedcore_clients.tables import Vocabulary, natural_order
+from fedcore_clients.tables import Value, Vocabulary, natural_order
 from fedcore_clients.tables.spelling import NO_YES, key, listing, spell
 
 TOO_FEW = "it is empty, or too few patients have a value in it"
+UNLABELLED = "it is empty or constant in the rows with a label; if a patient has a row for each form, join them"
 _REASONS = {
     Kind.EMPTY: TOO_FEW,
     Kind.CONSTANT: "it has one value only, or nearly so",
@@ -55,10 +56,14 @@ def feature(column: Profile) -> Entry:
     common = column.common()
     if len(common) < 2:
         return Entry(column.name, left_out=_REASONS[Kind.CONSTANT])
-    entry = category(column, common)
+    entry = category(column, _with_gaps_filled([column.value(index) for index in common]))
     if usual.is_numeric and len(entry.options["values"]) > 2:
         entry.remarks.insert(0, "codes? If it is an amount, give min and max")
     return entry
+
+
+def is_uniform(column: Profile) -> bool:
+    return len(column.without_strays().keys) < 2
 
 
 def _words_among_numbers(column: Profile) -> str:
@@ -70,12 +75,15 @@ def _words_among_numbers(column: Profile) -> str:
     return "" if any(map(str.isdigit, "".join(words))) else listing(words)
 
 
-def category(column: Profile, values: list[int]) -> Entry:
-    listed = [column.value(index) for index in values]
-    codes = [value for value in listed if isinstance(value, int)]
-    if len(codes) == len(listed) > 2 and max(codes) - min(codes) + 1 < 1.5 * len(codes):
-        # A run between common codes is the same whether or not anyone has those inside it, and loses no rare grade.
-        listed = list(range(min(codes), max(codes) + 1))
+def _with_gaps_filled(values: list[Value]) -> list[Value]:
+    """A run between common codes is the same whether or not anyone has those inside it, and loses no rare grade."""
+    codes = [value for value in values if isinstance(value, int)]
+    if len(codes) == len(values) > 2 and max(codes) - min(codes) + 1 < 1.5 * len(codes):
+        return list(range(min(codes), max(codes) + 1))
+    return values
+
+
+def category(column: Profile, listed: list[Value]) -> Entry:
     known = Vocabulary(listed)
     unlisted = any(known.find(text) is None for text in column.spellings)
     entry = Entry(column.name, {"values": listed} | _missing(column, unlisted))

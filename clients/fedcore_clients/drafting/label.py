@@ -36,9 +36,12 @@ def label_entry(
             raise InputError(f'{place}: a "regression" label holds numbers.\nChoose another --label or --objective.')
         return objective, entries.number(label)
     if objective == "multiclass":
-        return objective, entries.category(label, _classes(label, label.common(), place))
+        common = _classes(label, label.common(), place)
+        # A run needs `min_cell` patients of each class to be left for training, once the test rows are held out.
+        large = [index for index in common if label.people[index] >= 2 * label.min_cell]
+        return objective, entries.category(label, [label.value(each) for each in (large if large[1:] else common)])
     pair = _two_classes(label, objective, event, place)
-    return objective, entries.category(label, _event_last(label, pair, event, place))
+    return objective, entries.category(label, [label.value(each) for each in _event_last(label, pair, event, place)])
 
 
 def _choose_objective(label: Profile, place: str) -> str:

@@ -8,6 +8,7 @@ from fedcore_clients.drafting import entries
 from fedcore_clients.drafting.entries import Entry
 from fedcore_clients.drafting.profile import Profile
 from fedcore_clients.drafting.ranges import Floats, sentinel
+from fedcore_clients.tables import Vocabulary
 from fedcore_clients.tables.spelling import count_of, listing, quote
 
 PUBLIC = (
@@ -19,6 +20,15 @@ PUBLIC = (
 def on_patients(column: Profile) -> str:
     counts = f"{len(column.keys):,} in {count_of(column.filled, 'row')}"
     return f"{quote(column.name)} is taken to name patients: {counts}. If it does not, change app.patient."
+
+
+def on_classes(label: Entry, column: Profile) -> Iterator[str]:
+    listed = Vocabulary(label.options.get("values", column.spellings))
+    if small := [text for text in column.spellings if listed.find(text) is None]:
+        yield (
+            f"Too few patients are in these classes to learn them, so their rows are left out: {listing(small)}. "
+            "To keep them, group them with another class."
+        )
 
 
 def on_columns(used: Sequence[Entry], columns: Mapping[str, Profile], values: Mapping[str, Floats]) -> Iterator[str]:
