@@ -83,7 +83,7 @@ class TableSchema(Schema):
         return text, list(map(for_owner, notes))
 
     def check(self, path: Path) -> None:
-        self.read(path, {name: name for name in self.entries()}, fixed=True)
+        self.read(path, {name: name for name in self.entries()}, fixed=True, keys=not self.patient)
         if (sidecar := read_sidecar(path)) and (unsaid := self._unsaid(sidecar)):
             raise InputError(
                 f"{shown(path_beside(path))}: the schema does not say the same of {listing(unsaid)}.\n"
@@ -112,7 +112,7 @@ class TableSchema(Schema):
         used = {
             name: entries[ours].model_copy(update={"name": entries[ours].name or ours}) for name, ours in names.items()
         }
-        sidecar = Sidecar.model_construct(missing=self.missing, reading=self.reading, columns=used)
+        sidecar = Sidecar.model_construct(missing=self.missing, reading=self.reading, columns={**used})
         raw, request = contents(path), sidecar.ask(Request(path, list(names), keys=keys))
         try:
             if fixed:

@@ -104,7 +104,7 @@ def _translate(table: Table, given: _Given) -> Table:
     taken, claimed = set(map(key, given.columns)), set(named.values())
     others = {name: place for place, name in enumerate(found) if place not in claimed and key(name) not in taken}
     order = named | others
-    sidecar = Sidecar.model_construct(missing=given.missing, reading=given.reading, columns=entries)
+    sidecar = Sidecar.model_construct(missing=given.missing, reading=given.reading, columns={**entries})
     return sidecar.translate(table, sorted(order, key=order.__getitem__), False, "the schema")
 
 

@@ -76,6 +76,8 @@ class Sheet:
 class _Parser(WorkSheetParser):  # type: ignore[misc]
     """openpyxl's own gives up on a sheet at one bad cell, and does not say which values are formulas'."""
 
+    col_counter: int
+
     def __init__(self, xml: bytes, sheet: Any, stale: bool) -> None:
         book, self._stale = sheet.parent, stale
         formats = {"date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
