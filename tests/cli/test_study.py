@@ -135,6 +135,7 @@ def test_deployed_stats_and_evaluation_equal_simulated_ones_though_a_client_has_
         own.rename(columns={"sex": "Geschlecht"}).to_csv(tmp_path / "b.csv", index=False)
         sidecar = 'format = 1\n[columns]\nsex = { name = "Geschlecht", codes = { 1 = "M", 2 = "F" } }\n'
         (tmp_path / "b.csv.fedcore.toml").write_text(sidecar)
+        assert fedcore("client", "schema", tmp_path / "b", "--redraft").status == 0
         for name, command in commands.items():
             clients = federation.attend("a", "b", "c")
             result = fedcore(*command, "--server", tmp_path / "server", "--out", tmp_path / name)

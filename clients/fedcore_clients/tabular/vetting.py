@@ -31,7 +31,8 @@ def vet(loader: Loader, examples: Sequence[Sequence[Tensor]], paths: Sequence[Pa
     if empty and (whole or not filled.any()):
         raise InputError(_why_empty(loader, empty, paths, place))
     labels = {label for _, targets in examples for label in _labels(targets).unique().tolist()[:2]}
-    if whole and len(labels) == 1:
+    # In a survival study every patient may have had the event.
+    if whole and (labels == {0} if loader.time else len(labels) == 1):
         raise InputError(
             f"{place}: every usable row has the same {quote(loader.objective.label)}, so there is nothing to learn.\n"
             "Check the label's entry in app.columns against the table, or use rows with other outcomes too."

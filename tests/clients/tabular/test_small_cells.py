@@ -181,7 +181,7 @@ def test_patients_are_counted_when_clients_are_summed_together(run):
 
 
 def test_a_class_that_is_moved_to_missing_as_advised_is_left_out(save):
-    table = ward().assign(home=lambda table: table.home.mask(table.id < 2, "w"))
+    table = ward().assign(home=lambda table: table.home.mask(table.id.isin([1, 2]), "w"))
     app = Tabular(
         label="home", objective="multiclass", columns=COLUMNS | {"home": {"values": list("xyz"), "missing": ["w"]}}
     )

@@ -45,6 +45,7 @@ def job(path, app=None, **more):
         (WARD.assign(sbp="NA"), {}, '"sbp", which is empty'),
         (WARD.assign(sbp="high"), {"columns": COLUMNS | {"sbp": {"min": 0, "max": 9, "others": "missing"}}}, '"high"'),
         (WARD.assign(status="alive"), {}, 'the same "status"'),
+        (WARD.assign(status="alive"), SURVIVAL, 'the same "status"'),
     ],
 )
 def test_a_table_that_cannot_answer_is_refused_with_the_cause(save, table, app, cause, privacy):
@@ -58,6 +59,10 @@ def test_the_cure_for_a_third_status_works(save):
         examine(job(path, SURVIVAL))
     save('[columns."status".codes]\n"transplant" = "alive"', "ward.csv.fedcore.toml")
     assert sum(len(each.train) + len(each.test) for each in examine(job(path, SURVIVAL))[1].values()) == 60
+
+
+def test_a_survival_study_in_which_everyone_died_is_accepted(save):
+    assert len(examine(job(save(WARD.assign(status="dead")), SURVIVAL))[1]) == 4
 
 
 def test_one_small_hospital_may_have_an_empty_column_and_no_events(save):
