@@ -103,7 +103,7 @@ def test_hazard_ratios_are_those_of_a_pooled_cox_model(save, privacy, rounds, sl
 
 @pytest.mark.parametrize("change", [{"died": 0}, {"days": 0}, {"days": 30, "died": 1}])
 def test_data_with_no_order_trains_and_has_no_c_index(save, change):
-    path = save(patients(60).assign(**{"died": 1} | change))
+    path = save(patients(200).assign(**{"died": 1} | change))
     # Passed as data, since a file with no event at all is refused.
     run = simulate(Job(rounds=2, app=survival(), aggregation={"method": "mean"}), data=survival().load(path))
     assert list(run.metrics) == ["loss"]
