@@ -131,6 +131,25 @@ def summarize(app: ClientApp, totals: Totals) -> dict[str, float]:
     return {name: score for name, score in all_scores(app, totals).items() if math.isfinite(score)}
 
 
+@dataclass(frozen=True)
+class Released:
+    scores: dict[str, float]
+    noise: dict[str, float]
+    lost: list[str]
+    """The scores that noise has made meaningless, which are left out of both."""
+
+
+def release(app: ClientApp, survey: Survey, values: Tensors, noises: float) -> Released:
+    totals = survey.totals(values, noises)
+    scores, noise, lost = summarize(app, totals), spread(app, survey, values, noises), []
+    for prefix, part in totals_by_model(totals).items() if survey.sigmas else ():
+        with blame(app, "noise_limits"):
+            limits = {prefix + name: limit for name, limit in app.noise_limits(part).items()}
+            lost += [name for name, limit in limits.items() if not (name in scores and noise.get(name, 0.0) < limit)]
+    scores = {name: score for name, score in scores.items() if name not in lost}
+    return Released(scores, {name: noise[name] for name in scores if name in noise}, lost)
+
+
 def spread(app: ClientApp, survey: Survey, values: Tensors, noises: float) -> dict[str, float]:
     """Roughly how far DP noise has moved each score: its deviation when as much noise is added again."""
     if survey.sigmas is None:

@@ -41,7 +41,7 @@ def find(
     intervals: dict[str, list[float]] = {}
     for prefix, part in parts.items():
         with blame(app, "intervals"):
-            found = _intervals(app, part, by_model(scores).get(prefix, {}), by_model(noise).get(prefix, {}))
+            found = intervals_of(app, part, by_model(scores).get(prefix, {}), by_model(noise).get(prefix, {}))
         intervals |= {prefix + name: interval for name, interval in found.items()}
     # Without its personal layers the server's model is nobody's, so there is nothing to show of it.
     return Findings(intervals, [] if plan.personal else _exhibits(app, model, parts.get(""), plan.job.stats.min_cell))
@@ -51,7 +51,7 @@ def of_model(
     app: ClientApp, model: nn.Module, totals: Totals | None, scores: dict[str, float], noise: dict[str, float]
 ) -> Findings:
     with blame(app, "intervals"):
-        intervals = _intervals(app, totals, scores, noise) if totals else {}
+        intervals = intervals_of(app, totals, scores, noise) if totals else {}
     return Findings(intervals, _exhibits(app, model, totals, min_cell=0))
 
 
@@ -60,20 +60,23 @@ def _exhibits(app: ClientApp, model: nn.Module, totals: Totals | None, min_cell:
         return [_plain(app, "exhibits", exhibit) for exhibit in app.exhibits(model, totals, min_cell)]
 
 
-def _intervals(
+def intervals_of(
     app: ClientApp, totals: Totals, scores: dict[str, float], noise: dict[str, float]
 ) -> dict[str, list[float]]:
-    intervals, exact = {}, app.intervals(totals)
-    # Only the app knows a score's range, such as 0 to 1. Its own intervals keep within that however the noise falls.
-    others = [app.intervals(other) for other in _noisier(totals)] if any(noise.values()) else []
-    for name, (low, high) in exact.items():
+    wanted, ends = {}, {}
+    for name, (low, high) in app.intervals(totals).items():
         if name in scores and math.isfinite(low) and math.isfinite(high):
             score, blur = scores[name], _Z * noise.get(name, 0.0)
-            ends = [score, low, high, *(end for other in others for end in other.get(name, ()) if math.isfinite(end))]
             # Sampling and DP noise are independent, so their errors add in quadrature.
-            low, high = score - math.hypot(score - low, blur), score + math.hypot(high - score, blur)
-            intervals[name] = [max(low, min(ends)), min(high, max(ends))]
-    return intervals
+            wanted[name] = score - math.hypot(score - low, blur), score + math.hypot(high - score, blur)
+            ends[name] = [score, low, high]
+    # Only the app knows a score's range, such as 0 to 1. Its own intervals keep within that however the noise falls.
+    for other in _noisier(totals) if any(noise.values()) else ():
+        if all(min(ends[name]) <= low and high <= max(ends[name]) for name, (low, high) in wanted.items()):
+            break
+        for name, interval in app.intervals(other).items():
+            ends.get(name, []).extend(filter(math.isfinite, interval))
+    return {name: [max(low, min(ends[name])), min(high, max(ends[name]))] for name, (low, high) in wanted.items()}
 
 
 def _noisier(totals: Totals) -> Iterator[Totals]:

@@ -11,6 +11,7 @@ from fedcore.api.errors import PluginError, blame
 from fedcore.api.options import overrides
 from fedcore.api.randomness import Entropy
 from fedcore.api.strategy import Aggregate
+from fedcore.api.tuning import Tuning
 from fedcore.engine.messages import Task
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
@@ -43,7 +44,8 @@ def with_update(
     elif job.privacy and job.privacy.is_pooled_gradient:
         params = plan.updates.params(state.model)
         rows = state.rows_per_client * len(survivors)
-        grads = {name: total.values[delta_slot(name)] / rows for name in params}
+        divisor = rows / optimizers.boost_in(job, round, state.tuning)
+        grads = {name: total.values[delta_slot(name)] / divisor for name in params}
         shared = hooks.share(job.strategy, state.strategy)
         delta, optimizer = optimizers.step_on_server(job, round, params, grads, shared, state.optimizer)
         total = replace(
@@ -95,10 +97,10 @@ def scored(plan: Plan, state: ServerState) -> ServerState:
     if not plan.trains:
         record = replace(record, status="surveyed", clients=state.surveyed_clients)
     if plan.closing == "evaluation" and (rows or plan.budget):
-        if survey.is_too_few(totals := metrics.totals(values, noises)):
+        if survey.is_too_few(metrics.totals(values, noises)):
             return replace(state, record=record, surveyed={})
-        scores, noise = survey.summarize(app, totals), survey.spread(app, metrics, values, noises)
-        record = replace(record, metrics=scores, metrics_noise={name: noise[name] for name in scores if name in noise})
+        released = survey.release(app, metrics, values, noises)
+        record = replace(record, metrics=released.scores, metrics_noise=released.noise, lost_in_noise=released.lost)
     return replace(state, record=record)
 
 
@@ -123,4 +125,18 @@ def prepared(plan: Plan, state: ServerState) -> ServerState:
             state = replace(state, rows_per_client=rows / state.surveyed_clients)
     clip = job.privacy.clip if job.privacy and job.privacy.unit == "client" else None
     strategy, bases = hooks.init(job.strategy, plan.updates.params(model)), plan.updates.sketch.first_bases(job.seed)
-    return replace(state, model=model, strategy=strategy, clip=clip, bases=bases)
+    return replace(state, model=model, strategy=strategy, clip=clip, bases=bases, tuning=_tuning(plan, state))
+
+
+def _tuning(plan: Plan, state: ServerState) -> Tuning | None:
+    job, budget, totals, noise = plan.job, plan.budget, None, math.inf
+    if not (plan.trains and budget and job.privacy and job.privacy.unit == "record"):
+        return None
+    if state.surveyed_clients and not job.start:
+        totals = plan.surveys["statistics"].totals(state.surveyed, state.surveyed_noises)
+        noise = budget.sigma(budget.update * plan.turns) * math.sqrt(state.surveyed_noises) / totals.rows
+    with blame(job.app, "tune"):
+        tuning = job.app.tune(totals, noise)
+    if not isinstance(tuning, Tuning | None):
+        raise PluginError(job.app, "tune", f"returned a {type(tuning).__name__}. Return a Tuning, or None.")
+    return tuning

@@ -146,6 +146,7 @@ class Journal(Generic[Checkpoint]):
             "aggregation": job.aggregation.method,
             "metrics": scored.get("metrics", {}),
             "metrics_noise": scored.get("metrics_noise", {}),
+            "lost_in_noise": scored.get("lost_in_noise", []),
             "intervals": self.conclusion.findings.intervals,
             "withheld": self.conclusion.withheld,
             "test_rows": scored.get("test_rows", 0),

@@ -16,7 +16,7 @@ from fedcore_clients.pictures import folders, idx, pixels
 from fedcore_clients.pictures.pixels import Shape
 from fedcore_clients.pictures.walking import printable
 from fedcore_clients.schemas.images import ImagesSchema, Patient
-from fedcore_clients.scores.classes import accuracy, class_intervals, class_sums, mean_loss
+from fedcore_clients.scores.classes import accuracy, class_intervals, class_noise_limits, class_sums, mean_loss
 from fedcore_clients.scores.diagnostics import Patients, confusion
 from fedcore_clients.scores.uncertainty import Interval
 from fedcore_clients.tables import natural_order
@@ -127,6 +127,9 @@ class Images(ClientApp):
 
     def intervals(self, totals: Totals) -> dict[str, Interval]:
         return class_intervals(totals, len(self._agreed()[0]))
+
+    def noise_limits(self, totals: Totals) -> dict[str, float]:
+        return class_noise_limits(totals, len(self._agreed()[0]))
 
     def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
         if totals is None or "confusion" not in totals.sums:

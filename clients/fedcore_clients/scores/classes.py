@@ -1,12 +1,21 @@
 """The accuracy, loss and confusion of a model that chooses one of several classes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
 from fedcore.api import Histogram, Total, Totals
-from fedcore_clients.scores.uncertainty import Interval, around_mean, mean_sums, unit_interval, wilson
+from fedcore_clients.scores.uncertainty import (
+    MOST_NOISE,
+    Interval,
+    around_mean,
+    mean_sums,
+    positive_limit,
+    unit_interval,
+    wilson,
+)
 
 _MOST_CONFUSED = 20
 """With more classes than this, a confusion table is too large to read."""
@@ -42,6 +51,10 @@ def class_intervals(totals: Totals, classes: int) -> dict[str, Interval]:
         "accuracy": wilson(accuracy(totals), totals.rows),
         "loss": around_mean(totals, "loss", _loss_bound(classes)),
     }
+
+
+def class_noise_limits(totals: Totals, classes: int) -> dict[str, float]:
+    return {"accuracy": MOST_NOISE, "loss": positive_limit(mean_loss(totals), math.log(classes) / 3)}
 
 
 def _loss_bound(classes: int) -> float:

@@ -1,4 +1,7 @@
-"""A binary model's curves and tables, from each class's histogram of the logit."""
+"""A binary model's curves and tables, from each class's histogram of the logit.
+
+Under DP, a count of exactly 0 lies beyond all rows, and has been cleared of its noise.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +12,31 @@ import torch
 from torch import Tensor
 
 from fedcore.api import Curve, Table, Totals
-from fedcore_clients.scores.ranking import average_precision, average_precision_interval, plausible, smaller_class
+from fedcore_clients.scores.ranking import (
+    average_precision,
+    average_precision_interval,
+    plausible,
+    smaller_class,
+    tied_share,
+)
 from fedcore_clients.scores.suppression import HIDDEN, cuts, fewest, hidden_in_confusion, is_small, legend
-from fedcore_clients.scores.uncertainty import Interval, Statistic, blur, widened, wilson
+from fedcore_clients.scores.uncertainty import (
+    MOST_NOISE,
+    Interval,
+    Statistic,
+    blur,
+    lost_in_noise,
+    positive_limit,
+    widened,
+    wilson,
+)
 
 _POINTS = 100
 _GROUPS, _LEAST_GROUP = 10, 10
 _CLEAR = 3.0
 """A count is drawn from only if it is this many times its noise."""
+_MOST_TIED = 1 / 3
+"""With more of the pairs than this in one bin, the bins are too wide to give an average precision."""
 
 # Among the true negatives, false positives, false negatives and true positives: the right ones, and the wrong ones.
 _RATES = {
@@ -45,10 +65,10 @@ class Patients:
         return [fewest(own, self.repeats) for own in self.cells]
 
 
-def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: int, patients: Patients) -> list[Curve]:
+def curves(counts: Tensor, risks: Tensor, noise: float, caveat: str, min_cell: int, patients: Patients) -> list[Curve]:
     """None if a class is absent, lost in the noise, or so small that the steps would count it.
 
-    `caveat` concerns calibration.
+    `risks` has each bin's mean prediction, and `caveat` concerns calibration.
     """
     if smaller_class(counts) < max(0.5, min_cell - 0.5, _class_noise(counts, noise)):
         return []
@@ -66,18 +86,19 @@ def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: i
     fallout, recall = wrong / wrong[-1], right / right[-1]
     steps = len(negatives) - torch.tensor(bounds[::-1])
     kept = steps[_spaced((fallout + recall)[steps])]
-    noisy = ""
+    noisy, used = "", counts.reshape(2, -1).any(0)
     if noise:
         noisy = (
-            f"From {len(negatives)} bins for each class, each with DP noise of about ±{noise:.0f} rows, adjusted so "
+            f"From {int(used.sum())} bins for each class, each with DP noise of about ±{noise:.0f} rows, adjusted so "
             f"that none is negative. There are about {right[-1]:,.0f} positives and {wrong[-1]:,.0f} negatives."
         )
     flagged = wrong + right
-    clear = kept[flagged[kept] > _CLEAR * noise * (2 * kept).sqrt()]
-    predicted, observed = _calibration(negatives, positives, edges, noise, set(bounds))
+    passed = torch.cat([flagged.new_zeros(1), used.flip(0).cumsum(0)])
+    clear = kept[flagged[kept] > _CLEAR * noise * (2 * passed[kept]).sqrt()]
+    predicted, observed = _calibration(negatives, positives, risks, used, noise, set(bounds))
     method = "Each point is a group of rows with similar predictions."
     if noise:
-        method += " A prediction is taken as the middle of its bin, and bins are merged until they outweigh the noise."
+        method += " Bins are merged until both outcomes outweigh the noise."
     drawn = [
         Curve(
             title="ROC curve",
@@ -109,12 +130,15 @@ def curves(counts: Tensor, edges: Tensor, noise: float, caveat: str, min_cell: i
     return [curve for curve in drawn if curve.x]
 
 
-def measures(counts: Tensor, noise: float, brier: tuple[float, Interval], min_cell: int, patients: Patients) -> Table:
+def measures(
+    counts: Tensor, noise: float, brier: tuple[float, Interval, float], min_cell: int, patients: Patients
+) -> Table:
+    """`brier` has that score, its interval for sampling, and its noise."""
     rows: list[Sequence[str | float | None]] = []
 
     def add(name: str, statistic: Statistic, interval: Interval) -> None:
-        score = float(statistic(counts))
-        rows.append([name, score, *widened(score, interval, blur(statistic, counts, noise))])
+        score, spread = float(statistic(counts)), blur(statistic, counts, noise)
+        rows.append([name, score, *widened(score, interval, spread)] if spread < MOST_NOISE else [name, *[None] * 3])
 
     clean = plausible(counts)
     cells = clean.reshape(4, -1).sum(1)
@@ -130,14 +154,18 @@ def measures(counts: Tensor, noise: float, brier: tuple[float, Interval], min_ce
             add(name, partial(_rate, right, wrong), wilson(float(_rate(right, wrong, counts)), among))
     if not noise and any(is_small(count, min_cell) for count in patients.by_class()):
         rows.append(["Average precision", HIDDEN, HIDDEN, HIDDEN])
-    elif smaller_class(counts) >= max(0.5, _class_noise(counts, noise)):
+    elif noise and (lost_in_noise(counts.chunk(2)[1], noise) or not tied_share(clean) < _MOST_TIED):
+        rows.append(["Average precision", None, None, None])
+    elif smaller_class(counts) >= 0.5:
         interval = average_precision_interval(float(average_precision(clean, bool(noise))), clean, bool(noise))
         add("Average precision", lambda draw: average_precision(plausible(draw), bool(noise)), interval)
-    rows.append(["Brier score", brier[0], *brier[1]])
+    score, interval, spread = brier
+    is_lost = noise and not spread < positive_limit(score, MOST_NOISE / 2)
+    rows.append(["Brier score", *([None] * 3 if is_lost else [score, *widened(score, interval, spread)])])
     note = "A row is predicted positive if its probability is over 0.5. A measure with no rows to count is left empty."
     if noise:
-        note += " So is one whose rows are lost in the DP noise. The intervals include that noise."
-        note += " Average precision comes from a few wide bins, and may be off by about 0.02 more."
+        note += " So is one that is lost in the DP noise. The intervals include that noise."
+        note += " Average precision comes from bins, and may be off by about 0.02 more."
     if any(HIDDEN in row for row in rows):
         note += f" {legend(min_cell)}"
     return Table(title="Performance", columns=["Measure", "Score", "95% from", "to"], rows=rows, note=note)
@@ -164,7 +192,7 @@ def confusion(
 
 
 def _class_noise(counts: Tensor, noise: float) -> float:
-    return noise * math.sqrt(len(counts) / 2)
+    return noise * math.sqrt(int(counts.count_nonzero()) / 2)
 
 
 def _rate(right: list[int], wrong: list[int], counts: Tensor) -> Tensor:
@@ -179,21 +207,24 @@ def _spaced(length: Tensor) -> Tensor:
 
 
 def _calibration(
-    negatives: Tensor, positives: Tensor, edges: Tensor, noise: float, bounds: set[int]
+    negatives: Tensor, positives: Tensor, risks: Tensor, used: Tensor, noise: float, bounds: set[int]
 ) -> tuple[list[float], list[float]]:
     """A group may end only at one of `bounds`."""
-    ends = torch.cat([edges.new_zeros(1), edges.sigmoid(), edges.new_ones(1)])
     rows = negatives + positives
-    bins = torch.stack([rows, rows * (ends[1:] + ends[:-1]) / 2, positives], 1)
-    least = max(float(rows.sum()) / _GROUPS * (not noise), _LEAST_GROUP)
-    groups, start, size = [], 0, 0.0
-    for end, count in enumerate(rows.tolist(), 1):
-        size += count
-        if end in bounds and size >= max(least, 2 * _CLEAR * noise * math.sqrt(end - start)):
-            groups.append(bins[start:end].sum(0))
-            start, size = end, 0.0
-    if groups and size >= least / 2 and not noise:
-        groups.append(bins[start:].sum(0))
-    elif groups:
-        groups[-1] += bins[start:].sum(0)
-    return [float(group[1] / group[0]) for group in groups], [float(group[2] / group[0]) for group in groups]
+    bins = torch.stack([rows, rows * risks, positives, used], 1)
+    running = torch.cat([bins.new_zeros(1, 4), bins.cumsum(0)])
+    least = max(float(rows.sum()) / _GROUPS, _LEAST_GROUP)
+
+    def is_enough(start: int, end: int, least: float) -> bool:
+        # By the outcomes expected, since a choice by those counted would favour the groups that noise has raised.
+        size, expected, _, noises = (running[end] - running[start]).tolist()
+        return bool(size >= least and min(expected, size - expected) >= _CLEAR * noise * math.sqrt(noises))
+
+    ends = [0]
+    for end in sorted(bounds):
+        if is_enough(ends[-1], end, least):
+            ends.append(end)
+    if len(ends) > 1:
+        ends = [*(ends if is_enough(ends[-1], len(rows), least / 2) else ends[:-1]), len(rows)]
+    sizes, expected, observed, _ = running[ends].diff(dim=0).unbind(1)
+    return (expected / sizes).clamp(0, 1).tolist(), (observed / sizes).clamp(0, 1).tolist()

@@ -17,6 +17,12 @@ def fine_edges(bins: int, reach: float = 100.0) -> Tensor:
     return _KNEE * torch.sinh(steps * math.asinh(reach / _KNEE))
 
 
+def middle_risks(edges: Tensor) -> Tensor:
+    """The probability in the middle of each bin."""
+    ends = torch.cat([edges.new_zeros(1), edges.sigmoid(), edges.new_ones(1)])
+    return (ends[1:] + ends[:-1]) / 2
+
+
 def bin_of(logits: Tensor, positive: Tensor, edges: Tensor) -> Tensor:
     """The negatives' bins come first. A logit of exactly 0 lies below the middle edge, as it predicts a negative."""
     return torch.bucketize(logits.double().contiguous(), edges) + positive.long() * (len(edges) + 1)
@@ -33,6 +39,12 @@ def ordered_share(counts: Tensor) -> Tensor:
     """
     negatives, positives = counts.chunk(2)
     return (positives * (negatives.cumsum(0) - negatives / 2)).sum() / (negatives.sum() * positives.sum())
+
+
+def tied_share(counts: Tensor) -> float:
+    """The share of pairs that lie in one bin."""
+    negatives, positives = counts.chunk(2)
+    return float((positives * negatives).sum() / (negatives.sum() * positives.sum()))
 
 
 def auroc(counts: Tensor) -> float | None:

@@ -12,6 +12,8 @@ Interval = tuple[float, float]
 Statistic = Callable[[Tensor], Tensor]
 
 Z = 1.959964
+MOST_NOISE = 0.125
+"""With this deviation, noise alone makes a 95% interval as wide as the way from chance to a perfect AUROC."""
 _RESAMPLES = 200
 
 
@@ -49,7 +51,12 @@ def around_share(share: float, error: float, count: float) -> Interval:
 
 def lost_in_noise(counts: Tensor, noise: float) -> bool:
     """Whether these bins' total may be near 0. A score that divides by it can then be anything."""
-    return bool(noise) and float(counts.sum()) < Z * noise * math.sqrt(counts.numel())
+    return bool(noise) and float(counts.sum()) < Z * noise * math.sqrt(int(counts.count_nonzero()))
+
+
+def positive_limit(score: float, most: float) -> float:
+    """The noise that makes a loss or an error meaningless: `most`, or enough that it might be 0."""
+    return min(score / Z, most)
 
 
 def around_positive(mean: float, relative_error: float) -> Interval:
@@ -86,11 +93,14 @@ def around_mean(totals: Totals, name: str, bound: float) -> Interval:
 
 
 def blur(statistic: Statistic, sums: Tensor, noise: float) -> float:
-    """About how far DP noise has moved a statistic: its deviation when as much noise is added again."""
+    """About how far DP noise has moved a statistic: its deviation when as much noise is added again.
+
+    A sum of exactly 0 has been cleared of its noise.
+    """
     if not noise:
         return 0.0
     # This noise protects nothing, so it may be seeded.
-    draws = sums + noise * torch.randn(_RESAMPLES, len(sums), generator=torch.Generator().manual_seed(0))
+    draws = sums + noise * (sums != 0) * torch.randn(_RESAMPLES, len(sums), generator=torch.Generator().manual_seed(0))
     results = torch.stack([statistic(draw) for draw in draws])
     return float(results.nanquantile(results.new_tensor([0.16, 0.84])).diff()) / 2
 

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
-from fedcore.api import ClientApp, Curve, Data, InputError, Schema, Table, Tensors, Totals
+from fedcore.api import ClientApp, Curve, Data, InputError, Schema, Table, Tensors, Totals, Tuning
 from fedcore_clients.drafting import draft_job
 from fedcore_clients.tables import Column, Reading, Value, spell
 from fedcore_clients.tables.spelling import key, listing, tidy
@@ -125,6 +125,9 @@ class Tabular(ClientApp):
     def intervals(self, totals: Totals) -> dict[str, tuple[float, float]]:
         return self._objective().intervals(totals)
 
+    def noise_limits(self, totals: Totals) -> dict[str, float]:
+        return self._objective().noise_limits(totals)
+
     def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
         return self._objective().exhibits(model.state_dict(), totals, min_cell)
 
@@ -163,7 +166,15 @@ class Tabular(ClientApp):
         if totals.min_cell > 1:
             self._objective().require_patients(totals)
         parts = {"encoder": self._encoding().prepare(totals), "head": self._objective().prepare(totals)}
+        if (bias := self._objective().first_bias(totals)) is not None:
+            parts["output"] = {"bias": bias.float()}
         return {f"{part}.{name}": buffer for part, buffers in parts.items() for name, buffer in buffers.items()}
+
+    def tune(self, totals: Totals | None, noise: float) -> Tuning | None:
+        return self._objective().tune(totals, noise)
+
+    def clip_shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._objective().clip_shares(outputs, targets)
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
         return self._objective().train_defaults(private, len(self._features()), self.hidden)

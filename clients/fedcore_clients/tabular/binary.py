@@ -10,14 +10,13 @@ from torch.nn import functional
 
 from fedcore.api import Curve, Histogram, Table, Tensors, Totals
 from fedcore_clients.scores import diagnostics, ranking
-from fedcore_clients.scores.classes import mean_loss
+from fedcore_clients.scores.classes import class_noise_limits, mean_loss
+from fedcore_clients.scores.noisy_ranking import Bins, Ranking
 from fedcore_clients.scores.uncertainty import (
     Interval,
     around_mean,
-    lost_in_noise,
     mean_sums,
     unit_interval,
-    widened,
     wilson,
 )
 from fedcore_clients.tables import Column, ColumnReader, Value, Vocabulary, spell
@@ -27,8 +26,9 @@ from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.objective import Sums, entry
 
 _BINS = 2048
-# Every bin carries noise under DP, so there are few. The outer ones keep a rare outcome from filling a single bin.
-_PRIVATE_EDGES = (-3.5, -2.2, -1.3, -0.6, 0.0, 0.6, 1.3, 2.2, 3.5)
+_NOISY = Bins(
+    "scores", count=24, width=0.7, knee=4.0, parts=32, earlier_edges=(-3.5, -2.2, -1.3, -0.6, 0, 0.6, 1.3, 2.2, 3.5)
+)
 _LOSS_BOUND = 4.0
 
 
@@ -63,56 +63,69 @@ class Binary(Classifier):
         return functional.binary_cross_entropy_with_logits(outputs[:, 0], targets.to(outputs.dtype), reduction="none")
 
     def metrics(self, private: bool) -> Sums:
-        edges = _edges(private)
-        return {
-            "scores": Histogram(
-                lambda outputs, targets: ranking.bin_of(outputs[:, 0], targets, edges),
-                size=2 * (len(edges) + 1),
-                share=6.0,
-            ),
+        means = {
             **mean_sums("loss", self.loss, _LOSS_BOUND if private else None),
             **mean_sums("brier", _squared_error, 1.0 if private else None, share=0.5),
-            **({} if private else {"confusion.patients": Histogram(_cell, size=4, distinct=True)}),
+        }
+        if private:
+            bins = _NOISY.histograms(lambda outputs: outputs[:, 0], lambda _, targets: targets.long(), 2, share=12.0)
+            return {**bins, **means}
+        edges = ranking.fine_edges(_BINS)
+        return {
+            "scores": Histogram(lambda outputs, targets: ranking.bin_of(outputs[:, 0], targets, edges), size=2 * _BINS),
+            **means,
+            "confusion.patients": Histogram(_cell, size=4, distinct=True),
         }
 
     def summarize(self, totals: Totals) -> dict[str, float]:
-        counts = totals.sums["scores"]
-        true_negatives, false_positives, false_negatives, true_positives = counts.reshape(4, -1).sum(1).tolist()
-        lead = true_negatives + true_positives - false_positives - false_negatives
-        scores = {}
-        if (area := ranking.auroc(counts)) is not None:
-            scores["auroc"] = area
-            if not totals.noise["scores"]:
-                scores["auprc"] = unit_interval(float(ranking.average_precision(counts)))
-        return scores | {
-            "accuracy": unit_interval(0.5 + lead / totals.rows / 2),
-            "loss": mean_loss(totals),
-        }
+        counts, scores = totals.sums["scores"], {}
+        if _NOISY.made(totals):
+            noisy = _noisy_ranking(totals)
+            counts, scores = noisy.counts.wide, {} if noisy.score is None else {"auroc": noisy.score}
+        elif (area := ranking.auroc(counts)) is not None:
+            scores = {"auroc": area, "auprc": unit_interval(float(ranking.average_precision(counts)))}
+        cells = counts.reshape(2, 2, -1).sum(2)
+        accuracy = unit_interval(float(cells.trace() / cells.sum().clamp(min=1)))
+        return scores | {"accuracy": accuracy, "loss": mean_loss(totals)}
 
     def intervals(self, totals: Totals) -> dict[str, Interval]:
         counts, scores = totals.sums["scores"], self.summarize(totals)
         found = {"accuracy": wilson(scores["accuracy"], totals.rows), "loss": around_mean(totals, "loss", _LOSS_BOUND)}
-        if "auroc" in scores:
-            lost = any(lost_in_noise(each, totals.noise["scores"]) for each in counts.chunk(2))
-            found["auroc"] = (0.0, 1.0) if lost else ranking.auroc_interval(scores["auroc"], ranking.plausible(counts))
         if "auprc" in scores:
+            found["auroc"] = ranking.auroc_interval(scores["auroc"], counts)
             found["auprc"] = ranking.average_precision_interval(scores["auprc"], counts)
+        elif "auroc" in scores:
+            noisy = _noisy_ranking(totals)
+            found["auroc"] = noisy.interval(ranking.smaller_class(noisy.counts.wide))
         return found
+
+    def noise_limits(self, totals: Totals) -> dict[str, float]:
+        return {"auroc": _noisy_ranking(totals).noise_limit()} | class_noise_limits(totals, 2)
 
     def exhibits(self, state: Tensors, totals: Totals | None, min_cell: int) -> list[Curve | Table]:
         if totals is None:
             return []
-        counts, noise = totals.sums["scores"], totals.noise["scores"]
-        brier = unit_interval(float(totals.sums["brier"]) / totals.rows)
-        interval = widened(brier, around_mean(totals, "brier", 1.0), totals.noise["brier"] / totals.rows)
+        counts, noise, risks = totals.sums["scores"], 0.0, ranking.middle_risks(ranking.fine_edges(_BINS))
+        cells, cell_noise = counts.reshape(2, 2, -1).sum(2), 0.0
+        if _NOISY.made(totals):
+            noisy = _NOISY.read(totals)
+            counts, noise, risks = noisy.for_curves()
+            cells, cell_noise = noisy.wide.reshape(2, 2, -1).sum(2), noisy.noise * math.sqrt(noisy.occupied / 2)
+        squares, squares_noise = float(totals.sums["brier"]) / totals.rows, totals.noise["brier"] / totals.rows
+        brier = unit_interval(squares), around_mean(totals, "brier", 1.0), squares_noise
         rule = f'"{self._names()[1]}" is predicted where its probability is over 0.5. {self.caveat()}'.strip()
-        cells, cell_noise = counts.reshape(2, 2, -1).sum(2), noise * math.sqrt(len(counts) / 4)
         patients = diagnostics.Patients.of(totals, cells)
         return [
-            *diagnostics.curves(counts, _edges(noise > 0), noise, self.caveat(), min_cell, patients),
-            diagnostics.measures(counts, noise, (brier, interval), min_cell, patients),
+            *diagnostics.curves(counts, risks, noise, self.caveat(), min_cell, patients),
+            diagnostics.measures(counts, noise, brier, min_cell, patients),
             diagnostics.confusion(cells, self.label, self._names(), cell_noise, rule, min_cell, patients),
         ]
+
+    def chances(self, outputs: Tensor) -> Tensor:
+        return (outputs[:, :1].double() * outputs.new_tensor([-1, 1])).sigmoid()
+
+    def logits_for(self, shares: Tensor) -> Tensor:
+        return shares.log().diff()
 
     def effects(self, weights: Tensor, state: Tensors) -> Effects:
         odds = f'the log odds that {self.label} is "{self._names()[1]}"'
@@ -139,8 +152,9 @@ class Binary(Classifier):
         return entry(self.label, 'values = ["NEGATIVE", "POSITIVE"]')
 
 
-def _edges(private: bool) -> Tensor:
-    return torch.tensor(_PRIVATE_EDGES, dtype=torch.float64) if private else ranking.fine_edges(_BINS)
+def _noisy_ranking(totals: Totals) -> Ranking:
+    counts = _NOISY.read(totals)
+    return Ranking(counts, lambda each: (each[1], each[0]), math.hypot(*map(counts.relative_noise, (0, 1))))
 
 
 def _cell(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""What binary and multiclass labels share: class weights."""
+"""What binary and multiclass labels share: class weights, and training whose outputs stay risks under DP."""
 
+from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
@@ -7,10 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from fedcore.api import Histogram, Tensors, Totals
+from fedcore.api import Histogram, Tensors, Totals, Tuning
 from fedcore_clients.scores.suppression import is_small
 from fedcore_clients.tables import spell
 from fedcore_clients.tabular import small_cells
+from fedcore_clients.tabular.calibration import boost_for, shares_of, slack_for
 from fedcore_clients.tabular.objective import Objective, Sums
 
 _HEAVIEST = 10.0
@@ -34,6 +36,14 @@ class ClassWeights(nn.Module):
 class Classifier(Objective):
     weights: Literal["balanced"] | tuple[float, ...] | None = None
 
+    @abstractmethod
+    def chances(self, outputs: Tensor) -> Tensor:
+        """Each class's probability, with the shape (rows, classes)."""
+
+    @abstractmethod
+    def logits_for(self, shares: Tensor) -> Tensor:
+        """The outputs that predict the classes in these proportions."""
+
     def head(self) -> nn.Module:
         return ClassWeights(self._class_count()) if self.weights else nn.Identity()
 
@@ -42,9 +52,10 @@ class Classifier(Objective):
         return loss * outputs[:, self.width() :].gather(1, targets[:, None])[:, 0] if self.weights else loss
 
     def statistics(self, private: bool) -> Sums:
-        if self.weights is None or (private and self.weights != "balanced"):
+        if self.weights is None and not private:
             return {}
-        return {"classes": Histogram(lambda _, targets: targets, size=self._class_count(), share=0.5)}
+        share = 0.5 if self.weights == "balanced" else 0.1
+        return {"classes": Histogram(lambda _, targets: targets, size=self._class_count(), share=share)}
 
     def prepare(self, totals: Totals) -> Tensors:
         if self.weights is None:
@@ -59,6 +70,28 @@ class Classifier(Objective):
         # A class that no client has must not set the scale of the others.
         scale = max(float((weights * counts).sum() / counts.sum()), float(weights[counts > 0].max()) / _HEAVIEST)
         return {"weights": (weights / scale).float()}
+
+    def first_bias(self, totals: Totals) -> Tensor | None:
+        """Clipped steps would take many rounds to reach a rare class's log odds."""
+        if not totals.noise.get("classes"):
+            return None
+        shares = shares_of(totals.sums["classes"], totals.noise["classes"])
+        return self.logits_for(shares * self.prepare(totals).get("weights", 1.0))
+
+    def tune(self, totals: Totals | None, noise: float) -> Tuning | None:
+        if totals is None or "classes" not in totals.sums:
+            return Tuning()
+        # Steps long enough for a class that is rarer still would throw the two commonest off.
+        second = float(shares_of(totals.sums["classes"], totals.noise["classes"]).topk(2).values[1])
+        slack = slack_for(second, noise) if self._class_count() == 2 else 1.0
+        return Tuning(boost=boost_for(second, noise, most_pace=4.0), slack=slack)
+
+    def clip_shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        chances = self.chances(outputs)
+        # For each class that the row might have, the length of its chances less that class's one-hot.
+        errors = ((1 - chances) ** 2 + (chances.square().sum(1, keepdim=True) - chances**2).clamp(min=0)).sqrt()
+        errors = errors * outputs[:, self.width() :] if self.weights else errors
+        return errors.gather(1, targets[:, None])[:, 0] / errors.amax(1)
 
     def patient_counts(self) -> Sums:
         return {**small_cells.outcomes(self._class_count())}

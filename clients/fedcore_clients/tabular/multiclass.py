@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals
-from fedcore_clients.scores.classes import accuracy, class_intervals, class_sums, mean_loss
+from fedcore_clients.scores.classes import accuracy, class_intervals, class_noise_limits, class_sums, mean_loss
 from fedcore_clients.scores.diagnostics import Patients, confusion
 from fedcore_clients.scores.ranking import auroc, bin_of, fine_edges, ordered_share, smaller_class
 from fedcore_clients.scores.uncertainty import (
@@ -52,7 +52,7 @@ class Multiclass(Classifier):
         edges, order = fine_edges(bins), torch.arange(classes)
 
         def one_against_the_rest(outputs: Tensor, targets: Tensor) -> Tensor:
-            logits = self._logits(outputs).double().softmax(1).logit()
+            logits = self.chances(outputs).logit()
             return bin_of(logits, targets[:, None] == order, edges) + order * 2 * bins
 
         return sums | {"scores": Histogram(one_against_the_rest, size=classes * 2 * bins, picks=classes)}
@@ -75,6 +75,15 @@ class Multiclass(Classifier):
             found["auroc"] = around_share(scores["auroc"], error, min(map(smaller_class, scored)))
         return found
 
+    def noise_limits(self, totals: Totals) -> dict[str, float]:
+        return class_noise_limits(totals, self.width())
+
+    def chances(self, outputs: Tensor) -> Tensor:
+        return self._logits(outputs).double().softmax(1)
+
+    def logits_for(self, shares: Tensor) -> Tensor:
+        return shares.log() - shares.log().mean()
+
     def exhibits(self, state: Tensors, totals: Totals | None, min_cell: int) -> list[Curve | Table]:
         if totals is None or "confusion" not in totals.sums:
             return []
@@ -89,7 +98,7 @@ class Multiclass(Classifier):
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         classes = [str(value).lower() if isinstance(value, bool) else value for value in self._classes()]
-        chances = self._logits(outputs).double().softmax(1).T.tolist()
+        chances = self.chances(outputs).T.tolist()
         return {"prediction": [classes[index] for index in self._choice(outputs).tolist()]} | {
             f"probability_{value}": chance for value, chance in zip(classes, chances, strict=True)
         }

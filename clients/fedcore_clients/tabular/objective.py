@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedcore.api import Curve, Histogram, Table, Tensors, Total, Totals
+from fedcore.api import Curve, Histogram, Table, Tensors, Total, Totals, Tuning
 from fedcore_clients.scores.uncertainty import Interval
 from fedcore_clients.tables import Column, ColumnReader, Value
 from fedcore_clients.tabular.coefficients import Effects
@@ -47,6 +47,9 @@ class Objective(ABC):
 
     @abstractmethod
     def intervals(self, totals: Totals) -> dict[str, Interval]: ...
+
+    @abstractmethod
+    def noise_limits(self, totals: Totals) -> dict[str, float]: ...
 
     @abstractmethod
     def effects(self, weights: Tensor, state: Tensors) -> Effects:
@@ -94,6 +97,16 @@ class Objective(ABC):
     def withheld(self, totals: Totals) -> Collection[str]:
         """The scores that rest on fewer than `min_cell` patients, or give their number away."""
         return ()
+
+    def first_bias(self, totals: Totals) -> Tensor | None:
+        """Where the last linear layer's bias starts, given the statistics."""
+        return None
+
+    def tune(self, totals: Totals | None, noise: float) -> Tuning | None:
+        return None
+
+    def clip_shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs.new_ones(len(targets))
 
     def lacks_classes(self) -> bool:
         return False

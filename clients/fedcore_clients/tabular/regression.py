@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.api import InputError, Tensors, Total, Totals
-from fedcore_clients.scores.uncertainty import Interval, around_bounded, around_positive
+from fedcore_clients.scores.uncertainty import MOST_NOISE, Interval, around_bounded, around_positive, positive_limit
 from fedcore_clients.tables import ColumnReader
 from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.moments import Estimate, Moments
@@ -123,6 +123,11 @@ class Regression(Objective):
             low, high = around_positive(1 - scores["r2"], relative(1 / squared, 0, 2 * label / variance, -1 / variance))
             found["r2"] = (1 - high, 1 - low)
         return found
+
+    def noise_limits(self, totals: Totals) -> dict[str, float]:
+        scores, most = self.summarize(totals), MOST_NOISE * self._unit(True)
+        errors = {name: positive_limit(scores[name], most) for name in ("rmse", "mae")}
+        return errors | {"r2": 2 * MOST_NOISE, "loss": positive_limit(scores["loss"], 2 * MOST_NOISE)}
 
     def effects(self, weights: Tensor, state: Tensors) -> Effects:
         weights = weights * state["head.scale"]

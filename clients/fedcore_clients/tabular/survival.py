@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals
+from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals, Tuning
+from fedcore_clients.scores.noisy_ranking import Bins, Ranking
 from fedcore_clients.scores.ranking import fine_edges
 from fedcore_clients.scores.suppression import HIDDEN, is_small, legend
 from fedcore_clients.scores.uncertainty import (
     Interval,
     Z,
     around_share,
-    lost_in_noise,
     mean_and_error,
     mean_sums,
     standard_error,
@@ -29,13 +29,19 @@ from fedcore_clients.tables import Column, ColumnReader
 from fedcore_clients.tables.spelling import count_of
 from fedcore_clients.tabular import small_cells
 from fedcore_clients.tabular.binary import Binary
+from fedcore_clients.tabular.calibration import boost_for, shares_of
 from fedcore_clients.tabular.coefficients import Effects
-from fedcore_clients.tabular.concordance import concordance, pairs
+from fedcore_clients.tabular.concordance import concordance, noisy_concordance, pairs
+from fedcore_clients.tabular.encoding import PRIVATE_NORM
 from fedcore_clients.tabular.objective import Objective, Sums, entry
 from fedcore_clients.tabular.timeline import INTERVALS, Timeline, elapsed
 
-_TIME_BINS, _RISK_BINS, _RISK_REACH = 16 * INTERVALS, 128, 12.0
-_PRIVATE_EDGES = (-1.2, -0.5, 0.0, 0.5, 1.2)
+_TIMES, _NOISY_TIMES = 16 * INTERVALS + 1, INTERVALS + 1
+"""How many bins of time there are. The last is for what outlasts the intervals."""
+_RISK_BINS, _RISK_REACH = 128, 12.0
+_NOISY = Bins("order", count=14, width=0.5, knee=2.0, parts=16, earlier_edges=(-1.2, -0.5, 0, 0.5, 1.2))
+_LARGEST_RESIDUAL = 2.0
+"""Under DP, the rare row that outlives more hazard than this is clipped, so that the others keep their weight."""
 _STEEPEST = 2.0
 """Past this logarithm, a row's cumulative hazard counts linearly. A right model puts one row in 1,600 there."""
 
@@ -130,34 +136,59 @@ class Survival(Objective):
         noise = totals.noise["times"]
         return self._timeline(noise > 0).fit(totals.sums["times"], noise, self._least_events(totals))
 
+    def tune(self, totals: Totals | None, noise: float) -> Tuning | None:
+        if totals is None:
+            return Tuning()
+        counts = totals.sums["times"].reshape(2, -1)
+        _, events = shares_of(counts.sum(1), totals.noise["times"] * math.sqrt(counts.shape[1])).tolist()
+        # The baseline's shape is slow to learn, so the steps may be longer than a classifier's.
+        return Tuning(boost=boost_for(events, noise, most_pace=12.0))
+
+    def clip_shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        risk, baseline, ends = outputs.double().split([1, INTERVALS, INTERVALS], 1)
+        events, times = targets.double().unbind(1)
+        hazards, interval = (risk + baseline).exp(), (times[:, None] > ends[:, :-1]).sum(1, keepdim=True)
+        errors = (elapsed(times, ends) * hazards).scatter_add(1, interval, -events[:, None])
+        # The longest gradients are those of an event at once, and of a row that outlasts all the intervals.
+        outlasting = _gradient_length(hazards) * (_LARGEST_RESIDUAL / hazards.sum(1)).clamp(max=1)
+        return _gradient_length(errors) / outlasting.maximum(_gradient_length(hazards.new_ones(1, 1)))
+
     def metrics(self, private: bool) -> Sums:
-        times, edges = _grid(private)
+        times = _NOISY_TIMES if private else _TIMES
+
+        def event_and_time(outputs: Tensor, targets: Tensor) -> Tensor:
+            progress = elapsed(targets[:, 1].double(), outputs[:, -INTERVALS:].double()).mean(1)
+            return (targets[:, 0] > 0.5) * times + (progress * (times - 1)).floor().nan_to_num(0.0).long()
+
+        if private:
+            return {**_NOISY.histograms(lambda outputs: outputs[:, 0], event_and_time, 2 * times, share=1.0)}
+        edges = fine_edges(_RISK_BINS, _RISK_REACH)
 
         def cell(outputs: Tensor, targets: Tensor) -> Tensor:
-            progress = elapsed(targets[:, 1].double(), outputs[:, -INTERVALS:].double()).mean(1)
-            time = (progress * (times - 1)).floor().nan_to_num(0.0).long()
             risk = torch.bucketize(outputs[:, 0].double().contiguous(), edges)
-            return ((targets[:, 0] > 0.5) * times + time) * (len(edges) + 1) + risk
+            return event_and_time(outputs, targets) * _RISK_BINS + risk
 
-        sums: Sums = {"order": Histogram(cell, size=2 * times * (len(edges) + 1))}
-        return sums if private else sums | mean_sums("loss", self.loss, None)
+        return {"order": Histogram(cell, size=2 * times * _RISK_BINS), **mean_sums("loss", self.loss, None)}
 
     def summarize(self, totals: Totals) -> dict[str, float]:
-        noise = totals.noise["order"]
-        index = concordance(_cells(totals), noise > 0, noise)
-        scores = {} if index is None else {"c_index": unit_interval(float(index))}
-        return scores if noise else scores | {"loss": float(totals.sums["loss"]) / totals.rows}
+        private = _NOISY.made(totals)
+        index = _noisy_ranking(totals).score if private else concordance(_cells(totals))
+        scores = {} if index is None else {"c_index": unit_interval(index)}
+        return scores if private else scores | {"loss": float(totals.sums["loss"]) / totals.rows}
 
     def intervals(self, totals: Totals) -> dict[str, Interval]:
-        counts, private, intervals = _cells(totals), totals.noise["order"] > 0, {}
+        if _NOISY.made(totals):
+            noisy = _noisy_ranking(totals)
+            return {} if noisy.score is None else {"c_index": noisy.interval(float(noisy.counts.wide[1].sum()))}
+        counts, intervals = _cells(totals), {}
         if (index := self.summarize(totals).get("c_index")) is not None:
-            error = standard_error(lambda weights: torch.div(*pairs(weights, private)), counts)
-            lost = lost_in_noise(counts[1], totals.noise["order"])
-            intervals["c_index"] = (0.0, 1.0) if lost else around_share(index, error, float(counts[1].sum()))
-        if not private:
-            mean, error = mean_and_error(totals, "loss")
-            intervals["loss"] = (mean - Z * error, mean + Z * error)
-        return intervals
+            error = standard_error(lambda weights: torch.div(*pairs(weights)), counts)
+            intervals["c_index"] = around_share(index, error, float(counts[1].sum()))
+        mean, error = mean_and_error(totals, "loss")
+        return intervals | {"loss": (mean - Z * error, mean + Z * error)}
+
+    def noise_limits(self, totals: Totals) -> dict[str, float]:
+        return {"c_index": _noisy_ranking(totals).noise_limit()}
 
     def exhibits(self, state: Tensors, totals: Totals | None, min_cell: int) -> list[Curve | Table]:
         ends, hazards = state["head.ends"].double(), state["head.baseline.weight"].double().exp()[:, 0]
@@ -175,8 +206,9 @@ class Survival(Objective):
         )
         if totals is None:
             return [curve]
-        censored, events = _cells(totals).sum((1, 2)).round().clamp(min=0).long().tolist()
-        noise = totals.noise["order"] * math.sqrt(len(totals.sums["order"]) / 2)
+        cells = _cells(totals)
+        censored, events = cells.sum((1, 2)).round().clamp(min=0).long().tolist()
+        noise = totals.noise["order"] * math.sqrt(int(cells.count_nonzero()) / 2)
         note = f"Each count has DP noise of about ±{noise:.0f}." if noise else ""
         patients = totals.sums.get(small_cells.OUTCOMES, torch.tensor([censored, events]))
         if any(is_small(count, min_cell) for count in patients.tolist()):
@@ -219,12 +251,16 @@ class Survival(Objective):
         return entry(self.time, "min = 0, max = LONGEST")
 
 
-def _grid(private: bool) -> tuple[int, Tensor]:
-    """How many bins of time there are, the last for what outlasts the intervals; and the edges of the bins of risk."""
-    if private:
-        return INTERVALS + 1, torch.tensor(_PRIVATE_EDGES, dtype=torch.float64)
-    return _TIME_BINS + 1, fine_edges(_RISK_BINS, _RISK_REACH)
+def _gradient_length(errors: Tensor) -> Tensor:
+    """For a row with typical features, given the gradient of each interval's log hazard."""
+    return ((PRIVATE_NORM**2 + 1) * errors.sum(1) ** 2 + errors.square().sum(1)).sqrt()
+
+
+def _noisy_ranking(totals: Totals) -> Ranking:
+    return noisy_concordance(_NOISY.read(totals, _NOISY_TIMES))
 
 
 def _cells(totals: Totals) -> Tensor:
-    return totals.sums["order"].reshape(2, _grid(totals.noise["order"] > 0)[0], -1)
+    if _NOISY.made(totals):
+        return _NOISY.read(totals, _NOISY_TIMES).wide
+    return totals.sums["order"].reshape(2, _TIMES, -1)
