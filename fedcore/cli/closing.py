@@ -1,6 +1,6 @@
 """The table and the few sentences that close a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -14,7 +14,7 @@ from fedcore.cli.progress import duration
 from fedcore.privacy.disclosure import unit_of
 from fedcore.privacy.notation import rounded_up
 from fedcore.privacy.objections import default_refusals
-from fedcore.report.notation import count, untrained, without_padding
+from fedcore.report.notation import LOST, count, untrained, without_padding
 
 _OUTSIDE = {
     "start": "That leaves out the training of the model that this run started from.",
@@ -48,8 +48,15 @@ def print_heading(summary: dict[str, Any]) -> None:
         show(sentence)
 
 
-def print_scores(scores: dict[str, float], intervals: dict[str, list[float]], rows: int, noisy: bool = False) -> None:
-    cells = [[name, score, " to ".join(map(_number, intervals.get(name, [])))] for name, score in scores.items()]
+def print_scores(
+    scores: dict[str, float],
+    intervals: dict[str, list[float]],
+    rows: int,
+    noisy: bool = False,
+    lost: Sequence[str] = (),
+) -> None:
+    shown = dict.fromkeys(lost, LOST) | scores
+    cells = [[name, score, " to ".join(map(_number, intervals.get(name, [])))] for name, score in shown.items()]
     heading = f"On about {rows:,} rows or patients" if noisy else f"On {count(rows, 'row')}"
     note = "The scores carry DP noise, and the intervals include it." if noisy else ""
     print_table({"title": "", "columns": [heading, "Score", "95% interval"], "rows": cells, "note": note})
@@ -85,7 +92,8 @@ def _rows_scored(summary: dict[str, Any]) -> str:
 def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
     baselines, private = summary.get("baselines", {}), summary["privacy"] is not None
     noise = {name: f"± {_number(spread)}" for name, spread in summary["metrics_noise"].items()}
-    released, noises = by_model({name: _number(score) for name, score in summary["metrics"].items()}), by_model(noise)
+    scores = {name: _number(score) for name, score in summary["metrics"].items()}
+    released, noises = by_model(dict.fromkeys(summary["lost_in_noise"], LOST) | scores), by_model(noise)
     labels = {
         "federated": "Federated, with DP" if private else "Federated",
         "federated_without_dp": "Federated, without DP",

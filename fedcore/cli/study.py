@@ -73,7 +73,13 @@ def evaluate(
         say("Each client scores all its rows. Any that helped to train the model will flatter it.", "yellow")
     summary, exhibits = _carry_out(loaded, model, server, folder, resume)
     closing.print_heading(summary)
-    closing.print_scores(summary["metrics"], summary["intervals"], summary["test_rows"], bool(summary["privacy"]))
+    closing.print_scores(
+        summary["metrics"],
+        summary["intervals"],
+        summary["test_rows"],
+        bool(summary["privacy"]),
+        summary["lost_in_noise"],
+    )
     _print_results(exhibits, trained_job, model)
     _close(summary, loaded, folder)
 

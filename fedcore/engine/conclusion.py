@@ -45,6 +45,15 @@ def conclude(plan: Plan, state: ServerState, model: nn.Module, summary: dict[str
         return Conclusion.loads(state.conclusion)
     findings = find(plan, state, model, summary["metrics"], summary["metrics_noise"])
     withheld = list(_withheld_scores(plan, state, summary))
+    if lost := summary["lost_in_noise"]:
+        cure = (
+            'a larger privacy.epsilon or privacy.noise = "distributed"'
+            if plan.noise == "local"
+            else "a larger privacy.epsilon"
+        )
+        withheld.append(
+            f"Lost in the privacy noise, and so not shown: {', '.join(lost)}. Score more rows, or use {cure}."
+        )
     if has_effects(plan.job) and not plan.personal:
         effects = _effects(plan, model, state.optimum)
         if isinstance(effects, str):

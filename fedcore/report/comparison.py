@@ -24,7 +24,9 @@ class Comparison:
         keys = ascii_uppercase if len(runs) <= len(ascii_uppercase) else [str(n + 1) for n in range(len(runs))]
         self.runs = dict(zip(keys, runs, strict=False))
         self._labels = {key: f"{key}: {run.folder.resolve().name}" for key, run in self.runs.items()}
-        self._metrics = list(dict.fromkeys(name for run in runs for name in run.summary.metrics))
+        self._metrics = list(
+            dict.fromkeys(name for run in runs for name in (*run.summary.lost_in_noise, *run.summary.metrics))
+        )
 
     def cautions(self) -> list[Caution]:
         kinds: list[tuple[str, Callable[[RunRecord], object], str, bool]] = [
@@ -135,6 +137,8 @@ class Comparison:
 
 def _score(run: RunRecord, name: str) -> str:
     summary = run.summary
+    if name in summary.lost_in_noise:
+        return write.LOST
     noise = f" ±{write.number(summary.metrics_noise[name])}" if name in summary.metrics_noise else ""
     return f"{write.number(summary.metrics.get(name))}{noise}\n{write.interval(summary.intervals.get(name))}".strip()
 

@@ -83,6 +83,7 @@ class Summary(BaseModel):
     aggregation: str
     metrics: Scores = {}
     metrics_noise: Scores = {}
+    lost_in_noise: list[str] = []
     intervals: dict[str, tuple[float, float]] = {}
     withheld: list[str] = []
     test_rows: Count = 0

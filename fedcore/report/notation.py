@@ -9,6 +9,9 @@ from rich.filesize import decimal
 
 from fedcore.aggregation.survey import PERSONAL
 
+LOST = "lost in the noise"
+"""Stands in place of a score."""
+
 _NAMED_BLOCKS = 10
 _METRICS = {
     "auroc": ("AUROC", "How often a case is ranked above a non-case. 0.5 is chance, and 1 is perfect."),

@@ -174,6 +174,8 @@ def _outcome(run: RunRecord) -> str:
     summary = run.summary
     if summary.task == "stats":
         return f"The statistics cover {rows_scored(run)}." if summary.test_rows else "No statistics were gathered."
+    if summary.lost_in_noise and not summary.metrics:
+        return "The model's scores are lost in the privacy noise, so this report cannot say how good it is."
     if not summary.metrics:
         return "The model has no scores, so this report cannot say how good it is."
     name, score = next(iter(summary.metrics.items()))

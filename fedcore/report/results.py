@@ -15,16 +15,16 @@ _MOST_MEASURES = 6
 
 def scores(run: RunRecord) -> Grid | None:
     summary = run.summary
-    if not summary.metrics:
+    if not (summary.metrics or summary.lost_in_noise):
         return None
     rows = [
         [
             f"{write.metric(name)}\n{write.meaning(name)}".strip(),
-            write.number(score),
+            write.number(summary.metrics[name]) if name in summary.metrics else write.LOST,
             write.interval(summary.intervals.get(name)),
             f"±{write.number(summary.metrics_noise[name])}" if name in summary.metrics_noise else "",
         ]
-        for name, score in summary.metrics.items()
+        for name in (*summary.lost_in_noise, *summary.metrics)
     ]
     if run.options.get("app.name") == "flower":
         notes = ["The Flower client chose these rows, and fedcore cannot tell whether it also trained on them."]

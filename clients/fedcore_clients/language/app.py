@@ -114,6 +114,10 @@ class Language(ClientApp):
         loss = max(float(totals.sums["loss"]), 0.0) / max(float(totals.sums["tokens"]), 1 / self.context)
         return {"loss": loss, "perplexity": _perplexity(loss)}
 
+    def noise_limits(self, totals: Totals) -> dict[str, float]:
+        # At this much, noise alone may put the perplexity off by a factor of seven.
+        return {"loss": 1.0, "perplexity": self.summarize(totals)["perplexity"]}
+
     def train_defaults(self, private: bool) -> dict[str, Any]:
         if private and self.record is None:
             raise InputError(
