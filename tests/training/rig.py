@@ -42,8 +42,8 @@ class Rig:
         self.start = snapshot(self.plan.weights.shared)
         self.complaints = []
 
-    def perform(self, train, task="update", *, test=None, count=None, entropy=None):
-        work = Work(task, 1, self.start, {}, None, count)
+    def perform(self, train, task="update", *, test=None, count=None, entropy=None, tuning=None):
+        work = Work(task, 1, self.start, {}, None, count, tuning=tuning)
         data = Split(train, train if test is None else test)
         return Worker(self.plan, "c0", data).perform(work, entropy or key(), self.complaints.append)
 

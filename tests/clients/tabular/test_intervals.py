@@ -87,7 +87,7 @@ def test_a_perfect_score_on_few_rows_is_not_certain(add_up):
 
 def test_noise_widens_an_interval_only_within_the_scores_range(add_up):
     binary = app("binary")
-    totals = add_up(binary.metrics(True), *binary_batch(300, 0), 10.0)
+    totals = add_up(binary.metrics(True), *binary_batch(1500, 0), 10.0)
     scores, own = binary.summarize(totals), binary.intervals(totals)
     found = of_model(binary, binary.model(), totals, scores, {"auroc": 0.3, "accuracy": 0.05, "loss": 1.0}).intervals
     assert 0 <= found["auroc"][0] < own["auroc"][0] and own["auroc"][1] <= found["auroc"][1] <= 1

@@ -74,7 +74,7 @@ def test_the_c_index_from_sums_is_harrells(totals_of, follow_up, recorded):
 def test_the_private_c_index_is_close_on_average(totals_of):
     app, table = survival(max=1500), patients(3000)
     draws = [app.summarize(totals_of(app, table, 8.0, seed))["c_index"] for seed in range(60)]
-    assert np.mean(draws) == pytest.approx(harrell(table, table.risk), abs=0.025)
+    assert np.mean(draws) == pytest.approx(harrell(table, table.risk), abs=0.015)
 
 
 def test_the_c_index_interval_is_as_wide_as_samples_vary(totals_of):
