@@ -35,6 +35,12 @@ class _Sum:
     answered: dict[type, tuple[m.Request, m.Reply | None]] = field(default_factory=dict)
 
 
+def _fits(plan: Plan, state: ClientState) -> bool:
+    """Whether a result that was kept for a retry has today's layout. An earlier release's may have other bins."""
+    survey, values = plan.surveys.get(state.task), state.outcome.values if state.outcome else {}
+    return survey is None or all(len(values[name]) == spec.size for name, spec in survey.sums.items() if name in values)
+
+
 class Client:
     """An `Invite` leads to `Work`, and then `Ready`. A `Seal` puts that work into a sum, whose stages follow."""
 
@@ -53,7 +59,7 @@ class Client:
         self.state, self.held = state, held
         self._plan, self._run, self._entropy = plan, run, entropy
         self._name, self._identity, self._roster = name, identity, roster
-        self._outcome = state.outcome
+        self._outcome = state.outcome if _fits(plan, state) else None
         self._memory: Memory | None = None
         """That of `_outcome`, if the work was done again after an upload."""
         self._invited: seals.Invited | None = None

@@ -80,6 +80,9 @@ def with_update(
 
 
 def with_survey(state: ServerState, total: Sum, clients: int, noises: float) -> ServerState:
+    if any(value.shape != state.surveyed.get(name, value).shape for name, value in total.values.items()):
+        # The groups before this one were summed by an earlier release, with other bins.
+        state = replace(state, surveyed={}, surveyed_clients=0, surveyed_noises=0.0)
     return replace(
         state,
         surveyed={name: value + state.surveyed.get(name, 0.0) for name, value in total.values.items()},

@@ -165,7 +165,7 @@ def measures(
     note = "A row is predicted positive if its probability is over 0.5. A measure with no rows to count is left empty."
     if noise:
         note += " So is one that is lost in the DP noise. The intervals include that noise."
-        note += " Average precision comes from bins, and may be off by about 0.02 more."
+        note += " Average precision comes from bins, and may be off by about 0.01 more."
     if any(HIDDEN in row for row in rows):
         note += f" {legend(min_cell)}"
     return Table(title="Performance", columns=["Measure", "Score", "95% from", "to"], rows=rows, note=note)

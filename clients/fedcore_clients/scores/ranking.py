@@ -8,6 +8,7 @@ from torch import Tensor
 from fedcore_clients.scores.uncertainty import Interval, around_share, standard_error, unit_interval
 
 _KNEE = 0.05
+_STEPS = 8
 
 
 def fine_edges(bins: int, reach: float = 100.0) -> Tensor:
@@ -56,11 +57,20 @@ def auroc_interval(area: float, counts: Tensor) -> Interval:
 
 
 def average_precision(counts: Tensor, coarse: bool = False) -> Tensor:
-    """Scores in a fine bin are tied. Those in a coarse one are not, so its precision is taken half-way through it."""
+    """Scores in a fine bin are tied. Those in a coarse one are not, so its precision is taken at steps through it."""
     negatives, positives = counts.reshape(2, -1).flip(1).unbind()
-    found, flagged = (each.cumsum(0) - each * coarse / 2 for each in (positives, positives + negatives))
-    precision: Tensor = found / flagged.clamp(min=1e-9)
-    return (precision * positives).sum() / positives.sum()
+    wrong, found = (_running(each) if coarse else each.cumsum(0)[None] for each in (negatives, positives))
+    # A tail that grows exponentially gains rows in proportion to those that it has.
+    weights = found / found.sum(0).clamp(min=1e-9)
+    return (found / (found + wrong).clamp(min=1e-9) * weights * positives).sum() / positives.sum()
+
+
+def _running(counts: Tensor) -> Tensor:
+    """Running totals at steps through each bin, by step and then bin. They grow exponentially, as a tail does."""
+    steps, after = (torch.arange(_STEPS)[:, None] + 0.5) / _STEPS, counts.cumsum(0)
+    before = after - counts
+    growing = before.clamp(min=1e-9) ** (1 - steps) * after.clamp(min=1e-9) ** steps
+    return torch.where(before > 1e-6, growing, after * steps)
 
 
 def average_precision_interval(score: float, counts: Tensor, coarse: bool = False) -> Interval:
