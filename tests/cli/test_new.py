@@ -118,6 +118,10 @@ def test_a_patient_column_with_gaps_is_refused_if_it_groups_rows(frame):
     assert "patient" not in draft(frame.drop_duplicates("PatientID"))[0]
 
 
+def test_a_row_of_units_is_no_patient_without_a_name(frame):
+    assert draft(pd.concat([pd.DataFrame({"age": ["years"]}), frame])[frame.columns])[0]["patient"] == "PatientID"
+
+
 def test_a_category_is_rare_by_its_patients_and_not_its_rows(frame):
     frame = frame.assign(illness=np.resize(["flu", "gout"], ROWS))
     frame.loc[:9, ["PatientID", "illness"]] = "P9999", "kuru"

@@ -72,13 +72,14 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     options = {asked[Vocabulary(asked).find(name) or 0]: each for name, each in job["app"].get("columns", {}).items()}
     min_cell = max(given.stats.min_cell, 1)
     columns = _profiles(table, app, options, patient, min_cell)
-    if patient and not app.patient and columns[patient].filled < len(table):
-        _require_one_row_each(columns[patient], table)
+    labelled = columns[app.label].rows >= 0
+    if patient and not app.patient and (unnamed := table.lines[labelled & (columns[patient].rows < 0)]).size:
+        _require_one_row_each(columns[patient], table.findings.place(int(unnamed[0]), patient), len(unnamed))
         patient = None
 
     objective, outcomes = _outcomes(table, app, columns, options.get(app.label, {}).get("values"))
     drafted = outcomes | {name: entries.feature(column) for name, column in columns.items() if name not in outcomes}
-    if not (labelled := columns[app.label].rows >= 0).all():
+    if not labelled.all():
         for name, column in _profiles(table.select(labelled), app, options, patient, min_cell).items():
             if name not in outcomes and not drafted[name].left_out and entries.is_uniform(column):
                 drafted[name] = Entry(name, left_out=entries.UNLABELLED)
@@ -127,12 +128,11 @@ def _roles(app: _App, site: str | None) -> list[str]:
     return roles
 
 
-def _require_one_row_each(column: Profile, table: Table) -> None:
+def _require_one_row_each(column: Profile, place: str, gaps: int) -> None:
     """A column with empty cells cannot be `app.patient`, and may be passed over only if it groups no rows."""
     if column.repeats:
         raise InputError(
-            f"{table.findings.place(int(table.lines[column.rows.argmin()]), column.name)}: this column seems to name "
-            f"patients, but is empty in {count_of(len(table) - column.filled, 'row')} from here on.\n"
+            f"{place}: this column seems to name patients, but is empty in {count_of(gaps, 'row')} from here on.\n"
             "Fill in every one, or give --patient with the column that does name them, or that numbers the rows."
         )
 
