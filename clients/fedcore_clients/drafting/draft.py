@@ -83,9 +83,8 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
         for name, column in _profiles(table.select(labelled), app, options, patient, min_cell).items():
             if name not in outcomes and not drafted[name].left_out and entries.is_uniform(column):
                 drafted[name] = Entry(name, left_out=entries.UNLABELLED)
-    for name, reason in ((patient, "it is app.patient"), (site, "it is simulation.split_by")):
-        if name:
-            drafted[name] = Entry(name, left_out=reason)
+    reasons = {patient: "it is app.patient", site: "it is simulation.split_by"}
+    drafted |= {name: Entry(name, left_out=reason) for name, reason in reasons.items() if name}
     for name in table.findings.shared_names:
         drafted[name] = Entry(name, left_out="several columns have this name; rename all but one")
     for name, each in options.items():

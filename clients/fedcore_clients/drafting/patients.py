@@ -79,4 +79,4 @@ def _fixes(counter: Profile, other: Profile) -> bool:
     pairs = np.unique(np.stack([counter.numbers[counter.rows[held]], other.rows[held]]), axis=1)
     if len(np.unique(pairs[0])) < pairs.shape[1] or held.sum() - pairs.shape[1] < _FEWEST_UNNAMED:
         return False
-    return np.count_nonzero(np.diff(pairs[1])) >= len(other.keys) + pairs.shape[1] / 5
+    return bool(np.count_nonzero(np.diff(pairs[1])) >= len(other.keys) + pairs.shape[1] / 5)
