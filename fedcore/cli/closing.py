@@ -93,7 +93,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
     baselines, private = summary.get("baselines", {}), summary["privacy"] is not None
     noise = {name: f"± {_number(spread)}" for name, spread in summary["metrics_noise"].items()}
     scores = {name: _number(score) for name, score in summary["metrics"].items()}
-    released, noises = by_model(dict.fromkeys(summary["lost_in_noise"], LOST) | scores), by_model(noise)
+    released, noises = by_model(dict.fromkeys(summary["lost_in_noise"], "lost") | scores), by_model(noise)
     labels = {
         "federated": "Federated, with DP" if private else "Federated",
         "federated_without_dp": "Federated, without DP",

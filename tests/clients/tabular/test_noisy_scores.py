@@ -1,6 +1,7 @@
 """Scores under DP are unbiased and their intervals honest, or they are called lost."""
 
 import json
+import re
 import runpy
 import statistics
 from pathlib import Path
@@ -123,4 +124,4 @@ def test_a_score_that_is_lost_in_the_noise_is_called_so_and_never_printed(save, 
     assert "auroc" not in summary["metrics"] | summary["intervals"] | json.loads(last)["metrics"]
     for text in (trained.out, fedcore("evaluate", run).out, (run / "report.html").read_text(encoding="utf-8")):
         assert "Lost in the privacy noise, and so not shown: auroc" in " ".join(text.split())
-        assert "lost in the" in text
+        assert re.search(r"noise +lost |lost in the noise", text)
