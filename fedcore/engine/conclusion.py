@@ -80,6 +80,11 @@ def _effects(plan: Plan, model: nn.Module, optimum: Optimum | None) -> Table | s
     job = plan.job
     if job.privacy:
         return "the model may be still improving, and under DP that cannot be checked."
+    if job.start and job.stats.min_cell > 1:
+        return (
+            "a run that starts from another model does not count the patients behind each. Remove `start`, or set "
+            "stats.min_cell = 0."
+        )
     if "convergence" not in plan.surveys:
         return (
             "the model may be still improving, and that is not checked with [personal], [blocks] or more than "

@@ -72,7 +72,8 @@ def _by_early_stopping(plan: Plan, rows: Examples, train: Train) -> Tensors:
     is_held = torch.zeros(len(rows), dtype=torch.bool)
     is_held[[position for unit in order[: round(_HELD_OUT * len(groups))].tolist() for position in groups[unit]]] = True
     held, rest = (rows.select(side.nonzero()[:, 0]) for side in (is_held, ~is_held))
-    best, least, best_round = {}, math.inf, 0
+    best: Tensors = {}
+    least, best_round = math.inf, 0
     for number, model in enumerate(train(job.model_copy(update={"rounds": _LONGER * job.rounds}), rest), 1):
         plan.weights.load(model | plan.first_local)
         if (loss := curvature.total_loss(job.app, plan.model.eval(), held)) < least or not best:

@@ -24,7 +24,7 @@ def total_loss(app: ClientApp, model: nn.Module, examples: Examples) -> float:
     return sum(float(_loss(app, model, *batch)) for batch in examples.batches(_BATCH))
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def derivatives(app: ClientApp, model: nn.Module, examples: Examples) -> tuple[Tensor, Tensor]:
     """Of the summed loss. `model` is in float64."""
     params = list(Weights.of(model).trainable.values())

@@ -139,8 +139,8 @@ class Tabular(ClientApp):
             weights = torch.cat([state["output.weight"], state["output.bias"][:, None]], 1).double()
             return self._objective().effects(weights, state)
 
-        fits = [read(each.state_dict()) for each in (model, optimum, other_optimum)]
-        return coefficients(model.state_dict(), self._features(), *fits, is_weighted=bool(self.class_weights))
+        own, best, other = (read(each.state_dict()) for each in (model, optimum, other_optimum))
+        return coefficients(model.state_dict(), self._features(), own, best, other, bool(self.class_weights))
 
     def description(self, private: bool) -> Sums:
         outcomes = self._objective().described()

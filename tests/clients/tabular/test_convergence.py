@@ -13,11 +13,14 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 from fedcore import Job, simulate
+from fedcore.network.server.rounds import Checkpoint
 from fedcore.simulation import population
+from fedcore.storage.runs import RunFolder
 from fedcore.training.examples import pooled
 from fedcore_clients.tabular import Tabular
 from tests.clients.tabular import test_survival
 from tests.support.commands import fedcore
+from tests.support.deployment import Federation
 
 COLUMNS = {"age": {}, "ward": {"values": ["a", "b", "c", "unused"]}}
 WHOLE_STEPS = {
@@ -121,6 +124,30 @@ def test_under_dp_nothing_is_spent_on_the_check_and_no_effect_is_shown(save):
     run = simulate(job_on(save(patients("binary")), app=app, rounds=2, privacy={"epsilon": 1000}))
     assert not terms(run.exhibits) and "under DP" in run.summary["withheld"][0]
     assert "convergence" not in run.summary["disclosure"]["shares"]
+
+
+def test_a_run_that_starts_from_another_model_has_not_counted_its_patients_and_shows_no_effects(save, tmp_path):
+    table = patients("regression")
+    assert terms(simulate(job_on(save(table), "regression", **WHOLE_STEPS), out=tmp_path / "first").exhibits)
+    alone = table[(table.ward != "c") | (table.index == table.ward.eq("c").idxmax())]
+    run = simulate(job_on(save(alone), "regression", start=tmp_path / "first", rounds=1))
+    assert not terms(run.exhibits) and "starts from another model" in run.summary["withheld"][0]
+
+
+def test_deployed_clients_sum_the_check_under_masks_and_get_what_the_server_shows(tmp_path):
+    with Federation(tmp_path) as federation:
+        federation.enrol(*"abc")
+        server = federation.serve(federation.job(rounds=1), "run")
+        for client in federation.attend(*"abc"):
+            client.result()
+        assert "the model was still improving. It was furthest" in server.result()["withheld"][0]
+        home = federation.client("a")
+        assert home.ledger(home.policy()).statement()["releases"][-1]["kind"] == "convergence"
+    [copy] = tmp_path.glob("a/runs/*/summary.json")
+    assert json.loads(copy.read_text())["withheld"] == server.result()["withheld"]
+    assert (tmp_path / "run" / "checkpoint").stat().st_mode & 0o777 == 0o600
+    saved = RunFolder(tmp_path / "run").read_checkpoint(Checkpoint).server
+    assert saved.conclusion and not (saved.totals or saved.derivatives)
 
 
 def sides(job):
