@@ -237,8 +237,8 @@ class Evaluation(Options):
 
 
 class Stats(Options):
-    """What the tables of `fedcore stats`, and of any run's results, may show."""
+    """What the tables of `fedcore stats`, and any run's model and results, may show."""
 
     min_cell: int = Field(
-        5, ge=0, description="Smaller counts are suppressed, with any others that would give them away."
+        5, ge=0, description="What rests on fewer patients is not shown, and without DP it is not learnt."
     )

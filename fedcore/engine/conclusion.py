@@ -15,7 +15,7 @@ from fedcore.aggregation.weights import Weights, snapshot
 from fedcore.api.errors import blame
 from fedcore.api.exhibits import Table
 from fedcore.api.job import Job, has_effects
-from fedcore.engine.findings import Findings, _plain, find
+from fedcore.engine.findings import Findings, find, plain
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ServerState
 
@@ -59,7 +59,7 @@ def conclude(plan: Plan, state: ServerState, model: nn.Module, summary: dict[str
         if isinstance(effects, str):
             withheld.append(f"{_NO_EFFECTS} {effects}")
         else:
-            findings = replace(findings, exhibits=[*findings.exhibits, _plain(plan.job.app, "effects", effects)])
+            findings = replace(findings, exhibits=[*findings.exhibits, plain(plan.job.app, "effects", effects)])
     return Conclusion(findings, withheld)
 
 

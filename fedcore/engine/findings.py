@@ -36,7 +36,7 @@ def find(
     if plan.job.task == "stats":
         with blame(app, "tabulate"):
             tables = app.tabulate(totals, plan.job.stats.min_cell) if totals else ()
-            return Findings(exhibits=[_plain(app, "tabulate", table) for table in tables])
+            return Findings(exhibits=[plain(app, "tabulate", table) for table in tables])
     parts = totals_by_model(totals) if totals else {}
     intervals: dict[str, list[float]] = {}
     for prefix, part in parts.items():
@@ -57,7 +57,7 @@ def of_model(
 
 def _exhibits(app: ClientApp, model: nn.Module, totals: Totals | None, min_cell: int) -> list[dict[str, Any]]:
     with blame(app, "exhibits"):
-        return [_plain(app, "exhibits", exhibit) for exhibit in app.exhibits(model, totals, min_cell)]
+        return [plain(app, "exhibits", exhibit) for exhibit in app.exhibits(model, totals, min_cell)]
 
 
 def intervals_of(
@@ -90,7 +90,7 @@ def _noisier(totals: Totals) -> Iterator[Totals]:
         yield replace(totals, sums=sums)
 
 
-def _plain(app: ClientApp, hook: str, exhibit: object) -> dict[str, Any]:
+def plain(app: ClientApp, hook: str, exhibit: object) -> dict[str, Any]:
     if isinstance(exhibit, Curve):
         points = [(float(x), float(y)) for x, y in zip(exhibit.x, exhibit.y, strict=True) if math.isfinite(x + y)]
         return {"kind": "curve"} | asdict(exhibit) | {"x": [x for x, _ in points], "y": [y for _, y in points]}

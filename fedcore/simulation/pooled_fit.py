@@ -3,11 +3,14 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import torch
+from torch import Tensor, nn
 
 from fedcore.aggregation import convergence
 from fedcore.aggregation.weights import Weights, snapshot
+from fedcore.api.app import ClientApp
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
 from fedcore.api.tensors import Tensors
@@ -18,8 +21,9 @@ from fedcore.training.examples import Examples
 Train = Callable[[Job, Examples], Iterator[Tensors]]
 """Gives the model after each of a job's rounds."""
 
-_PRIOR_PRECISION = 0.01
-"""Too weak to move an estimate, but it keeps the weights finite where a column separates the classes."""
+_SLIGHT, _FIRM = 0.01, 1.0
+"""Penalties on the weights' squares. The first moves no estimate, but keeps it finite if the classes separate."""
+_FOLDS, _CLEAR_GAIN, _AMPLE = 5, 0.05, 100
 _NEWTON_STEPS, _HALVINGS = 50, 30
 _HELD_OUT, _FEWEST_HELD_OUT = 0.15, 10
 _LONGER, _PATIENCE = 4, 10
@@ -29,30 +33,43 @@ def fit(job: Job, rows: Examples, train: Train) -> Tensors:
     plan = Plan(job)
     if "convergence" in plan.surveys:
         [first] = train(job.model_copy(update={"rounds": 1}), rows)
-        return _by_newton(plan, first, rows)
+        plan.weights.load(first | plan.first_local)
+        model = curvature.in_float64(plan.model)
+        fitted = _by_newton(job.app, model, rows, _FIRM if _overfits(job, model, rows) else _SLIGHT)
+        return first | {name: weight.to(first[name].dtype) for name, weight in fitted.items()}
     if job.train.schedule == "constant" and rows.unit_count * _HELD_OUT >= _FEWEST_HELD_OUT:
         return _by_early_stopping(plan, rows, train)
     # A schedule ends by settling down, and a few rows cannot tell one round from another.
     return _last(train(job, rows))
 
 
-def _by_newton(plan: Plan, first: Tensors, rows: Examples) -> Tensors:
-    plan.weights.load(first | plan.first_local)
-    app, model = plan.job.app, curvature.in_float64(plan.model)
+def _overfits(job: Job, model: nn.Module, rows: Examples) -> bool:
+    """Whether a firm penalty clearly wins a cross-validation, as it does when the classes all but separate."""
+    if not _FOLDS <= rows.unit_count < _AMPLE * sum(param.numel() for param in model.parameters()):
+        return False
+    losses, places = dict.fromkeys((_SLIGHT, _FIRM), 0.0), _shuffled(job, rows)
+    for fold, penalty in product(range(_FOLDS), losses):
+        held, rest = _parted(rows, places % _FOLDS == fold)
+        model.load_state_dict(_by_newton(job.app, model, rest, penalty), strict=False)
+        losses[penalty] += curvature.total_loss(job.app, model, held)
+    return losses[_SLIGHT] - losses[_FIRM] > _CLEAR_GAIN * abs(losses[_SLIGHT])
+
+
+def _by_newton(app: ClientApp, model: nn.Module, rows: Examples, penalty: float) -> Tensors:
     params = Weights.of(model).trainable
 
     def objective(weights: Tensors) -> float:
         model.load_state_dict(weights, strict=False)
-        penalty = sum(float(weight.square().sum()) for weight in weights.values())
-        return curvature.total_loss(app, model, rows) + _PRIOR_PRECISION * penalty / 2
+        squares = sum(float(weight.square().sum()) for weight in weights.values())
+        return curvature.total_loss(app, model, rows) + penalty * squares / 2
 
     # The first round's SGD may have overshot, where a loss is too flat for Newton's method.
     current = {name: torch.zeros_like(param) for name, param in params.items()}
     loss = objective(current)
     for _ in range(_NEWTON_STEPS):
         gradient, hessian = curvature.derivatives(app, model, rows)
-        gradient += _PRIOR_PRECISION * torch.cat([weight.ravel() for weight in current.values()])
-        step = convergence.newton(gradient, hessian + _PRIOR_PRECISION * torch.eye(len(hessian))).step
+        gradient += penalty * torch.cat([weight.ravel() for weight in current.values()])
+        step = convergence.newton(gradient, hessian + penalty * torch.eye(len(hessian))).step
         if -gradient @ step < 1e-8:
             break
         for halvings in range(_HALVINGS):
@@ -62,16 +79,13 @@ def _by_newton(plan: Plan, first: Tensors, rows: Examples) -> Tensors:
         else:
             break
         current, loss = tried, lower
-    return first | {name: weight.to(first[name].dtype) for name, weight in current.items()}
+    return current
 
 
 def _by_early_stopping(plan: Plan, rows: Examples, train: Train) -> Tensors:
     """A network can overfit, so some of the training patients choose its round. The test rows have no say."""
-    job, groups = plan.job, rows.by_unit
-    order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(derive_seed(job.seed, "pooled")))
-    is_held = torch.zeros(len(rows), dtype=torch.bool)
-    is_held[[position for unit in order[: round(_HELD_OUT * len(groups))].tolist() for position in groups[unit]]] = True
-    held, rest = (rows.select(side.nonzero()[:, 0]) for side in (is_held, ~is_held))
+    job = plan.job
+    held, rest = _parted(rows, _shuffled(job, rows) < _HELD_OUT * rows.unit_count)
     best: Tensors = {}
     least, best_round = math.inf, 0
     for number, model in enumerate(train(job.model_copy(update={"rounds": _LONGER * job.rounds}), rest), 1):
@@ -82,6 +96,19 @@ def _by_early_stopping(plan: Plan, rows: Examples, train: Train) -> Tensors:
             break
     # The held-out patients are worth training on too, unless that would take long.
     return _last(train(job.model_copy(update={"rounds": best_round}), rows)) if best_round <= job.rounds else best
+
+
+def _shuffled(job: Job, rows: Examples) -> Tensor:
+    """For each row, its patient's place in a random order."""
+    groups, places = rows.by_unit, torch.empty(len(rows), dtype=torch.int64)
+    order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(derive_seed(job.seed, "pooled")))
+    sizes = torch.tensor([len(group) for group in groups])
+    places[[position for group in groups for position in group]] = order.repeat_interleave(sizes)
+    return places
+
+
+def _parted(rows: Examples, is_held: Tensor) -> tuple[Examples, Examples]:
+    return rows.select(is_held.nonzero()[:, 0]), rows.select((~is_held).nonzero()[:, 0])
 
 
 def _last(models: Iterator[Tensors]) -> Tensors:

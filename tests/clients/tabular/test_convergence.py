@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPClassifier
@@ -163,6 +164,16 @@ def test_the_pooled_linear_baseline_is_scikit_learns_however_short_the_run(save)
     scores = simulate(job, baselines=True).summary["baselines"]
     assert scores["pooled"]["loss"] == pytest.approx(log_loss(test_y, peer.predict_proba(test_x)), abs=5e-4)
     assert scores["federated"]["loss"] > scores["pooled"]["loss"] + 0.03
+
+
+def test_where_the_classes_all_but_separate_the_pooled_baseline_is_scikit_learns_penalised_fit(save):
+    table = load_breast_cancer(as_frame=True).frame.assign(site=lambda table: table.index % 3)
+    app = Tabular(label="target", test_fraction=0.3, columns={name: {} for name in table.columns[:-2]})
+    job = job_on(save(table), rounds=1).model_copy(update={"app": app})
+    (x, y), (test_x, test_y) = sides(job)
+    scaled = StandardScaler().fit(x).transform
+    expected = log_loss(test_y, LogisticRegression().fit(scaled(x), y).predict_proba(scaled(test_x)))
+    assert simulate(job, baselines=True).summary["baselines"]["pooled"]["loss"] == pytest.approx(expected, abs=0.005)
 
 
 @pytest.mark.parametrize(("noise_columns", "rounds"), [(0, 3), (30, 40)], ids=["too short", "overfits"])
