@@ -81,6 +81,8 @@ def declared():
         f"{module}.{name}": getattr(import_module(module), name) for module in exports for name in exports[module]
     }
     tables = [*_tables("job", Job), *_tables("policy", Policy), *_tables("sidecar", Sidecar)]
+    for point in distribution("fedcore-fl").entry_points.select(group="fedcore.schemas"):
+        tables += _tables(f"{point.name} schema", point.load())
     fields = {f"{table}.{key}": field for table, kind in tables for key, field in _fields(kind).items()}
     commands = dict(_commands("fedcore", typer.main.get_command(app)))
     choices = {key: values for key, field in fields.items() if (values := _literals(field.annotation))}
@@ -97,7 +99,8 @@ def declared():
             for hook in sorted(_hooks(base))
         }
         | {f"{base.__name__} requires": sorted(base.__abstractmethods__) for base in _GROUPS},
-        "entry_points": {group: sorted(_plugins(base)) for base, group in _GROUPS.items()},
+        "entry_points": {group: sorted(_plugins(base)) for base, group in _GROUPS.items()}
+        | {"fedcore.schemas": sorted(distribution("fedcore-fl").entry_points.select(group="fedcore.schemas").names)},
         "commands": {name: _usage(command) for name, command in commands.items()},
         "environment": {"variables": sorted(set(re.findall(r'"(FEDCORE_[A-Z_]+)"', sources)))},
         "keys": {table: ["*", *(key + _default(f) for key, f in _fields(kind).items())] for table, kind in tables},

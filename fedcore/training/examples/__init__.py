@@ -1,4 +1,4 @@
-"""A client's examples: taking them from its app, batches of them, and their split into training and test rows."""
+"""Private. A client's examples: taking them from its app, batches of them, and their split into two sides."""
 
 from fedcore.training.examples.loading import load, unpack
 from fedcore.training.examples.rows import Examples, Split, Traits, contents, contents_of, nothing, pooled
