@@ -13,6 +13,9 @@ from fedcore.api.sections import Train
 from fedcore.api.strategy import Local
 from fedcore.api.tensors import Bundle, Tensors
 from fedcore.api.tuning import Tuning
+from fedcore.privacy.schedule import SAMPLE_RATE
+
+_USUAL_STEPS = round(1 / SAMPLE_RATE)
 
 
 class Optimizer:
@@ -86,11 +89,13 @@ def rate_in(job: Job, round: int) -> float:
     return train.lr * (train.decay_to + (1 - train.decay_to) * left)
 
 
-def boost_in(job: Job, round: int, tuning: Tuning | None) -> float:
+def boost_in(job: Job, round: int, tuning: Tuning | None, steps: int = 1) -> float:
     """What a round's noisy gradients are multiplied by."""
     if tuning is None:
         return 1.0
-    return tuning.boost - max(tuning.boost - 1, 0) * round / job.rounds
+    # A client that takes many steps gets as far with less, and longer ones would only carry more noise.
+    first = min(tuning.boost, max(tuning.boost * _USUAL_STEPS / steps, 1.0))
+    return first - max(first - 1, 0) * round / job.rounds
 
 
 def local_for(job: Job, round: int, start: Tensors, shared: Bundle, memory: Bundle) -> Local:

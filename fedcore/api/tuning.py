@@ -9,7 +9,7 @@ class Tuning:
     """Neither field can raise the clip or lower the noise, so a client takes the server's word for them."""
 
     boost: float = 1.0
-    """Multiplies each noisy gradient. Above 1, it falls evenly to 1 by the last round."""
+    """Multiplies each noisy gradient. Above 1, it falls to 1 by the last round, and is less with over four steps."""
     slack: float = 1.0
     """Multiplies the app's `clip_shares`, up to 1. More slack gives more signal against the noise, and more bias."""
 

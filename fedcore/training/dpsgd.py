@@ -51,8 +51,8 @@ class PrivateGradients:
         self._job, self._model, self._params, self._examples, self._noise = job, model, params, examples, noise
         self._clip, self._isolation = job.privacy.clip, isolation
         schedule, self._tuning = Schedule.of(job.train, budget, count), work.tuning
-        self._divisor, self.rate = schedule.batch_size / boost_in(job, work.round, work.tuning), schedule.rate
-        self.steps, self.sigma = schedule.steps, schedule.sigma
+        self._divisor = schedule.batch_size / boost_in(job, work.round, work.tuning, schedule.steps)
+        self.rate, self.steps, self.sigma = schedule.rate, schedule.steps, schedule.sigma
 
     def __iter__(self) -> Generator[Tensors, None, None]:
         with hooked(self._job, self._model, self._isolation):
