@@ -177,6 +177,6 @@ def test_bad_input_is_refused_with_advice_and_changes_nothing(trained):
 
 def test_the_widest_closing_table_fits_a_terminal(project):
     options = ["--set", "app.objective=regression", "--set", "app.label=age", "--set", "rounds=1", "--baselines"]
-    out = fedcore("simulate", "job.toml", "--out", "run", *options, *PRIVATE).out
+    out = fedcore("simulate", "job.toml", "--out", "run", *options, *PRIVATE, "--set", "privacy.epsilon=500").out
     assert fits_a_terminal(out) and "As released, with noise" in out
     assert any(line.count("±") >= 3 for line in out.splitlines())
