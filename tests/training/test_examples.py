@@ -94,6 +94,17 @@ def test_with_keys_the_split_does_not_follow_the_columns_chosen():
     assert [row + 1 for row in held_out(rest)] == [row for row in held_out(Data(wide, keys=keys)) if row]
 
 
+def test_one_more_record_moves_no_other_that_shares_its_key():
+    inputs = torch.arange(201).remainder(2).float()[:, None]
+
+    def counts(rows):
+        data = Data(TensorDataset(rows, torch.zeros(len(rows))), keys=[b"same"] * len(rows))
+        return rows[held_out(data), 0].long().bincount()
+
+    assert counts(inputs[1:]).min() > 15
+    assert (counts(inputs) - counts(inputs[1:])).tolist() in ([0, 0], [1, 0])
+
+
 def test_the_first_version_goes_by_the_client_and_the_contents_and_ignores_keys():
     inputs, targets = toy_rows(50, 0).values()
     salt, expected = derive_seed(0, "split", "lyon").to_bytes(8), []

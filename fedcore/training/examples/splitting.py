@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, repeat
 
 import torch
 
 from fedcore.api.randomness import derive_seed
-from fedcore.training.examples.rows import Examples, Split, contents_of
+from fedcore.training.examples.origins import stated_form
+from fedcore.training.examples.rows import Examples, Split, contents, contents_of
 
 SPLIT_VERSION = 2
 """A run keeps the version that it began with.
@@ -16,6 +17,9 @@ SPLIT_VERSION = 2
 2. By the seed, and the unit's name, or else the record's key, or else its contents. Copies of a record go together,
    and examples that are drawn at random are not scored.
 """
+
+_Record = tuple[bytes, bytes]
+"""A key, and a hash of the example if another with that key may differ from it."""
 
 
 def split(examples: Examples, test_fraction: float, seed: int, client: str, version: int = SPLIT_VERSION) -> Split:
@@ -86,21 +90,27 @@ def _names(examples: Examples, hashes: Iterator[bytes], version: int) -> Iterabl
         rows = examples.records if has_copies else examples.rows.tolist()
         return (str(units[row]).encode(errors="surrogatepass") for row in rows)
     if keys is None or version == 1:
-        own: Iterable[bytes] = islice(hashes, len(examples))
+        own: Iterable[_Record] = zip(islice(hashes, len(examples)), repeat(b""))
     else:
-        own = (keys[row] for row in examples.rows.tolist())
+        given = [keys[row] for row in examples.rows.tolist()]
+        # Any other data set may draw its contents at random, and then only its keys hold still.
+        may_differ = len(set(given)) < len(given) and stated_form(examples.source)
+        own = zip(given, contents(examples) if may_differ else repeat(b""), strict=False)
     if not has_copies:
         return _numbered(own)
-    firsts: dict[int, bytes] = {}
+    firsts: dict[int, _Record] = {}
     for record, key in zip(examples.records, own, strict=True):
         firsts.setdefault(record, key)
     names = dict(zip(firsts, _numbered(firsts.values()), strict=True))
     return (names[record] for record in examples.records)
 
 
-def _numbered(keys: Iterable[bytes]) -> Iterator[bytes]:
-    """Records that are alike are told apart by their number: one more adds one name, and changes none."""
-    seen: dict[bytes, int] = {}
-    for key in keys:
-        seen[key] = seen.get(key, 0) + 1
-        yield key + seen[key].to_bytes(8)
+def _numbered(records: Iterable[_Record]) -> Iterator[bytes]:
+    """Records that are alike are told apart by their number: one more adds one name, and changes none.
+
+    Those that share only a key are numbered apart, or one more would pass each one's name on to another example.
+    """
+    seen: dict[_Record, int] = {}
+    for record in records:
+        seen[record] = seen.get(record, 0) + 1
+        yield record[0] + seen[record].to_bytes(8)
