@@ -11,6 +11,8 @@ from fedcore.api import decode
 from fedcore_clients.tables.delimited import lines_of
 from fedcore_clients.tables.options import Layout
 
+_CLOSED = re.compile(r'(?<!\d)"$')  # After a digit it may stand for inches.
+
 
 class Flaw(Enum):
     """Why a row is not read, in words that follow "row"."""
@@ -78,7 +80,9 @@ def _split(record: str, separator: str) -> list[str] | Flaw:
         cells = next(reader)
     except csv.Error:
         return Flaw.UNSPLIT
-    return cells if reader.line_num == 1 else Flaw.OPEN_QUOTE
+    # The last line of a cell that has several can look like a row, with words of that cell in its first columns.
+    closes = record.count('"') % 2 and any(map(_CLOSED.search, cells))
+    return Flaw.OPEN_QUOTE if closes or reader.line_num > 1 else cells
 
 
 def _multiline(body: str, separator: str, first: int) -> Iterator[Record]:
