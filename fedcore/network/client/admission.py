@@ -14,7 +14,13 @@ from fedcore.network.client.approval import describe
 from fedcore.network.client.consent import Proposal, cannot_run
 from fedcore.network.client.home import APPROVAL, Approval, ClientHome, Pending, Trust
 from fedcore.network.client.limits import limit_threads
-from fedcore.network.client.participation import Participation, require_room, require_same_data, require_willing
+from fedcore.network.client.participation import (
+    Participation,
+    doubt_of_peers,
+    require_room,
+    require_same_data,
+    require_willing,
+)
 from fedcore.network.client.reading import Reader, follows_schema
 from fedcore.network.roster import fingerprint
 from fedcore.privacy.composition import Spend
@@ -137,9 +143,8 @@ def _doubt(policy: Policy, proposal: Proposal, trust: Trust, name: str) -> Refus
     job = proposal.job
     if changed := proposal.changed_peers(trust, name):
         return Refusal("roster", f"The key of {quoted(*changed)} has changed.")
-    shares_noise = job.privacy is not None and job.privacy.noise == "distributed"
-    if shares_noise and not policy.jobs.trust_roster and (peers := proposal.unconfirmed_peers(trust, name)):
-        return Refusal("unconfirmed", f"Its noise is shared with peers whom nobody has confirmed: {quoted(*peers)}.")
+    if doubt := doubt_of_peers(policy, proposal, trust, name):
+        return doubt
     if options := _free_options(policy, job):
         return Refusal(
             "owner",

@@ -13,11 +13,12 @@ from fedcore.engine.effects import Answer, Charge, ClientEffect, KeepModel, Noti
 from fedcore.engine.state import ClientState
 from fedcore.network.client import last_model
 from fedcore.network.client.consent import Proposal, cannot_run
-from fedcore.network.client.home import Approval, ClientHome
+from fedcore.network.client.home import Approval, ClientHome, Trust
 from fedcore.network.client.limits import limit_threads
 from fedcore.network.client.peers import Peers
 from fedcore.network.client.reading import Reader, count_rows
 from fedcore.network.client.upgrade import as_approved
+from fedcore.privacy.disclosure import quoted
 from fedcore.privacy.objections import objections
 from fedcore.privacy.policy import Policy, Refusal
 from fedcore.storage import checkpoint
@@ -40,8 +41,19 @@ def require_willing(home: ClientHome, proposal: Proposal, approval: Approval | N
         raise cannot_run(error) from None
     if found:
         raise Refusal(found[0].code, " ".join(refusal.detail for refusal in found))
+    if approval and (doubt := doubt_of_peers(policy, proposal, home.trust(), home.settings.name)):
+        raise doubt
     home.ledger(policy).check(proposal.run, spend)
     return policy
+
+
+def doubt_of_peers(policy: Policy, proposal: Proposal, trust: Trust, name: str) -> Refusal | None:
+    """Why the client may not share its noise with this roster, if so."""
+    privacy = proposal.job.privacy
+    shares_noise = privacy is not None and privacy.noise == "distributed"
+    if shares_noise and not policy.jobs.trust_roster and (peers := proposal.unconfirmed_peers(trust, name)):
+        return Refusal("unconfirmed", f"Its noise is shared with peers whom nobody has confirmed: {quoted(*peers)}.")
+    return None
 
 
 def policy_for(home: ClientHome, folder: Home, job: Job, approval: Approval | None) -> Policy:

@@ -68,6 +68,16 @@ def test_a_persons_yes_confirms_those_peers_and_no_others(default):
     assert default.offer(b"4", **SHARED) == "accepted"
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_taking_back_trust_in_the_roster_ends_a_run_that_rested_on_it(default, restarts):
+    default.edit(jobs={"trust_roster": True})
+    assert default.offer(**SHARED) == "accepted"
+    default.edit(jobs={"trust_roster": False})
+    if restarts:
+        default.restart()
+    assert (default.reconnect() if restarts else default.invite(1)) == "unconfirmed"
+
+
 @pytest.mark.parametrize("column", ["patient_id", "visit_id", "absent"])
 @pytest.mark.parametrize("privacy", [None, {}])
 def test_an_identifier_is_refused_as_a_column_that_is_not_there_would_be(server, column, privacy):
