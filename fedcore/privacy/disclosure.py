@@ -173,7 +173,8 @@ def best_guess(epsilon: float, delta: float, unit: str) -> str:
     present = _percent(most_accuracy(epsilon, delta))
     return (
         f"{start} be right at most {present} of the time about whether a patient is in the data, and at most {changed} "
-        "about a yes-or-no fact of one who is."
+        "about a yes-or-no fact of one who is. That is for a patient whose data is all in what ε protects one of: "
+        "one who has several such records is less protected."
     )
 
 

@@ -88,6 +88,7 @@ def test_the_best_guess_is_that_at_the_worst_mechanism_with_this_guarantee(epsil
 def test_the_owner_is_told_how_far_a_guess_can_improve_or_that_rows_can_be_copied():
     private, exact = (" ".join(what_protects_it(Job(app=APP, **job))) for job in ({"privacy": {}}, {}))
     assert "at most 74% of the time" in private and "at most 89% about a yes-or-no" in private
+    assert "one who has several such records is less protected" in private
     assert "can copy rows out" in exact and "can copy rows out" not in private
     assert "chooses the starting model" in exact and "chooses the starting model" in private
 
