@@ -28,7 +28,7 @@ class Plan:
 
     def __init__(self, job: Job, *, for_client: bool = False) -> None:
         """`for_client` is for a deployed client. It saves the memory that only a server or a simulation needs."""
-        self.job = job
+        self.job, self.for_client = job, for_client
         self.secure = job.aggregation.method == "secure"
         self.smallest = smallest_sum(job)
         # Under DP the probe's model must be safe from the server's weights, even if the app always returns the same.

@@ -2,7 +2,8 @@
 
 from collections.abc import Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Self, cast
 
 import torch
@@ -19,6 +20,7 @@ from fedcore.privacy.budget import Budget
 from fedcore.privacy.clipping import clip_rows, mean_by_unit
 from fedcore.privacy.noise import Noise
 from fedcore.privacy.schedule import Schedule
+from fedcore.training import slots
 from fedcore.training.examples import Examples
 from fedcore.training.factors import Factors
 from fedcore.training.isolation import Isolation
@@ -99,13 +101,17 @@ def clipped_sum(
         grads, bounds = gradients(inputs, targets)
         return Clipped.of(grads, bounds).rows if tuning else cast(Tensors, grads)
 
-    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> Clipped:
-        if owners is None:
-            return Clipped.of(*gradients(inputs, targets))
-        return Clipped.of(mean_by_unit(rows_of_units, (inputs, targets), owners, at_once), clip)
+    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Clipped]:
+        if owners is not None:
+            rows_of = isolation.by_row(rows_of_units, at_once)
+            return [Clipped.of(mean_by_unit(rows_of, (inputs, targets), owners, at_once), clip)]
+        if not isolation.in_slots:
+            return [Clipped.of(*gradients(inputs, targets))]
+        batches = slots.batches(inputs, at_once)
+        return [Clipped.of(*gradients(inputs[batch], targets[batch])).only(counts) for batch, counts in batches]
 
     sums = zero_sums(params)
-    for part in isolation.each(examples, units, at_once, clipped):
+    for part in chain.from_iterable(isolation.each(examples, units, at_once, clipped)):
         part.add_to(sums)
     return sums
 
@@ -144,6 +150,11 @@ class Clipped:
         norms = torch.stack([part.squared_norms() for part in factors.values()]).sum(dim=0).sqrt()
         *parts, shrunk = clip_rows([*parts, norms], clip)
         return cls(dict(zip(rows, parts, strict=True)), factors, torch.where(shrunk > 0, shrunk / norms, 0.0))
+
+    def only(self, kept: Tensor) -> Self:
+        """The other units add nothing."""
+        rows = {name: part[kept] for name, part in self.rows.items()}
+        return replace(self, rows=rows, scales=self.scales * kept if self.factors else self.scales)
 
     def add_to(self, sums: Tensors) -> None:
         for name, rows in self.rows.items():

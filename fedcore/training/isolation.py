@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import FedcoreError, PluginError, blame
+from fedcore.training import slots
 from fedcore.training.examples import Examples
 from fedcore.training.examples.forms import Form, form_of
 
@@ -21,11 +22,19 @@ Compute = Callable[[Tensor, Tensor, Tensor | None], T]
 class Isolation:
     """A unit on which the app fails adds nothing to a sum. Failing the task would tell the server that it exists."""
 
-    def __init__(self, app: ClientApp, model: nn.Module, probe: Callable[[Form], None] | None = None) -> None:
-        """`probe` is for examples whose form only they can show. Where it raises, a unit of that form has failed."""
-        self._app, self._model, self.probe = app, model, probe
+    def __init__(
+        self, app: ClientApp, model: nn.Module, probe: Callable[[Form], None] | None = None, *, in_slots: bool = False
+    ) -> None:
+        """`probe` is for examples whose form only they can show. Where it raises, a unit of that form has failed.
+
+        `in_slots` is for weights that a server may have crafted.
+        """
+        self._app, self._model, self.probe, self.in_slots = app, model, probe, in_slots
         self.error: FedcoreError | None = None
         """Why the first such unit failed. It is for the data's owner alone."""
+
+    def by_row(self, rows_of: slots.Rows, at_once: int) -> slots.Rows:
+        return slots.by_row(rows_of, at_once) if self.in_slots else rows_of
 
     def add(
         self, sums: list[Tensor], examples: Examples, units: Tensor, at_once: int, clipped: Compute[list[Tensor]]

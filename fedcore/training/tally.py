@@ -51,9 +51,10 @@ def bounded(
         return parts
 
     def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Tensor]:
+        rows_of = isolation.by_row(clipped_rows, _BATCH)
         if owners is None:
-            return list(clipped_rows(inputs, targets).values())
-        return list(mean_by_unit(clipped_rows, (inputs, targets), owners, _BATCH).values())
+            return list(rows_of(inputs, targets).values())
+        return list(mean_by_unit(rows_of, (inputs, targets), owners, _BATCH).values())
 
     sums = _zeros(survey)
     isolation.add(list(sums.values()), examples, torch.arange(examples.unit_count), _BATCH, clipped)

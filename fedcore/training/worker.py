@@ -157,7 +157,12 @@ class Worker:
             noise=noise,
             count=count,
             # A verdict on a form that was read off a record may fail that record, but never the task.
-            isolation=Isolation(plan.job.app, plan.model, probe if by_record and form is None else None),
+            isolation=Isolation(
+                plan.job.app,
+                plan.model,
+                probe if by_record and form is None else None,
+                in_slots=by_record and plan.for_client,
+            ),
             most_steps=most_steps,
         )
         with (

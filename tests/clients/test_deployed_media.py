@@ -19,6 +19,8 @@ def text(path):
     return path
 
 
+# The clients here are threads, and one can undo the filter with which another hides this warning of torch's.
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.parametrize(
     ("write_data", "app", "unit"),
     [

@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from fedcore.aggregation.survey import ROWS, sensitivity
-from fedcore.api import InputError
+from fedcore.api import InputError, Job
 from fedcore.engine import messages as m
+from fedcore.engine.plan import Plan
 from fedcore.privacy.noise import Noise
+from fedcore.training import slots
 from tests.network.client.script import Script
 
 HEADER = ["patient_id", "surname", "age", "dose", "sex", "ward", "days", "died"]
@@ -83,13 +85,15 @@ def play(client, job, seed):
     heard, sums = [client.offer(seed.to_bytes(2), **job)], {}
     if heard != ["accepted"]:
         return heard, sums
+    # A client whose app fails to load sends noise alone, which would pass for a table with no usable row.
+    assert not client.home.approval(client.home.run_folder(client.run)).failed
     plan, generator = client.plan, torch.Generator().manual_seed(seed)
     scale = [0.0, 1.0, 1.0, 1e30, math.nan][seed % 5]
     model = {
         name: scale * torch.randn(tensor.shape, generator=generator) if tensor.is_floating_point() else tensor
         for name, tensor in plan.weights.shared.items()
     }
-    for round, task in [(round, task) for round in (0, 1) for task in plan.tasks(round)]:
+    for round, task in [(each, task) for each in (0, 1) for task in plan.tasks(each)]:
         noised = []
 
         def add(_, values, sigma, noised=noised):
@@ -132,9 +136,10 @@ def test_answers_are_the_same_and_each_sum_moves_by_no_more_than_its_sensitivity
         export.write(holding.table, lines)
         job = draw_job(draw)
         try:
-            (heard, sums), (also_heard, other_sums) = (play(each, job, 8 * seed + trial) for each in (without, holding))
+            Plan(Job(**job))
         except InputError:
             continue  # The server's own plan refuses this job.
+        (heard, sums), (also_heard, other_sums) = (play(each, job, 8 * seed + trial) for each in (without, holding))
         assert heard == also_heard
         sides = set()
         for task, parts in sums.items():
@@ -149,3 +154,72 @@ def test_answers_are_the_same_and_each_sum_moves_by_no_more_than_its_sensitivity
         assert len(sides) <= 1
         moved += len(sides)
     assert moved
+
+
+def neighbours(enrolled, folder, header, others, own):
+    """Two clients under one schema, of which the second has a patient's lines as well, and has them first."""
+    without, holding = (Script(shutil.copytree(enrolled, folder / name / "a")) for name in ("without", "holding"))
+    without.table.write_text("\n".join([header, *others, ""]))
+    holding.table.write_text("\n".join([header, *own, *others, ""]))
+    without.redraft()
+    shutil.copy(without.folder / "schema.toml", holding.folder)
+    return without, holding
+
+
+@pytest.mark.parametrize("first", ["patient_id", "surname"], ids=["by patient", "by row"])
+@pytest.mark.parametrize("task", ["train", "evaluate"])
+def test_weights_that_cancel_do_not_let_one_patient_change_how_the_others_are_rounded(enrolled, tmp_path, first, task):
+    draw, half = random.Random(0), 64
+    own, *others = (f"N{n}x,{n + 20},{draw.randint(90, 200)},{draw.randint(0, 1)}" for n in range(48))
+    columns = {"age": {"min": 0, "max": 100}, "dose": {"min": 50, "max": 250}}
+    app = {"name": "tabular", "label": "died", "columns": columns, "hidden": [2 * half], "test_fraction": 0}
+    pair = neighbours(enrolled, tmp_path, f"{first},age,dose,died", others, [own])
+    job = {"app": app, "task": task, "rounds": 1, "privacy": {"noise": "distributed"}} | SECURE
+    asked = "update" if task == "train" else "evaluation"
+
+    def same_slots(inputs, width):
+        """The draws are independent, so the neighbours' may be coupled: each patient gets the same in both."""
+        return inputs[:, 0].long() % width
+
+    for seed in range(6):
+        generator, sums = torch.Generator().manual_seed(seed), []
+        inner, outer = torch.randn(half, 4, generator=generator), 1e12 * torch.randn(half, generator=generator)
+        order = torch.randperm(half, generator=generator)
+        crafted = {"hidden.0.weight": torch.cat([inner, inner[order]]), "hidden.0.bias": torch.full((2 * half,), 9.0)}
+        crafted["output.weight"] = torch.cat([outer, -outer[order]])[None]
+        for client in pair:
+            assert client.offer(bytes([seed]), **job) == "accepted"
+            invite = m.Invite(
+                m.Tag(client.run, 1, 1, asked), client.plan.weights.shared | crafted, {}, client.plan.frozen, {}
+            )
+            with mock.patch.object(slots, "draw", same_slots):
+                assert isinstance(client.ask(invite), m.Ready)
+            sums.append(client.outcome.values)
+        gaps = {name: float((total - sums[1][name]).norm()) for name, total in sums[0].items()}
+        if task == "train":
+            assert math.hypot(*gaps.values()) <= 1 + 1e-9
+        else:
+            assert gaps["scores"] == 1
+
+
+@pytest.mark.parametrize("first", ["patient_id", "surname"], ids=["by patient", "by row"])
+def test_slots_change_no_sum_of_an_ordinary_model(enrolled, tmp_path, first):
+    rows = [f"N{n // 2}x,{n + 20},{n % 2}" for n in range(70)]
+    client, _ = neighbours(enrolled, tmp_path, f"{first},age,died", rows, [])
+    client.redraft(patient=first == "patient_id" and first)
+    app = {"name": "tabular", "label": "died", "columns": {"age": {"min": 0, "max": 100}}, "hidden": [8]}
+    job = {"app": app, "rounds": 1, "privacy": {"noise": "distributed"}} | SECURE
+    _, in_slots = play(client, job, 1)
+    with mock.patch("fedcore.network.client.admission.Plan", lambda job, **_: Plan(job)):
+        _, at_once = play(client, job | {"name": "again"}, 1)
+    assert in_slots.keys() == {"statistics", "update", "evaluation"}
+    torch.testing.assert_close(in_slots, at_once, atol=1e-5, rtol=1e-5)
+
+
+def test_the_last_line_of_a_patients_note_is_no_other_patient(enrolled, tmp_path):
+    others = [f"P{n},{n % 3 + 4}'10\",{30 + n},{n % 2}" for n in range(1, 41)]
+    own = [f'P0,"seen today\nday {visit}, stable",77,1' for visit in range(10)]
+    app = {"name": "tabular", "label": "died", "columns": {"age": {"min": 0, "max": 100}}, "test_fraction": 0}
+    for client in neighbours(enrolled, tmp_path, "patient_id,note,age,died", others, own):
+        assert client.offer(app=app, privacy={}) == "accepted"
+        assert client.worker.data.train.unit_count == 40
