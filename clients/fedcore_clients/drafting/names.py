@@ -2,10 +2,11 @@
 
 import re
 
-_NUMBER = r"(id|identifier|no|nr|nbr|num|number|code|key|barcode)"
+_NUMBER = r"(id|identifier|no|nr|nbr|num|number|nummer|numero|code|key|barcode|ref|reference|hash|anon|pseudonym)"
 _PATIENT = re.compile(
-    r"(unique|bcr|anon|pseudo)?(patient(en|e)?|paciente|paziente|pat|pt|u?subj|subject|participant|person|proband"
-    rf"|medicalrecord|nhs)({_NUMBER}|name)|patient|subject|subj|participant|person|pid|uniquepid|mrn|ssn"
+    r"(unique|bcr|anon|pseudo|hashed)?((patient(en|e)?|paciente|paziente|pat|pt|u?subj|subject|participant|person"
+    rf"|proband|medicalrecord|nhs)({_NUMBER}{{1,3}}|name)|(pid|mrn|ssn|ipp|nhi|pseudonym){_NUMBER}?)"
+    r"|patient|subject|subj|participant|person"
 )
 _RECORD = re.compile(rf"(record|study|case|chart){_NUMBER}|id")
 _SITE = re.compile(
@@ -34,6 +35,7 @@ _NOT_PATIENTS = {
         "unit",
         "department",
     ),
+    *("hospital", "hosp", "town", "city", "country", "state", "occupation"),
     *("doctor", "physician", "surgeon", "nurse", "provider", "caregiver", "clinician", "reader", "rater", "operator"),
     *("diagnosis", "diag", "dx", "icd", "drg", "procedure", "drug", "medication", "item", "concept", "test", "gene"),
     *("type", "category", "class", "group", "arm", "source", "disposition", "batch", "plate", "device", "bed", "room"),
@@ -54,13 +56,12 @@ def names_a_person(name: str) -> bool:
 
 def names_something_else(name: str) -> bool:
     """Whether the name rules out patients: it has a word for a place, a carer, a code or a measurement."""
-    words = _words(name)
-    elsewhere = not names_a_site(name) and not {"hospital", "hosp"}.isdisjoint(words)
-    return elsewhere or not _NOT_PATIENTS.isdisjoint(words)
+    return names_a_site(name) or not _NOT_PATIENTS.isdisjoint(_words(name))
 
 
 def may_number_patients(name: str) -> bool:
-    return _words(name) in (["hospital", "number"], ["hospital", "no"])
+    """In Britain a "hospital number" or a "unit number" is the patient's, and elsewhere the site's."""
+    return re.fullmatch(r"(hospital|hosp|unit)(no|num|number)", "".join(_words(name))) is not None
 
 
 def names_an_absence(name: str) -> bool:

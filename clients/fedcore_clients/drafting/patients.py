@@ -1,14 +1,16 @@
 """Finds the column that says whose each row is."""
 
+import math
 import re
 
 import numpy as np
 
 from fedcore_clients.drafting import names
 from fedcore_clients.drafting.profile import Kind, Profile, kind_of, profile
-from fedcore_clients.tables import Table
+from fedcore_clients.tables import Table, natural_order
 
-_FEWEST_NAMED, _FEWEST_UNNAMED = 5, 20
+_FEWEST_NAMED, _FEWEST_UNNAMED, _FEWEST_SHAPELESS = 5, 20, 50
+_LUCK = 1e-9
 _LONG_CODE = 8
 
 
@@ -44,22 +46,18 @@ def _is_named(column: Profile) -> bool:
 
 def _is_repeating_identifier(column: Profile, columns: list[Profile]) -> bool:
     distinct = len(column.keys)
-    if not column.repeats or distinct < _FEWEST_UNNAMED or names.names_something_else(column.name):
-        return False
-    if names.names_a_site(column.name):
-        # In Britain a "hospital number" is the patient's.
-        return names.may_number_patients(column.name) and distinct >= column.filled / 3
-    kind = kind_of(column)
-    if kind is Kind.DATE or (column.numbers % 1 > 0).any():
-        return False
     # Sites and categories are few and large; patients are many, with few rows each.
-    if distinct**2 < column.filled:
+    if not column.repeats or distinct < _FEWEST_UNNAMED or distinct**2 < column.filled:
         return False
-    if names.names_a_key(column.name):
-        return True
-    if column.is_numeric:
-        return kind is Kind.IDENTIFIER or (_is_counter(column) and any(_fixes(column, other) for other in columns))
-    return kind is not Kind.WITH_UNITS and _are_serial_codes(column.keys)
+    if names.may_number_patients(column.name):
+        return distinct >= column.filled / 3 or (distinct >= column.filled / 10 and _has_traits(column, columns))
+    if names.names_something_else(column.name) or (column.numbers % 1 > 0).any():
+        return False
+    kind = kind_of(column)
+    if kind in (Kind.DATE, Kind.WITH_UNITS):
+        return False
+    shaped = kind is Kind.IDENTIFIER if column.is_numeric else _are_serial_codes(column.keys)
+    return shaped or names.names_a_key(column.name) or _has_traits(column, columns)
 
 
 def _are_serial_codes(codes: list[str]) -> bool:
@@ -69,14 +67,25 @@ def _are_serial_codes(codes: list[str]) -> bool:
     return len({re.sub(r"\d", "", code) for code in codes}) == 1 or min(map(len, codes)) >= _LONG_CODE
 
 
-def _is_counter(column: Profile) -> bool:
-    return bool(np.nanmax(column.numbers) - np.nanmin(column.numbers) < 1.2 * len(column.keys))
+def _has_traits(column: Profile, columns: list[Profile]) -> bool:
+    """For a column of no telling name or shape: whether its values behave as people do, each with one sex, say."""
+    counter = column.is_numeric and np.nanmax(column.numbers) - np.nanmin(column.numbers) < 1.2 * len(column.keys)
+    # A diagnosis or a drug has traits too, but a few of them fill much of a table.
+    even = len(column.keys) >= _FEWEST_SHAPELESS and column.counts.max() <= column.filled / _FEWEST_UNNAMED
+    return bool(counter or even) and any(_is_trait(other, column) for other in columns)
 
 
-def _fixes(counter: Profile, other: Profile) -> bool:
-    """Whether `other` is a trait, such as sex: the same in each of a value's rows, yet no band of those values."""
-    held = (counter.rows >= 0) & (other.rows >= 0)
-    pairs = np.unique(np.stack([counter.numbers[counter.rows[held]], other.rows[held]]), axis=1)
-    if len(np.unique(pairs[0])) < pairs.shape[1] or held.sum() - pairs.shape[1] < _FEWEST_UNNAMED:
+def _is_trait(other: Profile, column: Profile) -> bool:
+    """The same in all rows of each value of `column`, beyond luck, and no mere band of those values."""
+    held = (column.rows >= 0) & (other.rows >= 0)
+    owners, values = column.rows[held], other.rows[held]
+    traits = np.full(len(column.keys), -1)
+    traits[owners] = values
+    if not held.any() or (traits[owners] != values).any():
         return False
-    return bool(np.count_nonzero(np.diff(pairs[1])) >= len(other.keys) + pairs.shape[1] / 5)
+    indices = {folded: index for index, folded in enumerate(column.keys)}
+    traits = traits[[indices[folded] for folded in natural_order(indices)]]
+    traits = traits[traits >= 0]
+    agreement = ((np.bincount(traits) / len(traits)) ** 2).sum()
+    lucky = (len(owners) - len(traits)) * math.log(agreement) > math.log(_LUCK)
+    return not lucky and bool(np.count_nonzero(np.diff(traits)) >= len(other.keys) + len(traits) / 5)

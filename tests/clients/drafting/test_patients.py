@@ -10,6 +10,10 @@ from fedcore_clients.tables import Reading, read_table
 ROWS = 300
 ROW = np.arange(ROWS)
 WHO = ROW // 3
+SCATTERED = np.random.default_rng(2).choice(np.arange(1000, 999_999), ROWS, replace=False)
+SHUFFLED = np.random.default_rng(1).permutation(WHO)
+"""As many values as there are patients, but shared by people of either sex."""
+LETTERS = "ABCDEFGHJK"
 
 
 @pytest.fixture
@@ -38,6 +42,10 @@ def test_a_patient_is_found_by_the_name_of_the_column(found, name, cells):
         ("konto", 4_000_000_001 + WHO * 7919),
         ("Hospital number", 5000 + WHO * 13),
         ("lfd", WHO + 1),
+        *((name, SCATTERED[WHO]) for name in ("Patientennummer", "patient_code_anon", "unit_number", "RID", "account")),
+        ("hosp_no", SCATTERED[WHO]),
+        *((name, [f"{LETTERS[each % 10]} {LETTERS[each // 10]}son" for each in WHO]) for name in ("name", "nom")),
+        ("nr_karty", [f"{LETTERS[each % 10] * 3}{SCATTERED[each] % 9999}" for each in WHO]),
     ],
 )
 def test_an_identifier_that_repeats_is_found_and_preferred_to_a_row_id(found, name, cells):
@@ -64,8 +72,13 @@ def test_an_identifier_with_gaps_gives_way_to_one_that_every_row_has(found):
         ("admission_type_id", ROW % 8),
         ("study_id", ROW % 3),
         ("patient", np.resize(["in", "out"], ROWS)),
-        ("main", [f"{'CEIJK'[each % 5]}{100 + each}" for each in WHO]),
+        ("main", [f"{'CEIJK'[each % 5]}{100 + each}" for each in SHUFFLED]),
         ("alter", np.sort(np.random.default_rng(1).integers(20, 90, ROWS))),
+        ("platelets", np.random.default_rng(1).integers(150, 400, ROWS)),
+        (
+            "job",
+            [f"{LETTERS[each % 10]} {LETTERS[each // 10]}er" for each in SHUFFLED],
+        ),
         ("weight", 50 + WHO / 4),
         ("volume", [f"{each}ml" for each in WHO]),
         ("seen", pd.Timestamp("2020-01-01") + pd.to_timedelta(WHO, "D")),
