@@ -81,10 +81,6 @@ def settle(raw: bytes, request: Request, given: Layout) -> tuple[Layout, Table]:
         table = read_columnar(raw, kind, request, given)
         return given.model_copy(update={"encoding": table.encoding or given.encoding}), table
     table, left_out = read_fixed(raw, request, layout)
-    if Flaw.UNSPLIT in left_out.flawed and not layout.line_end:  # Rows may have been appended on another system.
-        other = layout.model_copy(update={"line_end": "\n"})
-        if len((again := read_fixed(raw, request, other))[0]) > len(table):
-            layout, (table, left_out) = other, again
     if kind is Format.WORKBOOK:
         from fedcore_clients.tables.workbook import refuse_uncalculated
 

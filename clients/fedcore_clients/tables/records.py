@@ -50,19 +50,27 @@ def records(raw: bytes, layout: Layout) -> Iterator[Record]:
 
     reader = csv.reader(islice(head(), line - 1, None), delimiter=separator, skipinitialspace=True)
     try:
-        yield line, next(reader, [])
+        header = next(reader, [])
     except csv.Error:
         return
+    yield line, header
     line += reader.line_num
     if layout.multiline:
         yield from _multiline(text(offset, None).removesuffix("\x1a"), separator, line)
         return
     # The bytes are cut before they are decoded: in UTF-16 one odd byte would otherwise garble every later row.
     ending = layout.line_end.encode(encoding) if layout.line_end else last_end or feed
+    widest = max(len(header), layout.width or 0)
     while offset < len(raw):
         end = raw.find(ending, offset)
         end = len(raw) if end < 0 else end
-        yield line, _split(text(offset, end).strip("\r\n\x1a"), separator)
+        record = text(offset, end).strip("\r\n\x1a")
+        cells = _split(record, separator)
+        # A line feed in a file of CRLFs is within a cell, as Excel writes it, or ends a row added on another system.
+        if "\n" in record and record.count(separator) >= widest and (isinstance(cells, Flaw) or record.count('"') % 2):
+            yield from ((line, _split(part, separator)) for part in record.split("\n"))
+        else:
+            yield line, cells
         line, offset = line + 1, end + len(ending)
 
 

@@ -267,5 +267,13 @@ def test_a_cell_of_several_lines_is_pointed_out_and_read_only_if_the_owner_allow
     assert len(inputs(load(draft(table.replace("\n", "\r\n").replace("a\r", "a")), path))) == 2
 
 
+@pytest.mark.parametrize("added", ["F,77,1", 'F,"77,1', "F,77"])
+def test_a_row_with_another_line_end_takes_no_other_with_it(draft, path, added):
+    rows = [f'"F",{age},{age % 2}\r\n' for age in range(30, 50)]
+    schema = draft("sex,age,died\r\n" + "".join(rows))
+    path.write_bytes(("sex,age,died\r\n" + "".join(f"{added}\n{row}" for row in rows)).encode())
+    assert [age for _, age in inputs(load(schema, path)) if age != 77] == list(range(30, 50))
+
+
 def test_rows_that_were_appended_with_other_line_ends_are_read(draft, path):
     assert len(inputs(load(draft(WARD.replace("\n", "\r\n", 5)), path))) == 20
