@@ -20,7 +20,7 @@ def without_empty_tails(counts: Tensor, noise: float) -> tuple[Tensor, Tensor]:
     """
     cells, noise = counts.numpy(), noise * math.sqrt(counts.shape[1])
     shows = _shows(cells.sum(1), noise)
-    [places] = shows.any(0).nonzero()
+    places = np.flatnonzero(shows.any(0))
     kept = np.full(shows.shape, not len(places))
     if len(places):
         kept[:, max(places[0] - 1, 0) : places[-1] + 2] = True

@@ -150,7 +150,7 @@ class Survival(Objective):
         hazards, interval = (risk + baseline).exp(), (times[:, None] > ends[:, :-1]).sum(1, keepdim=True)
         errors = (elapsed(times, ends) * hazards).scatter_add(1, interval, -events[:, None])
         # The longest gradients are those of an event at once, and of a row that outlasts all the intervals.
-        outlasting = _gradient_length(hazards) * (_LARGEST_RESIDUAL / hazards.sum(1)).clamp(max=1)
+        outlasting: Tensor = _gradient_length(hazards) * (_LARGEST_RESIDUAL / hazards.sum(1)).clamp(max=1)
         return _gradient_length(errors) / outlasting.maximum(_gradient_length(hazards.new_ones(1, 1)))
 
     def metrics(self, private: bool) -> Sums:
@@ -253,7 +253,7 @@ class Survival(Objective):
 
 def _gradient_length(errors: Tensor) -> Tensor:
     """For a row with typical features, given the gradient of each interval's log hazard."""
-    return ((PRIVATE_NORM**2 + 1) * errors.sum(1) ** 2 + errors.square().sum(1)).sqrt()
+    return torch.sqrt((PRIVATE_NORM**2 + 1) * errors.sum(1) ** 2 + errors.square().sum(1))
 
 
 def _noisy_ranking(totals: Totals) -> Ranking:
