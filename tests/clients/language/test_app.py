@@ -58,8 +58,8 @@ def test_record_level_dp_needs_to_be_told_what_a_record_is(tmp_path):
     with pytest.raises(InputError, match='add record = "line"'):
         job(tmp_path, TINY, privacy={}, train=job(tmp_path, TINY).train)
     assert job(tmp_path, TINY, privacy={"unit": "client"}).app.record is None
-    run = simulate(job(tmp_path, TINY | {"record": "line"}, privacy={"epsilon": 8}))
-    assert run.summary["privacy"]["epsilon"] == pytest.approx(8, rel=0.01)
+    run = simulate(job(tmp_path, TINY | {"record": "line"}, privacy={"epsilon": 500}))
+    assert run.summary["privacy"]["epsilon"] == pytest.approx(500, rel=0.01)
     assert run.metrics["perplexity"] >= 1
 
 
