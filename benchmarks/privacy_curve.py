@@ -1,7 +1,7 @@
 """Accuracy against ε on the stroke example: python benchmarks/privacy_curve.py
 
 Run examples/stroke/prepare.py first. Every setting is at its default, and models are scored on the reference test
-rows. Local noise uses plain sums, which give the same model as secure ones; distributed noise uses real masks.
+rows. Local noise uses plain sums, which give the same model as secure ones; distributed noise skips its masks.
 """
 
 import argparse
@@ -20,7 +20,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "stroke"
 PLAIN = {"aggregation.method": "mean"}
 POOLED = PLAIN | {"simulation.clients": 1, "cohort.min_size": 1}
 MODES = {
-    "distributed noise": {"privacy.noise": "distributed"},
+    "distributed noise": {"privacy.noise": "distributed", "simulation.masks": False},
     "local noise": PLAIN,
     "pooled DP-SGD": POOLED,
 }
