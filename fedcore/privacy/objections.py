@@ -15,7 +15,7 @@ def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
     rules, secure = policy.jobs, job.aggregation.method == "secure"
     if (privacy := job.privacy) is None or privacy.noise == "central":
         if rules.without_dp == "never":
-            lack = "Its noise is left to the server, which no client can check" if privacy else "It has no DP"
+            lack = "Its noise is left to the server" if privacy else "It has no differential privacy"
             cure = 'If you trust the coordinator with the rows themselves, set jobs.without_dp = "any".'
             yield Refusal("needs_dp", f"{lack}, so a server that cheats could copy rows out. {cure}")
     else:

@@ -75,6 +75,15 @@ class Home:
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(f"{self.path / name}: this file is damaged.\n{cure}") from None
 
+    def find_record(self, name: str, kind: type[T], cure: str) -> T | None:
+        """None if there is no such file, even if another process has only just deleted it."""
+        try:
+            return self.read_record(name, kind, cure)
+        except InputError as error:
+            if isinstance(error.__context__, FileNotFoundError):
+                return None
+            raise
+
     @contextmanager
     def running(self, role: str) -> Iterator[None]:
         """Keeps a second process out. The lock goes with the process, however that ends."""

@@ -119,7 +119,7 @@ def test_predict_keeps_row_order_and_needs_only_the_run_folder(project):
     result = fedcore("predict", "moved", "new.csv")
     oldest, young, old = (float(row["prediction"]) for row in csv.DictReader(io.StringIO(result.out)))
     assert 0 < young < 0.5 < old < oldest < 1
-    assert (result.status, result.err) == (0, "")
+    assert (result.status, len(result.err.splitlines())) == (0, 1) and 'that "ill" is 1 or yes' in result.err
 
 
 def test_predict_warns_of_a_run_that_has_not_finished(project):

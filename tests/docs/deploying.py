@@ -39,7 +39,7 @@ class Deployment:
         if name != "server init" and not Path(self._home).exists():
             self._do("server", "init", self._home, "--address", "127.0.0.1:1")
 
-        if name == "server run":
+        if name == "server run" or values.get("server_folder"):
             if values["job"]:
                 self.finish()
                 self._server = self._start(words)
@@ -71,11 +71,12 @@ class Deployment:
         flags = next(reversed(self._joined.values()), ["--data", "patients.csv"])
         while len(self._joined) < _FEWEST or any(uses == 1 for _, uses in self._tokens):
             self._do("client", "join", next(self._peers), "TOKEN", *flags)
+        earlier = {name: len(_summaries(name)) for name in self._joined}
         clients = {name: self._start(waiting.get(name, ["client", "run", name])) for name in self._joined}
         until(lambda: self._approve(clients) or not server.is_alive())
         assert not server.result()
         for name, client in clients.items():
-            assert list(Path(name).glob("runs/*/model.safetensors")), f"{name} got no model."
+            assert len(_summaries(name)) > earlier[name], f"{name} got no result."
             client.stopping = True
         for client in clients.values():
             client.stop()
@@ -105,6 +106,10 @@ class Deployment:
             home = ClientHome(Path(name))
             if (pending := home.pending()) and home.owners_answer(pending.terms) is None:
                 fedcore("client", "approve", name, pending.code)
+
+
+def _summaries(client):
+    return list(Path(client).glob("runs/*/summary.json"))
 
 
 def succeed(words):

@@ -55,14 +55,13 @@ class Reader:
         if "--help" in words:
             return succeed(words)
         name, values = parsing.parse(words)
-        assert not values.get("server_folder"), "Teach tests/docs/deploying.py about --server."
         if name == "new" and values["table"]:
             self._provide_sample(values)
         for kind, value in parsing.inputs(words):
             self.provide(kind, Path(str(value)))
         if values.get("job") and not any(word.startswith("rounds=") for word in words):
             words += _SHORTER.get(name, [])
-        if name.startswith(("server", "client")):
+        if name.startswith(("server", "client")) or values.get("server_folder"):
             return self._deployment.run(words, stdin)
         self._deployment.finish()
         return succeed(words)
@@ -180,7 +179,8 @@ class Reader:
         shutil.copy("examples/deployment/job.toml", ".")
         runpy.run_path("examples/deployment/prepare.py")["prepare"](Path("data"))
         for table in sorted(Path("data").iterdir()):
-            self.fedcore("client", "join", table.stem, "TOKEN", "--data", table, "--auto-approve")
+            flags = "--data", table, "--auto-approve", "--without-dp", "any"
+            self.fedcore("client", "join", table.stem, "TOKEN", *flags)
         self.fedcore("server", "run", "server", "job.toml", "--out", "run")
         self._deployment.finish()
 

@@ -66,7 +66,7 @@ def test_the_owner_is_shown_every_setting_whole(tmp_path):
     text = "a/" * 99
     job = flower_job(write_project(tmp_path), {"run_config": {"out": text, "step.size": 0.25}})
     shown = what_is_read(as_offered(job))
-    assert all(part in shown for part in (text, "'step.size': 0.25", "'lr': 0.25", "lines 1.0"))
+    assert all(part in shown for part in (text, "'step.size' = 0.25", "lr = 0.25", "lines 1.0"))
 
 
 @pytest.mark.parametrize("table", ["run_config", "evaluate_config", "first_message"])

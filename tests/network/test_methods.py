@@ -5,7 +5,7 @@ import pytest
 from fedcore import simulate
 from fedcore.api import Job
 from fedcore.network.client import results
-from fedcore.network.client.home import _PROBLEM
+from fedcore.network.client.home import PROBLEM
 from fedcore.network.client.withdrawal import WITHDRAWN
 from fedcore.storage.homes import Home
 from tests.support.deployment import APP
@@ -50,7 +50,7 @@ def test_no_data_is_read_for_fine_tuning_once_the_owner_has_taken_back_their_con
             (own.parent / WITHDRAWN).touch()
         results.keep(home, Home(own.parent), "{}", *federation.models(name))
         assert not own.exists()
-        assert "no data was read" in (home.path / _PROBLEM).read_text()
+        assert "no data was read" in (home.path / PROBLEM).read_text()
 
 
 def test_a_median_from_an_earlier_model_stops_early_and_no_client_learns_the_servers_path(federation):

@@ -9,7 +9,7 @@ def test_joining_again_never_replaces_a_lost_policy_with_one_that_has_no_budget(
         federation.enrol("a", max_epsilon=1)
         (tmp_path / "a/policy.toml").unlink()
         with pytest.raises(InputError, match=r"policy\.toml: this file is missing"):
-            federation.enrol("a")
+            federation.enrol("a", max_epsilon=1)
         assert not (tmp_path / "a/policy.toml").exists()
 
 
@@ -19,5 +19,5 @@ def test_joining_again_never_replaces_a_lost_ledger_with_an_empty_one(tmp_path):
         (tmp_path / "a/runs").mkdir()
         for name in ("client.json", "ledger.sqlite"):
             (tmp_path / "a" / name).unlink()
-        federation.enrol("a")
+        federation.enrol("a", max_epsilon=1)
         assert not (tmp_path / "a/ledger.sqlite").exists()

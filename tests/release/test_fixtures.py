@@ -50,7 +50,7 @@ def test_no_private_key_or_path_of_a_machine_is_stored(release):
 
 def test_a_finished_run_predicts_as_it_did(folder, expected):
     result = fedcore("predict", folder / "finished", folder / "a.csv")
-    assert (result.status, result.err) == (0, "")
+    assert (result.status, len(result.err.splitlines())) == (0, 1) and 'that "sick" is 1 or yes' in result.err
     assert [float(line) for line in result.out.split()[1:]] == pytest.approx(expected["predictions"], rel=1e-5)
 
 

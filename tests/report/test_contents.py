@@ -96,7 +96,7 @@ def test_a_plain_mean_is_not_called_masked(tmp_path):
 def test_statistics_show_their_table_and_release_no_model(stats):
     page = Page(stats)
     assert page.row(SCRIPT) == ["180"]
-    assert "sums over all the rows that describe them" in page.text and "weights" not in page.text
+    assert "sums over all the rows, which describe each column" in page.text and "weights" not in page.text
 
 
 def test_an_evaluation_scores_every_row_and_trains_nothing(tmp_path):

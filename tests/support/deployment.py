@@ -157,7 +157,7 @@ class Federation:
             (link.Link, "__init__", _stoppable),
             (link.Link, "receive", _stoppable),
             (Plan, "__init__", functools.partial(_in_turn, turns)),
-            (Worker, "perform", functools.partial(_in_turn, turns)),
+            *((Worker, name, functools.partial(_in_turn, turns)) for name in ("require_room", "rehearse", "perform")),
         ):
             self._stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         self._stack.enter_context(mock.patch.object(link, "_LONGEST_PAUSE", 0.25))

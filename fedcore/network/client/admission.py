@@ -75,7 +75,8 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
     try:
         worker.rehearse()
     except Exception as error:
-        raise cannot_run(error) from None
+        # The app has read the data by now, and may quote it.
+        raise Refusal("cannot_run", f"It fails on made-up examples. {home.keep_private(error)}") from None
     _enter(ledger, folder, proposal, spend)
     reader.keep_keys()
     if not earlier:

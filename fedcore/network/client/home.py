@@ -157,15 +157,13 @@ class ClientHome(Home):
         return Credentials(certificates.pem(self.authority), certificates.pem(key), certificates.pem(certificate))
 
     def trust(self) -> Trust:
-        return (
-            self.read_record(_TRUST, Trust, "Restore it from a backup.") if (self.path / _TRUST).exists() else Trust()
-        )
+        return self.find_record(_TRUST, Trust, "Restore it from a backup.") or Trust()
 
     def save_trust(self, trust: Trust) -> None:
         self.write_record(_TRUST, trust)
 
     def pending(self) -> Pending | None:
-        return self.read_record(_PENDING, Pending, "Delete it.") if (self.path / _PENDING).exists() else None
+        return self.find_record(_PENDING, Pending, "Delete it.")
 
     @property
     def offer_path(self) -> Path:
@@ -180,10 +178,8 @@ class ClientHome(Home):
         self.write_record(_ANSWER, answer)
 
     def owners_answer(self, terms: str) -> bool | None:
-        if not (self.path / _ANSWER).exists():
-            return None
-        answer = self.read_record(_ANSWER, OwnersAnswer, "Delete it.")
-        return answer.approved if answer.terms == terms else None
+        answer = self.find_record(_ANSWER, OwnersAnswer, "Delete it.")
+        return answer.approved if answer and answer.terms == terms else None
 
     def forget_question(self) -> None:
         """An answer serves one run."""
@@ -194,9 +190,7 @@ class ClientHome(Home):
         return Home(self.path / RUNS / run.hex()[:32])
 
     def approval(self, run_folder: Home) -> Approval | None:
-        if not (run_folder.path / APPROVAL).exists():
-            return None
-        return run_folder.read_record(APPROVAL, Approval, "Restore it from a backup.")
+        return run_folder.find_record(APPROVAL, Approval, "Restore it from a backup.")
 
     def has_withdrawn(self, run: bytes) -> bool:
         return (self.run_folder(run).path / WITHDRAWN).exists()

@@ -96,8 +96,8 @@ def join(
 
 
 def _awaits_upgrade(home: Home) -> bool:
-    joined = (home.path / files.SETTINGS).exists()
-    return joined and not home.read_record(files.SETTINGS, files.Settings, "Delete it, and join again.").has_schema
+    settings = home.find_record(files.SETTINGS, files.Settings, "Delete it, and join again.")
+    return settings is not None and not settings.has_schema
 
 
 def _schema(home: Home, policy: Policy, described: Mapping[str, Any]) -> schemas.Draft | None:

@@ -145,9 +145,8 @@ class Reader:
         return examples.split(rows, held_out(self.job), self.job.seed, self.home.settings.name, version)
 
     def _earlier_keys(self) -> list[bytes] | None:
-        if not (self.folder.path / _KEYS).exists():
-            return None
-        return list(map(bytes.fromhex, self.folder.read_record(_KEYS, _Keys, "Restore it from a backup.").keys))
+        stored = self.folder.find_record(_KEYS, _Keys, "Restore it from a backup.")
+        return list(map(bytes.fromhex, stored.keys)) if stored else None
 
     def _keep(self, notes: list[str]) -> None:
         """A note may quote a cell, and a log travels further than the data should."""

@@ -40,7 +40,7 @@ def no_space(*_):
     ("sent", "code", "words"),
     [
         ([hello("b")], Code.PERMISSION_DENIED, "cannot speak for another client"),
-        ([hello("a", protocol=2)], Code.FAILED_PRECONDITION, "protocol 1, and this client 2"),
+        ([hello("a", protocol=1)], Code.FAILED_PRECONDITION, "protocol 2, and this client 1"),
         ([parcel(1)], Code.INVALID_ARGUMENT, "must start with Hello"),
         ([], Code.INVALID_ARGUMENT, "must start with Hello"),
         ([b"\xff\xff\xff"], Code.INVALID_ARGUMENT, "cannot be parsed"),
@@ -64,7 +64,7 @@ def test_a_broken_session_is_ended_with_the_reason(federation, monkeypatch, sent
 
 def test_a_client_of_another_protocol_exits_and_is_not_sent_for_a_new_invitation(federation, monkeypatch):
     [client] = federation.enrol("a")
-    monkeypatch.setattr(link, "PROTOCOL", 2)
+    monkeypatch.setattr(link, "PROTOCOL", link.PROTOCOL + 1)
     with federation.listening():
         result = fedcore("client", "run", client.path)
     assert (result.status, result.err.endswith("Install matching releases.\n")) == (2, True)

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
-from fedcore.api import Job, jobfile
+from fedcore.api import Job, Schema, jobfile
 from fedcore.api.job import fitted_to
 from fedcore.engine.plan import Plan
 from fedcore.network import wire_pb2 as wire
+from fedcore.network.client.approval import describe
 from fedcore.network.client.consent import Proposal
 from fedcore.network.client.home import Trust
+from fedcore.network.client.reading import Reader
 from fedcore.privacy import disclosure
 from fedcore.privacy.objections import objections
 from fedcore.privacy.policy import Policy
@@ -72,6 +75,7 @@ def offers(_: Path) -> Trial:
     samples = [sample.replace(b"\nstart =", b"\n# start =") for sample in _samples()]
     roster = {name: name.encode() * 32 for name in "abc"}
     policy = Policy(data={"path": "a", "name": "a", "ledger": "a"}, budget={"epsilon": 3}, jobs={"columns": ["age"]})
+    home = SimpleNamespace(settings=SimpleNamespace(name="a"))
 
     def trial(random: Random, _: Path) -> None:
         job = formats.toml(random, random.choice(samples)).decode(errors="replace")
@@ -81,7 +85,8 @@ def offers(_: Path) -> Trial:
         proposal = Proposal.read(offer, "a", roster["a"])
         list(objections(policy, proposal.job))
         assert proposal.terms and (proposal.spend is None or proposal.spend.epsilon >= 0)
-        proposal.describe(policy, 0.0, Trust(), "a")
+        reader = Reader(home, home, proposal.job, Path("a"), proposal.job.app, Schema())
+        describe(proposal, policy, reader, {}, 0.0, Trust())
 
     return trial
 
