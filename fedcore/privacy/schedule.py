@@ -26,6 +26,11 @@ class Schedule:
         return cls(batch_size, rate, steps, budget.sigma(budget.update, rate=rate, steps=steps))
 
 
+def large_sample(train: Train) -> int:
+    """A sample's size is random. This is one to leave room for, and follows from the job alone."""
+    return 2 * (train.batch_size or LARGEST_DEFAULT_BATCH)
+
+
 def weight_of(noisy_count: float, budget: Budget) -> float:
     """A count within its own noise says only that the client is small, and dividing by less would blow up."""
     return float(math.ceil(max(noisy_count, budget.sigma(budget.count), 1.0)))

@@ -19,8 +19,7 @@ from fedcore.engine.effects import Work
 from fedcore.privacy.budget import Budget
 from fedcore.privacy.clipping import clip_rows, mean_by_unit
 from fedcore.privacy.noise import Noise
-from fedcore.privacy.schedule import Schedule
-from fedcore.training import slots
+from fedcore.privacy.schedule import Schedule, large_sample
 from fedcore.training.examples import Examples
 from fedcore.training.factors import Factors
 from fedcore.training.isolation import Isolation
@@ -88,6 +87,8 @@ def clipped_sum(
     assert job.privacy is not None
     clip, layers = job.privacy.clip, factored.get(model, {})
     at_once = _at_once(model, params, layers if examples.units is None else {})
+    # Empty slots take as much time and memory as full ones.
+    expected = min(at_once, large_sample(job.train))
 
     def gradients(inputs: Tensor, targets: Tensor) -> tuple[Gradients, Tensor | float]:
         """With what each example's is clipped to."""
@@ -103,11 +104,11 @@ def clipped_sum(
 
     def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Clipped]:
         if owners is not None:
-            rows_of = isolation.by_row(rows_of_units, at_once)
+            rows_of = isolation.by_row(rows_of_units, expected)
             return [Clipped.of(mean_by_unit(rows_of, (inputs, targets), owners, at_once), clip)]
         if not isolation.in_slots:
             return [Clipped.of(*gradients(inputs, targets))]
-        batches = slots.batches(inputs, at_once)
+        batches = isolation.batches(inputs, expected)
         return [Clipped.of(*gradients(inputs[batch], targets[batch])).only(counts) for batch, counts in batches]
 
     sums = zero_sums(params)

@@ -30,11 +30,15 @@ class Isolation:
         `in_slots` is for weights that a server may have crafted.
         """
         self._app, self._model, self.probe, self.in_slots = app, model, probe, in_slots
+        self._one_at_a_time = in_slots and slots.has_experts(model)
         self.error: FedcoreError | None = None
         """Why the first such unit failed. It is for the data's owner alone."""
 
     def by_row(self, rows_of: slots.Rows, at_once: int) -> slots.Rows:
-        return slots.by_row(rows_of, at_once) if self.in_slots else rows_of
+        return slots.by_row(rows_of, 1 if self._one_at_a_time else at_once) if self.in_slots else rows_of
+
+    def batches(self, inputs: Tensor, at_once: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return slots.batches(inputs, 1 if self._one_at_a_time else at_once)
 
     def add(
         self, sums: list[Tensor], examples: Examples, units: Tensor, at_once: int, clipped: Compute[list[Tensor]]

@@ -12,7 +12,7 @@ from fedcore.aggregation.weights import widen
 from fedcore.api.errors import FedcoreError, InputError
 from fedcore.api.options import overrides
 from fedcore.engine.plan import Plan
-from fedcore.privacy.schedule import LARGEST_DEFAULT_BATCH
+from fedcore.privacy.schedule import large_sample
 from fedcore.training.activations import Activations
 from fedcore.training.dpsgd import FACTORED_EXAMPLES, GRADIENT_VALUES
 from fedcore.training.examples import Examples
@@ -59,8 +59,7 @@ class Room:
         step = trained * (1 + overrides(job.strategy, "correct")) + 2 * largest
         if not (job.privacy and job.privacy.unit == "record"):
             return state + step + self._kept_for_backward(names, job.train.batch_size or BATCH_SIZE)
-        # A sample's size is random.
-        sample = 2 * (job.train.batch_size or LARGEST_DEFAULT_BATCH)
+        sample = large_sample(job.train)
         unfactored = max(GRADIENT_VALUES * 4 // trained, 1)
         rows = min(sample, max(unfactored, FACTORED_EXAMPLES))
         # Sums and clipped gradients are in float64, and so are the copies of a factored layer's input and output.

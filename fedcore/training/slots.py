@@ -5,11 +5,12 @@ weights that cancel, a server can make a gradient consist of that rounding. So e
 and each example draws its own slot. Its result then follows from itself and that draw, whoever else is there.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedcore.api.tensors import Tensors
 
@@ -18,6 +19,12 @@ _DEPTH = 4  # examples for each slot in a pass; with fewer, most slots would be 
 
 Rows = Callable[[Tensor, Tensor], Mapping[str, Tensor]]
 """From inputs and targets to tensors that have a row for each example."""
+
+
+def has_experts(model: nn.Module) -> bool:
+    """A mixture of experts makes batches of its own, of the tokens that chose each expert. It needs a single slot."""
+    names = (f"{name} {type(layer).__name__}" for name, layer in model.named_modules())
+    return any(re.search("expert|moe", name, re.IGNORECASE) for name in names)
 
 
 def batches(inputs: Tensor, at_once: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -37,8 +37,8 @@ def app_with(build=None, **methods):
 
 
 class Rig:
-    def __init__(self, app=None, **options):
-        self.plan = Plan(Job(**{"rounds": 3, "app": app or Toy()} | options))
+    def __init__(self, app=None, for_client=False, **options):
+        self.plan = Plan(Job(**{"rounds": 3, "app": app or Toy()} | options), for_client=for_client)
         self.start = snapshot(self.plan.weights.shared)
         self.complaints = []
 

@@ -33,6 +33,11 @@ def perform(rig, rows=ROWS, round=1, memory=None, count=None):
     return Worker(rig.plan, "c0", Split(rows, rows), memory=memory).perform(work, key(), rig.complaints.append)
 
 
+def most_allocated(seen):
+    events = sorted(seen.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
 @pytest.mark.parametrize(
     ("widths", "train", "round"),
     [
@@ -45,11 +50,21 @@ def test_the_estimate_is_a_little_over_what_torch_allocates(widths, train, round
     rig, rows = Rig(stack(*widths), train=train | {"steps": 2}, blocks={"most": 1}), toy_examples(train["batch_size"])
     with profile(profile_memory=True) as seen:
         outcome = perform(rig, rows, round)
-    events = sorted(seen.kineto_results.events(), key=lambda event: event.start_ns())
-    rise = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
     held = [*rig.start, *rig.plan.blocks.tensors(outcome.blocks)]
-    peak = (rise + sum(rig.start[name].nbytes for name in held)) / 1e6
+    peak = (most_allocated(seen) + sum(rig.start[name].nbytes for name in held)) / 1e6
     assert peak <= need(rig, outcome.blocks, rows) <= 1.5 * peak
+
+
+def test_a_deployed_client_with_a_small_batch_keeps_within_the_estimate_under_dp():
+    app = {"name": "images", "classes": ["a", "b"], "size": 32, "channels": 3, "network": "resnet"}
+    rig = Rig(app, for_client=True, privacy={}, train={"batch_size": 2, "steps": 2})
+    rows = examples_of(torch.zeros(48, 3, 32, 32, dtype=torch.uint8), torch.arange(48) % 2)
+    perform(rig, rows, count=48.0)  # The probe has an estimate of its own.
+    with profile(profile_memory=True) as seen, additions() as sums:
+        perform(rig, rows, count=48.0)
+    names = rig.plan.weights.trainable
+    assert flat(values for values, _ in sums).any()
+    assert most_allocated(seen) / 1e6 <= room_for(rig.plan, rows).need(names, names)
 
 
 def test_the_choice_follows_neither_the_values_nor_the_count_of_examples():
