@@ -62,7 +62,8 @@ class Loader:
         notes = (
             [f"{path}: left out {count_of(len(problems), self._unit)}, the first on {problems[0]}"] if problems else []
         )
-        return self._data(encoded, notes)
+        # A copy would get its own dropout, and so could turn the first one's gradient round, which is twice the clip.
+        return self._data(list(dict(encoded).items()), notes)
 
     def usable_share(self, path: Path) -> float:
         usable = [not isinstance(outcome, _BadRecord) for _, outcome in self._outcomes(path)]

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ import torch
 from fedcore import Job, simulate
 from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api import InputError
+from fedcore.training import examples, slots
 from fedcore_clients.language import Language, lora, sources
 from fedcore_clients.schemas.text import TextSchema
 from tests.clients.language.samples import NAMES, TINY, job, save_pretrained, write
 from tests.support.deployment import Federation
+from tests.training.rig import ONE_FULL_STEP, Rig, examples_of, flat
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 Causal, Tokenizer = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
@@ -192,3 +195,39 @@ def test_distilgpt2_loads_by_name_and_knows_english(tmp_path):
     (tmp_path / "text").write_text("The cat sat on the mat.\nmat the. on sat cat The\n")
     ordered, shuffled = app.predict(app.model().eval(), tmp_path / "text")[0]["prediction"]
     assert 10 * ordered < shuffled
+
+
+def test_one_record_does_not_change_how_an_expert_rounds_the_others(tmp_path):
+    config = transformers.MixtralConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_local_experts=32,
+        num_attention_heads=2, num_key_value_heads=2,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    Causal.from_config(config).save_pretrained(tmp_path)
+    rig = Rig(Language(**tuning(tmp_path, context=1, record="line")), for_client=True, task="evaluate", privacy={})
+    # Each expert's two halves cancel, so that its output is rounding alone.
+    inner, outer, order = torch.randn(32, 2, 32, 32), 1e12 * torch.randn(32, 32, 32), torch.randperm(32)
+    experts = "network.model.layers.0.mlp.experts"
+    rig.start[f"{experts}.gate_up_proj"] = torch.cat([inner, inner[:, :, order]], 2).flatten(1, 2)
+    rig.start[f"{experts}.down_proj"] = torch.cat([outer, -outer[..., order]], 2)
+    rig.start["network.lm_head.weight"] *= 10
+
+    def loss_of(tokens):
+        rows = torch.stack([tokens, tokens], 1)
+        with mock.patch.object(slots, "draw", lambda inputs, width: inputs[:, 0] % width):
+            return float(rig.before_noise(examples_of(rows, rows[:, 1:]), "evaluation")[0])
+
+    tokens = torch.arange(32)
+    assert loss_of(tokens) == pytest.approx(sum(map(loss_of, tokens.split(1))), abs=1e-6)
+
+
+def test_a_copy_of_a_record_does_not_change_the_gradient_of_the_first(shelf, tmp_path):
+    app = Language(**tuning(shelf / "gpt2", record="line"))
+    rig, sums = Rig(app, for_client=True, privacy={}, train=ONE_FULL_STEP), []
+    rig.start = {name: 10 * tensor for name, tensor in rig.start.items()}
+    for copies in (1, 2):
+        (tmp_path / "a.txt").write_text("the king sleeps\n" * copies)
+        rows, _ = examples.load(app.bind(TextSchema(), private=True), tmp_path / "a.txt", private=True)
+        with mock.patch.object(slots, "draw", lambda inputs, width: torch.arange(len(inputs))):
+            sums.append(flat(rig.before_noise(rows)))
+    assert sums[0].any() and torch.equal(*sums)
