@@ -93,6 +93,25 @@ def test_the_run_that_it_was_in_goes_on_without_dp_until_another_comes(folder, c
     assert answer(folder, last) == "needs_dp"
 
 
+def test_an_earlier_run_with_dp_does_not_come_back_to_pass_over_the_schema(folder, caplog):
+    abandoned, last = (proposal(folder, nonce, privacy={"epsilon": 0.1}) for nonce in (b"1", b"2"))
+    for offered in (abandoned, last):
+        approved_by_the_first_release(folder, offered)
+    start(folder, caplog)
+    assert [answer(folder, each) for each in (abandoned, last)] == ["finished", "accepted"]
+    assert answer(folder, proposal(folder, b"3", privacy={"epsilon": 0.1})) == "accepted"
+    assert answer(folder, last) == "finished"
+
+
+def test_the_run_that_it_was_in_gets_no_patient_who_came_after_the_upgrade(folder, caplog):
+    edit(folder, "epsilon = 4.0", "")
+    approved_by_the_first_release(folder, last := proposal(folder, b"1", privacy=None))
+    start(folder, caplog)
+    rows = (folder / "a.csv").read_text().splitlines()
+    (folder / "a.csv").write_text("\n".join([*rows, rows[-1], ""]))
+    assert answer(folder, last) == "changed"
+
+
 def test_its_schema_is_drafted_from_the_options_that_it_had_pinned(folder, caplog):
     rows = (folder / "a.csv").read_text().splitlines()
     (folder / "a.csv").write_text("\n".join([f"{rows[0]},who", *(f"{row},{n % 7}" for n, row in enumerate(rows[1:]))]))

@@ -17,6 +17,8 @@ from fedcore.privacy.budget import Budget
 from fedcore.privacy.composition import Spend
 from fedcore.privacy.policy import Refusal
 from fedcore.secagg.keys import digest
+from fedcore.storage.homes import Home
+from fedcore.storage.runs import JOB
 
 _MOST_LINES, _LONGEST_LINE = 10, 300
 
@@ -30,6 +32,12 @@ def set_off(problem: object) -> str:
 
 def cannot_run(problem: object) -> Refusal:
     return Refusal("cannot_run", f"It cannot run here:{set_off(problem)}")
+
+
+def job_in(folder: Home) -> Job:
+    """It is still a server's job, so it may no more name a file or start a download than when it was offered."""
+    path = folder.path / JOB
+    return as_read(jobfile.parse(jobfile.read_text(path), str(path)))
 
 
 def require_well_formed(roster: dict[str, bytes]) -> None:

@@ -34,13 +34,16 @@ STATE = "state"
 def require_willing(home: ClientHome, proposal: Proposal, approval: Approval | None) -> Policy:
     """The policy as it stands. Raises `Refusal` if it, its budget or the owner is now against the run."""
     _require_present(home, proposal)
-    policy = policy_for(home, home.run_folder(proposal.run), proposal.job, approval)
+    folder = home.run_folder(proposal.run)
+    policy = policy_for(home, folder, proposal.job, approval)
     try:
         found, spend = list(objections(policy, proposal.job)), proposal.spend
     except InputError as error:
         raise cannot_run(error) from None
     if found:
         raise Refusal(found[0].code, " ".join(refusal.detail for refusal in found))
+    if approval and not approval.under_schema and not _is_latest(home, policy, folder):
+        raise Refusal("finished", "This run would read the data with no schema, and a later run has taken its place.")
     if approval and (doubt := doubt_of_peers(policy, proposal, home.trust(), home.settings.name)):
         raise doubt
     home.ledger(policy).check(proposal.run, spend)
@@ -59,11 +62,14 @@ def doubt_of_peers(policy: Policy, proposal: Proposal, trust: Trust, name: str) 
 def policy_for(home: ClientHome, folder: Home, job: Job, approval: Approval | None) -> Policy:
     """The run that a client was in when it was upgraded keeps the defaults that it was approved under."""
     policy = home.policy()
-    if approval is None or approval.under_schema:
+    if approval is None or approval.under_schema or not _is_latest(home, policy, folder):
         return policy
+    return as_approved(policy, job.privacy.unit if job.privacy else "record")
+
+
+def _is_latest(home: ClientHome, policy: Policy, folder: Home) -> bool:
     latest = home.ledger(policy).latest_run()
-    is_latest = latest is not None and home.run_folder(latest).path == folder.path
-    return as_approved(policy, job.privacy.unit if job.privacy else "record") if is_latest else policy
+    return latest is not None and home.run_folder(latest).path == folder.path
 
 
 def require_room(worker: Worker) -> None:

@@ -4,12 +4,11 @@ import json
 import logging
 
 from fedcore.aggregation.weights import snapshot
-from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
-from fedcore.engine.offers import as_read
 from fedcore.engine.plan import Plan
 from fedcore.engine.state import ClientState
+from fedcore.network.client.consent import job_in
 from fedcore.network.client.home import ClientHome
 from fedcore.network.client.participation import STATE, policy_for
 from fedcore.network.client.reading import Reader
@@ -18,7 +17,7 @@ from fedcore.privacy.objections import objections
 from fedcore.privacy.policy import Refusal
 from fedcore.storage import checkpoint, models
 from fedcore.storage.homes import Home
-from fedcore.storage.runs import EXHIBITS, JOB, MODEL, PERSONAL_MODEL, SUMMARY, RunFolder
+from fedcore.storage.runs import EXHIBITS, MODEL, PERSONAL_MODEL, SUMMARY, RunFolder
 from fedcore.training.examples import Split, nothing
 from fedcore.training.worker import Worker
 
@@ -38,7 +37,7 @@ def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -
         except Exception as error:  # A data set may raise anything, and the server must not learn that it did.
             log.warning("The personal model could not be made. %s", home.keep_private(error))
         try:
-            RunFolder(folder.path).export_saved(_job_in(folder))
+            RunFolder(folder.path).export_saved(job_in(folder))
         except Exception as error:
             log.warning("The model could not be exported. %s", home.keep_private(error))
     if exhibits := summary.pop("exhibits", None):
@@ -46,15 +45,9 @@ def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -
     folder.write(SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
 
 
-def _job_in(folder: Home) -> Job:
-    """It is still a server's job, so it may no more name a file or start a download than when it was offered."""
-    path = folder.path / JOB
-    return as_read(jobfile.parse(jobfile.read_text(path), str(path)))
-
-
 def _personalise(home: ClientHome, folder: Home) -> None:
     """From the files alone, since the model may arrive long after the process that trained."""
-    job, name = _job_in(folder), home.settings.name
+    job, name = job_in(folder), home.settings.name
     if not (job.personal and job.task == "train"):
         return
     plan = Plan(job)

@@ -2,12 +2,17 @@
 
 import logging
 import shlex
+from contextlib import suppress
 from dataclasses import replace
+
+from pydantic import ValidationError
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.network.client import schemas
-from fedcore.network.client.home import POLICY, SCHEMA, SETTINGS, ClientHome
+from fedcore.network.client.consent import job_in
+from fedcore.network.client.home import APPROVAL, POLICY, SCHEMA, SETTINGS, ClientHome
+from fedcore.network.client.reading import Reader
 from fedcore.privacy.policy import Policy
 
 log = logging.getLogger("fedcore")
@@ -28,6 +33,7 @@ def upgrade(home: ClientHome) -> None:
             home.write(SCHEMA, draft.text.encode())
             unit = draft.schema.unit()
             log.warning("Drafted %s, which protects each %s. Read it before the next job.", home.path / SCHEMA, unit)
+    _hold_data_still(home, policy)
     restoring = _earlier_defaults(policy, home.ledger(policy).statement()["unit"] or "record")
     if lines := [f"  under [{table}]: {key} = {text}" for (table, key), text in restoring.items()]:
         log.warning(
@@ -39,6 +45,18 @@ def upgrade(home: ClientHome) -> None:
         )
     home.settings = replace(home.settings, has_schema=True)
     home.write_record(SETTINGS, home.settings)
+
+
+def _hold_data_still(home: ClientHome, policy: Policy) -> None:
+    """The last run keeps its old terms, and a server could keep it waiting for patients who come later."""
+    if (latest := home.ledger(policy).latest_run()) is None or home.has_completed(latest):
+        return
+    folder = home.run_folder(latest)
+    # A run whose files cannot be read is refused when it is offered, and must not stop the client now.
+    with suppress(InputError, ValidationError):
+        if (approval := home.approval(folder)) and not approval.contents and policy.data.path.exists():
+            contents = Reader.of(home, folder, policy, job_in(folder)).digest()
+            folder.write_record(APPROVAL, replace(approval, contents=contents))
 
 
 def as_approved(policy: Policy, unit: str) -> Policy:
