@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fedcore.aggregation.survey import ROWS, sensitivity
-from fedcore.api import InputError, Job
+from fedcore.api import InputError, Job, Tuning
 from fedcore.engine import messages as m
 from fedcore.engine.plan import Plan
 from fedcore.privacy.noise import Noise
@@ -93,6 +93,7 @@ def play(client, job, seed):
         name: scale * torch.randn(tensor.shape, generator=generator) if tensor.is_floating_point() else tensor
         for name, tensor in plan.weights.shared.items()
     }
+    tuning = [None, Tuning(), Tuning(boost=1e6, slack=1e300)][seed % 3]
     for round, task in [(each, task) for each in (0, 1) for task in plan.tasks(each)]:
         noised = []
 
@@ -102,7 +103,7 @@ def play(client, job, seed):
             return torch.full(values.shape, 40.0, dtype=torch.float64)
 
         with mock.patch.object(Noise, "add", add):
-            reply = client.ask(m.Invite(m.Tag(client.run, round, 1, task), model, {}, plan.frozen, {}))
+            reply = client.ask(m.Invite(m.Tag(client.run, round, 1, task), model, {}, plan.frozen, {}, tuning=tuning))
         heard.append(reply)
         if not isinstance(reply, m.Ready):
             continue
