@@ -11,7 +11,7 @@ from fedcore.api import decode
 from fedcore_clients.tables.delimited import lines_of
 from fedcore_clients.tables.options import Layout
 
-_CLOSED = re.compile(r'(?<!\d)"$')  # After a digit it may stand for inches.
+_HEIGHT = re.compile(r"\d' ?\d\d?(\.\d)?\"")
 
 
 class Flaw(Enum):
@@ -89,7 +89,7 @@ def _split(record: str, separator: str) -> list[str] | Flaw:
     except csv.Error:
         return Flaw.UNSPLIT
     # The last line of a cell that has several can look like a row, with words of that cell in its first columns.
-    closes = record.count('"') % 2 and any(map(_CLOSED.search, cells))
+    closes = record.count('"') % 2 and any(cell.endswith('"') and not _HEIGHT.fullmatch(cell) for cell in cells)
     return Flaw.OPEN_QUOTE if closes or reader.line_num > 1 else cells
 
 

@@ -217,9 +217,10 @@ def test_slots_change_no_sum_of_an_ordinary_model(enrolled, tmp_path, first):
     torch.testing.assert_close(in_slots, at_once, atol=1e-5, rtol=1e-5)
 
 
-def test_the_last_line_of_a_patients_note_is_no_other_patient(enrolled, tmp_path):
+@pytest.mark.parametrize("end", ["stable", "pulse 80", "80"])
+def test_the_last_line_of_a_patients_note_is_no_other_patient(enrolled, tmp_path, end):
     others = [f"P{n},{n % 3 + 4}'10\",{30 + n},{n % 2}" for n in range(1, 41)]
-    own = [f'P0,"seen today\nday {visit}, stable",77,1' for visit in range(10)]
+    own = [f'P0,"seen today\nday {visit}, {end}",77,1' for visit in range(10)]
     app = {"name": "tabular", "label": "died", "columns": {"age": {"min": 0, "max": 100}}, "test_fraction": 0}
     for client in neighbours(enrolled, tmp_path, "patient_id,note,age,died", others, own):
         assert client.offer(app=app, privacy={}) == "accepted"
