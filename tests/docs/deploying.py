@@ -51,7 +51,7 @@ class Deployment:
         if name == "client run":
             self._waiting[str(values["folder"])] = words
             return ""
-        if name != "server invite" or self._waiting:
+        if name != "server invite" or self._waiting or values["uses"] > 1:
             self.finish()
         out = succeed(words)
         if name == "server invite":

@@ -102,9 +102,10 @@ class Normalised(Toy):
 
 
 def test_stale_clients_learn_and_keep_a_variance_positive(tmp_path):
-    options = {"rounds": 26, "evaluation": {"every": 2}, "cohort": {"asynchronous": True, "size": 3}}
-    run = simulate(toy_job(tmp_path, [60] * 9, app=Normalised(), **options))
-    assert run.metrics["loss"] < run.history[1]["metrics"]["loss"] / 4
+    run = simulate(toy_job(tmp_path, [60] * 9, app=Normalised(), rounds=20, cohort={"asynchronous": True, "size": 3}))
+    # The statistics are of the last batches alone, so one evaluation swings widely.
+    losses = [line["metrics"]["loss"] for line in run.history if line["metrics"]]
+    assert sum(losses[-3:]) / 3 < losses[0] / 4
     assert (run.model[0].running_var - 1).abs().max() < 0.6 and run.model.mask.tolist() == CONSTANTS
 
 
