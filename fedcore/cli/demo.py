@@ -46,7 +46,7 @@ def run_demo(keep: Path | None) -> None:
                 "name": "Breast cancer demo",
                 "rounds": ROUNDS,
                 "app": {"name": "tabular", "label": "malignant", "columns": columns, "test_fraction": TEST_FRACTION},
-                "privacy": {"epsilon": EPSILON},
+                "privacy": {"epsilon": EPSILON, "noise": "distributed"},
                 "simulation": {"data": table, "split_by": "hospital"},
             }
         )
@@ -76,8 +76,8 @@ def _print_lesson(baselines: dict[str, Any]) -> None:
         out.print(f"{100 * (1 - baselines[key]['accuracy']):5.1f}  {label}")
     out.print(
         "Federating does about as well as pooling, and no record leaves its hospital.\n"
-        "DP's noise costs most at hospitals as small as these. It is drawn afresh on\n"
-        "every run, so its figures move a little."
+        "The hospitals share DP's noise. It is drawn afresh on every run, so its figures\n"
+        "move by a few patients either way."
     )
 
 
