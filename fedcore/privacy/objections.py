@@ -7,7 +7,7 @@ from fedcore.api.errors import blame
 from fedcore.api.job import Job, smallest_sum
 from fedcore.api.plugins import name_of
 from fedcore.privacy.disclosure import OPEN_ROSTER, UNEQUAL_MODELS, is_asynchronous, quoted
-from fedcore.privacy.policy import REFUSALS, DataSet, Policy, Refusal
+from fedcore.privacy.policy import REFUSALS, Policy, Refusal
 
 
 def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
@@ -67,7 +67,7 @@ def unlisted(job: Job, columns: Iterable[str]) -> list[str] | None:
 
 def default_refusals(job: Job) -> list[str]:
     """For the job's author: a line for each reason why a client that has changed no setting would refuse it."""
-    policy = Policy.model_construct(data=DataSet.model_construct())
+    policy = Policy.model_construct(data=None)  # No objection concerns it.
     codes = [refusal.code for refusal in objections(policy, job)]
     if job.privacy and job.privacy.epsilon > (policy.budget.epsilon or math.inf):
         codes.append("budget")

@@ -26,7 +26,8 @@ class Contents:
         return self._digest
 
     def _survey(self) -> dict[str, tuple[int, ...]]:
-        stamps, seen, waiting = {}, set(), [self._path]
+        stamps: dict[str, tuple[int, ...]] = {}
+        seen, waiting = set(), [self._path]
         while waiting:
             with suppress(OSError):
                 status = (path := waiting.pop()).stat()

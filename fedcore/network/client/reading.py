@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -105,7 +106,8 @@ class Reader:
     def split(self) -> Split:
         """Raises whatever the app does."""
         rows, notes = examples.load(self.app, self.path, private=bool(self.job.privacy and self.schema))
-        self._keep([*notes, *filter(None, [self._protects_records and loose_delta(self.job, rows.unit_count)])])
+        loose = loose_delta(self.job, rows.unit_count) if self._protects_records else None
+        self._keep([*notes, loose] if loose else notes)
         if self._protects_records and self.schema and self.schema.groups_examples() and rows.units is None:
             raise InputError(
                 f"The schema protects each {self.schema.unit()}, and the client app does not say whose each example "
@@ -148,7 +150,7 @@ class Reader:
         stored = self.folder.find_record(_KEYS, _Keys, "Restore it from a backup.")
         return list(map(bytes.fromhex, stored.keys)) if stored else None
 
-    def _keep(self, notes: list[str]) -> None:
+    def _keep(self, notes: Sequence[str]) -> None:
         """A note may quote a cell, and a log travels further than the data should."""
         # Written even if there is none, since a write that failed only for some rows would give them away.
         self.home.write(NOTES, "".join(f"{note}\n" for note in notes).encode(errors="backslashreplace"))
