@@ -67,7 +67,7 @@ def unlisted(job: Job, columns: Iterable[str]) -> list[str] | None:
 
 def default_refusals(job: Job) -> list[str]:
     """For the job's author: a line for each reason why a client that has changed no setting would refuse it."""
-    policy = Policy.model_construct(data=None)  # No objection concerns it.
+    policy = Policy.model_validate({"data": dict.fromkeys(("path", "name", "ledger"), "any")})
     codes = [refusal.code for refusal in objections(policy, job)]
     if job.privacy and job.privacy.epsilon > (policy.budget.epsilon or math.inf):
         codes.append("budget")
