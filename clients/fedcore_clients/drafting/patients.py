@@ -8,10 +8,13 @@ import numpy as np
 from fedcore_clients.drafting import names
 from fedcore_clients.drafting.profile import Kind, Profile, kind_of, profile
 from fedcore_clients.tables import Table, natural_order
+from fedcore_clients.tables.spelling import READS_TWO_WAYS
 
 _FEWEST_NAMED, _FEWEST_UNNAMED, _FEWEST_SHAPELESS = 5, 20, 50
 _LUCK = 1e-9
 _LONG_CODE = 8
+# A slip in one cell must not leave every patient protected by the row.
+_GAPS, _FRACTIONS, _SLIPS = 0.01, 0.1, 0.05
 
 
 def find_patient(table: Table) -> str | None:
@@ -22,12 +25,14 @@ def find_patient(table: Table) -> str | None:
         for column in columns
         if column.filled >= len(table) / 2 and (_is_named(column) or _is_repeating_identifier(column, columns))
     ]
-    return max(found, key=_rank).name if found else None
+    # A sheet's footnote is a row too, with one cell.
+    rows = int(np.count_nonzero(sum(column.rows >= 0 for column in columns) > 1))
+    return max(found, key=lambda column: _rank(column, rows)).name if found else None
 
 
-def _rank(column: Profile) -> tuple[int, ...]:
+def _rank(column: Profile, rows: int) -> tuple[int, ...]:
     # Every row has a patient, so an identifier with gaps is more likely a matched case's or a mother's.
-    complete = column.filled == len(column.rows)
+    complete = rows - column.filled <= max(_GAPS * rows, 1)
     # A patient has several stays, and a stay several rows, so the coarsest identifier is the patient's.
     coarseness = -len(column.keys)
     return names.names_a_patient(column.name), complete, column.repeats, names.names_a_person(column.name), coarseness
@@ -36,10 +41,15 @@ def _rank(column: Profile) -> tuple[int, ...]:
 def _is_named(column: Profile) -> bool:
     """The name is not enough: "patient" may hold in and out, and "study_id" the trial."""
     distinct = len(column.keys)
-    if not distinct or not names.names_a_person(column.name) or (column.numbers % 1 > 0).any():
+    if not distinct or not names.names_a_person(column.name):
+        return False
+    if names.names_a_patient(column.name) and names.names_a_key(column.name):
+        return True
+    # A spreadsheet may write a long number as 10,432.
+    if _is_measured(column) and not all(map(READS_TWO_WAYS.fullmatch, column.spellings)):
         return False
     if names.names_a_patient(column.name):
-        return distinct >= _FEWEST_NAMED or not column.repeats or names.names_a_key(column.name)
+        return distinct >= _FEWEST_NAMED or not column.repeats
     fewest = _FEWEST_NAMED if column.name.casefold() == "id" else _FEWEST_UNNAMED
     return distinct >= fewest or distinct > column.filled / 2
 
@@ -51,13 +61,17 @@ def _is_repeating_identifier(column: Profile, columns: list[Profile]) -> bool:
         return False
     if names.may_number_patients(column.name):
         return distinct >= column.filled / 3 or (distinct >= column.filled / 10 and _has_traits(column, columns))
-    if names.names_something_else(column.name) or (column.numbers % 1 > 0).any():
+    if names.names_something_else(column.name) or _is_measured(column):
         return False
     kind = kind_of(column)
     if kind in (Kind.DATE, Kind.WITH_UNITS):
         return False
     shaped = kind is Kind.IDENTIFIER if column.is_numeric else _are_serial_codes(column.keys)
     return shaped or names.names_a_key(column.name) or _has_traits(column, columns)
+
+
+def _is_measured(column: Profile) -> bool:
+    return bool(column.counts[column.numbers % 1 > 0].sum() > _FRACTIONS * column.filled)
 
 
 def _are_serial_codes(codes: list[str]) -> bool:
@@ -76,16 +90,18 @@ def _has_traits(column: Profile, columns: list[Profile]) -> bool:
 
 
 def _is_trait(other: Profile, column: Profile) -> bool:
-    """The same in all rows of each value of `column`, beyond luck, and no mere band of those values."""
+    """The same in nearly all rows of each value of `column`, beyond luck, and no mere band of those values."""
     held = (column.rows >= 0) & (other.rows >= 0)
     owners, values = column.rows[held], other.rows[held]
     traits = np.full(len(column.keys), -1)
     traits[owners] = values
-    if not held.any() or (traits[owners] != values).any():
+    slips = np.count_nonzero(traits[owners] != values)
+    if not held.any() or slips > _SLIPS * len(owners):
         return False
     indices = {folded: index for index, folded in enumerate(column.keys)}
     traits = traits[[indices[folded] for folded in natural_order(indices)]]
     traits = traits[traits >= 0]
     agreement = ((np.bincount(traits) / len(traits)) ** 2).sum()
-    lucky = (len(owners) - len(traits)) * math.log(agreement) > math.log(_LUCK)
+    repeats = len(owners) - len(traits)
+    lucky = repeats * math.log(agreement) > math.log(_LUCK) or slips > _SLIPS * repeats * (1 - agreement)
     return not lucky and bool(np.count_nonzero(np.diff(traits)) >= len(other.keys) + len(traits) / 5)

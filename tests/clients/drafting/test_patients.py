@@ -21,7 +21,7 @@ def found(tmp_path):
     def find(**columns):
         random = np.random.default_rng(0)
         traits = {"sex": random.choice(["F", "M"], ROWS)[WHO], "sbp": random.integers(90, 180, ROWS)}
-        pd.DataFrame(columns | traits).to_csv(tmp_path / "visits.csv", index=False)
+        pd.DataFrame(columns | traits | columns).to_csv(tmp_path / "visits.csv", index=False)
         return find_patient(read_table(tmp_path / "visits.csv", ["sbp"], Reading(), everything=True))
 
     return find
@@ -61,6 +61,31 @@ def test_an_identifier_with_gaps_gives_way_to_one_that_every_row_has(found):
     assert found(id=ROW, case_id=np.where(ROW % 50, WHO, np.nan)) == "id"
 
 
+@pytest.mark.parametrize("slip", ["", "12.1", "see notes"])
+@pytest.mark.parametrize("name", ["study_id", "subject", "account"])
+def test_one_odd_cell_does_not_hide_the_patients(found, name, slip):
+    assert found(id=ROW, **{name: [slip, *SCATTERED[WHO[1:]]]}) == name
+
+
+@pytest.mark.parametrize("row", [0, 2])
+def test_one_slip_in_a_trait_does_not_hide_the_patients(found, row):
+    sex = np.random.default_rng(0).choice(["F", "M"], ROWS)[WHO]
+    sex[row] = "F" if sex[row] == "M" else "M"
+    assert found(account=SCATTERED[WHO], sex=sex) == "account"
+    assert found(account=SCATTERED[WHO], sex=np.where(row == ROW % 99, "M", "F")) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("patient_id", [f"{each // 20 + 1}.{each % 20 + 1:02}" for each in WHO]),
+        ("MRN", [f"{10_001 + 13 * each:,}" for each in WHO]),
+    ],
+)
+def test_a_patients_number_may_look_like_a_fraction(found, name, cells):
+    assert found(**{name: cells}) == name
+
+
 @pytest.mark.parametrize(
     ("name", "cells"),
     [
@@ -79,6 +104,7 @@ def test_an_identifier_with_gaps_gives_way_to_one_that_every_row_has(found):
             "job",
             [f"{LETTERS[each % 10]} {LETTERS[each // 10]}er" for each in SHUFFLED],
         ),
+        ("patient", 11 + WHO / 10),
         ("weight", 50 + WHO / 4),
         ("volume", [f"{each}ml" for each in WHO]),
         ("seen", pd.Timestamp("2020-01-01") + pd.to_timedelta(WHO, "D")),
