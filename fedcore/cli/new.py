@@ -116,6 +116,8 @@ def _flags(message: str) -> str:
     """`--set` for the options that a message names, with the values that it proposes."""
     tables = "|".join(Job.model_fields)
     option = rf"(?<![\w./\\\"])((?:{tables})(?:\.[a-z_]+)+)(?![\w/]|\.\w|[:,] (?:line|col|unknown|sheet))"
+    # Neither a column's role, nor the job's name for a flag that the message gives, is advice to set an option.
+    option = f"(?<!it is ){option}(?! in a job)"
     named = re.findall(option + r'(?:(?: = | to one of )("[^"\n]*"|\w+))?', message)
     values = {key: value for key, value in named if value} or {key: _EXAMPLES.get(key, "VALUE") for key, _ in named}
     if "the column's `missing`" in message:
