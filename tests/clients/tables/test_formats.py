@@ -17,6 +17,7 @@ from fedcore_clients.tables.fixed import read_fixed
 from fedcore_clients.tables.options import Layout
 from fedcore_clients.tables.table import Request
 from tests.clients.tables.test_files import COLUMNS, EXPECTED, FRAME, ROWS, SAVED, workbook
+from tests.support.sas import write_sas7bdat
 
 WRITERS = {
     "sav": pyreadstat.write_sav,
@@ -24,6 +25,7 @@ WRITERS = {
     "dta": pyreadstat.write_dta,
     "old dta": lambda frame, path: frame.fillna({"town": ""}).to_stata(path, write_index=False, version=114),
     "xpt": pyreadstat.write_xport,
+    "sas7bdat": write_sas7bdat,
 }
 
 
@@ -87,6 +89,14 @@ def test_a_statistical_files_date_is_no_number_and_a_bad_byte_spoils_one_cell(pa
     assert texts(path)["seen"] == ["2020-01-02 00:00:00"] * 2
     table, _ = read_fixed(path.read_bytes().replace(b"QQQQ", b"Q\xffQQ"), Request(path, ["town"]), Layout())
     assert sorted(table.columns["town"].texts.tolist()) == ["Q\ufffdQQ", "Zürich"]
+
+
+def test_a_sas_data_set_is_read_as_pandas_reads_it(path):
+    frame = pd.DataFrame({"seen": [21916, 0], "dose": [0.1, np.nan], "town": ["Zürich", "Lyon"]})
+    write_sas7bdat(frame, path, formats={"seen": "DATE"})
+    theirs = pd.read_sas(path, format="sas7bdat", encoding="utf-8")
+    assert theirs.seen[0] == pd.Timestamp("2020-01-02")
+    assert texts(path) == theirs.map(str).replace("nan", "").to_dict("list")
 
 
 def test_parquets_rarer_types_are_read(path):
