@@ -15,6 +15,7 @@ _SITE = re.compile(
 _CONTACT = {
     *("mrn", "ssn", "uuid", "guid", "passport", "name", "surname", "firstname", "lastname", "initials"),
     *("phone", "telephone", "email", "address", "street", "postcode", "postal", "zip", "zipcode"),
+    *("forename", "vorname", "nachname", "prenom", "prénom", "apellido", "apellidos", "cognome", "telefon", "adresse"),
 }
 _DATE = re.compile(r"(?!(up|candi|vali|exu|transu|se|man)date)\w*(date|datum)|date\w*|dob|dod|fecha|birthday|timestamp")
 _AMOUNT = {"num", "number", "count", "score", "age", "hours", "days", "weeks", "months", "years", "dose"}

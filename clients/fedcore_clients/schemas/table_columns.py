@@ -60,4 +60,5 @@ def kind_for_jobs(column: Profile, cells: Cells) -> str:
     numbers = ~np.isnan(column.numbers) | column.beyond_a_limit()
     mostly = 2 * numbers.sum() >= len(numbers) or 2 * column.counts[numbers].sum() >= column.filled
     coded = bool(cells.stored) and all(map(parse, cells.stored.values()))
-    return "number" if mostly or coded else "category"
+    # A server can learn the kind, which must not show that one patient has a word in an otherwise empty column.
+    return "number" if mostly or coded or not column.is_shared(~numbers) else "category"

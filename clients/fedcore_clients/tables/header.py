@@ -25,6 +25,8 @@ class Header:
     """How many of the wanted names it holds."""
     regular: int
     """How many of the sampled rows below it have as many cells."""
+    rival: int | None
+    """The first line above it that is as full."""
 
 
 def find_header(sample: Sequence[Row], names: Sequence[str], line: int | None) -> Header | None:
@@ -46,7 +48,8 @@ def find_header(sample: Sequence[Row], names: Sequence[str], line: int | None) -
         # A title with a separator in it can be as full as a sparse row, but is seldom as wide.
         best = next((row for row in worded if len(row[1]) >= width), (worded or full)[0])
     regular = sum(start > best[0] and len(cells) == len(best[1]) for start, cells in sample)
-    return Header(best[0], best[1], matches(best), regular)
+    rival = next((start for start, cells in rows if start < best[0] and _filled(cells) >= _filled(best[1])), None)
+    return Header(best[0], best[1], matches(best), regular, rival)
 
 
 def locate(cells: Sequence[str], request: Request, findings: Findings, line: int | None) -> dict[str, int]:

@@ -85,6 +85,8 @@ def settle(raw: bytes, request: Request, given: Layout) -> tuple[Layout, Table]:
         from fedcore_clients.tables.workbook import refuse_uncalculated
 
         refuse_uncalculated(table)
+    if above := (layout.header or 1) - 1:
+        notes.append(f"left out {count_of(above, 'line')} above line {layout.header}, which names the columns.")
     for note in notes:
         table.findings.note(note)
     _review_flaws(table, left_out, layout)
@@ -172,6 +174,12 @@ def _of_workbook(raw: bytes, request: Request, given: Layout) -> Layout:
 def _require(header: Header | None, request: Request, given: Layout) -> Header:
     if header is None:
         raise no_header(str(request.path), given)
+    # If some names are numbers, a patient's row that has none can pass for the header, and be written into the schema.
+    if header.rival:
+        raise InputError(
+            f"{request.path}: line {header.rival} or line {header.line} may be the one that names the columns.\n"
+            f"Say which, as in app.reading.header = {header.rival}. If neither is, add a first row that does."
+        )
     return header
 
 

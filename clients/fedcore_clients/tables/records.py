@@ -68,7 +68,8 @@ def records(raw: bytes, layout: Layout) -> Iterator[Record]:
         cells = _split(record, separator)
         # A line feed in a file of CRLFs is within a cell, as Excel writes it, or ends a row added on another system.
         if "\n" in record and record.count(separator) >= widest and (isinstance(cells, Flaw) or record.count('"') % 2):
-            yield from ((line, _split(part, separator)) for part in record.split("\n"))
+            yield from enumerate((_split(part, separator) for part in record.split("\n")), line)
+            line += record.count("\n")
         else:
             yield line, cells
         line, offset = line + 1, end + len(ending)

@@ -80,6 +80,31 @@ def test_a_patients_row_is_never_drafted_as_the_header(draft, rows):
         draft(rows)
 
 
+@pytest.mark.parametrize("save", [lambda rows: "\n".join(map(",".join, rows)), lambda rows: workbook(ward=rows)])
+@pytest.mark.parametrize("line", [2, 3])
+def test_a_row_with_no_number_is_not_taken_for_a_header_that_has_some(draft, save, line):
+    rows = [["name", "town", "2019", "2020"], *([f"N{n}", f"T{n}", str(n % 5), str(n % 7)] for n in range(30))]
+    rows[line - 1] = ["Bo Kim", "Hull", "x", "-"]
+    with pytest.raises(InputError, match=f"(?s)line 1 or line {line}.*--set reading.header=1"):
+        draft(save(rows))
+    assert {"2019", "2020"} <= draft(save(rows), reading={"header": 1}).columns.keys()
+
+
+def test_the_owner_is_told_of_the_lines_above_the_header(draft):
+    draft(f"Ward 7\n\n{WARD}")
+    assert "left out 2 lines above line 3" in draft.notes
+
+
+def test_a_sheets_footnotes_are_no_gaps_in_the_column_of_patients(draft):
+    rows = [["id", "study_id", "age"], *([n, f"P{n // 3}", 40 + n % 7] for n in range(90))]
+    assert draft(workbook(ward=[*rows, ["From the registry"], ["Ages in years"]])).patient == "study_id"
+
+
+def test_one_patients_word_does_not_decide_a_columns_kind(draft):
+    table = "patient_id,hiv,age\n" + "".join(f"P{n},,{40 + n}\n" for n in range(20))
+    assert draft(table + "P20,positive,50\n" * 9) == draft(table)
+
+
 @pytest.mark.parametrize(
     "contents",
     [
@@ -277,3 +302,15 @@ def test_a_row_with_another_line_end_takes_no_other_with_it(draft, path, added):
 
 def test_rows_that_were_appended_with_other_line_ends_are_read(draft, path):
     assert len(inputs(load(draft(WARD.replace("\n", "\r\n", 5)), path))) == 20
+
+
+def test_a_row_among_those_with_other_line_ends_is_reported_on_its_own_line(draft):
+    draft(WARD.replace("\n", "\r\n", 5) + "P10,F\r\nP11,F,50,1,7\r\n")
+    assert "fewer cells than the header, on line 22" in draft.notes
+    assert "more cells than the header, on line 23" in draft.notes
+
+
+@pytest.mark.parametrize("name", ["Vorname", "Nachname", "Prénom", "apellidos"])
+def test_names_that_patients_share_are_not_offered(draft, name):
+    table = f"{name},age\n" + "".join(f"{['Kim', 'Lee', 'Roy'][n % 3]},{40 + n % 7}\n" for n in range(30))
+    assert list(draft(table).columns) == ["age"]
