@@ -160,8 +160,11 @@ class ClientApp(Options):
         return {}
 
     def _for_first_split(self) -> Self:
-        """For a run that began with the split's first version: a copy whose `load` gives the units that it had then."""
+        """For a run that began with the split's first version: a copy that reads the data as it did then."""
         return self
+
+    def _vet_options(self) -> None:
+        """Raises `InputError` at options with which no new run may train, though a stored one may finish."""
 
     def load_by(self, path: Path, column: str) -> Mapping[str, Data]:
         """For `simulation.split_by`: reads one file as a client for each value of a column."""

@@ -59,6 +59,8 @@ def examine(job: Job, data: Path | None = None) -> tuple[Job, Population]:
             job = population.complete(job)
     with _collecting(problems):
         plan = Plan(job)
+        if plan.trains:
+            job.app._vet_options()
     if data is not None:
         with _collecting(problems):
             clients = _one_client(job, data)

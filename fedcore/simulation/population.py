@@ -50,8 +50,8 @@ def complete(job: Job) -> Job:
 
 def load(job: Job, data: Any = None, split: int = examples.SPLIT_VERSION) -> Population:
     """`data` is as `simulate` takes it, in place of the files of `[simulation]`. `split` is the split's version."""
-    if split == 1:
-        job = job.model_copy(update={"app": job.app._for_first_split()})
+    if split == examples.SPLIT_VERSION and job.task == "train":
+        job.app._vet_options()
     with blame(job.app, "load"):
         clients = _read(job, _options(job)) if data is None else _take(job, data)
         # A run that an earlier release began must be able to finish.

@@ -147,6 +147,8 @@ def run(
 
 def _prepare(job: Job, data: Any, trained: nn.Module | None, split: int) -> tuple[Plan, Population, ServerState]:
     """Reads the data, and says what is wrong with it or with the job."""
+    if split == 1:
+        job = job.model_copy(update={"app": job.app._for_first_split()})
     plan = Plan(population.complete(job) if data is None else job)
     clients = population.load(plan.job, data, split)
     if (job := fitted_to(plan.job, len(clients))) is not plan.job:

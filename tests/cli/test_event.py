@@ -9,7 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedcore import Job
+from fedcore.api import InputError
 from tests.support.commands import fedcore
+from tests.support.deployment import Federation
 
 JOB = 'rounds = 3\n[simulation]\ndata = "table.csv"\n[app]\nname = "tabular"\n{app}\n[app.columns]\nage = {{}}\n'
 
@@ -65,3 +68,28 @@ def test_a_job_that_leaves_the_event_open_is_refused_and_its_advice_works(study,
     with Path("job.toml").open("a") as job:
         job.write(re.search(rf'(?m)^.*# if it is "{event}"', refusal.err)[0])
     assert risk_rises_with_age(frame)
+
+
+def test_a_job_with_no_data_is_refused_too(study, tmp_path):
+    study("CNSR", 1, 0, survival=True)
+    Path("job.toml").write_text(Path("job.toml").read_text().replace('data = "table.csv"', ""))
+    assert "which value of" in fedcore("check", "job.toml").err
+    with Federation(tmp_path) as federation, pytest.raises(InputError, match="which value of"):
+        federation.serve(Job.load("job.toml"), "run").result()
+
+
+@pytest.mark.parametrize(
+    ("label", "other", "event", "survival"),
+    [("status", "living", "deceased", False), ("status", "ward", "icu", False), ("CNSR", 1, 0, True)],
+)
+def test_a_run_of_the_first_release_resumes_with_the_event_that_it_guessed(
+    study, monkeypatch, label, other, event, survival
+):
+    study(label, other, event, survival)
+    with monkeypatch.context() as patch:
+        patch.setattr("fedcore.simulation.run.split_version", lambda _: 1)
+        assert fedcore("simulate", "job.toml", "--out", "run", "--set", "rounds=1").status == 0
+    for job, rounds in (("job.toml", 2), ("run/job.toml", 3)):
+        result = fedcore("simulate", job, "--out", "run", "--resume", "--set", f"rounds={rounds}")
+        assert result.status == 0 and f"Resuming after round {rounds - 1}" in result.err
+        assert re.search(rf'"{label}" is "?{other}\b', result.out)

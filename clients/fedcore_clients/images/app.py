@@ -50,6 +50,7 @@ class Images(ClientApp):
 
     _schema: ImagesSchema | None = None
     _private: bool = False
+    _by_image: bool = False
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -91,7 +92,7 @@ class Images(ClientApp):
 
     def load(self, path: Path) -> Data:
         if self._schema is None:
-            return loading.as_found(path, *self._agreed(), self.patient)
+            return loading.as_found(path, *self._agreed(), "image" if self._by_image else self.patient)
         return loading.by_schema(path, *self._agreed(), self._schema, self._private)
 
     def bind(self, schema: Schema, private: bool) -> Self:
@@ -193,7 +194,9 @@ class Images(ClientApp):
         return columns | {f"probability_{name}": each for name, each in zip(classes, chances, strict=True)}, notes
 
     def _for_first_split(self) -> Self:
-        return self.model_copy(update={"patient": "image"})
+        earlier = self.model_copy()
+        earlier._by_image = True
+        return earlier
 
     def _lacking(self) -> list[str]:
         return [name for name in _EXAMPLES if getattr(self, name) is None]

@@ -67,6 +67,7 @@ class Tabular(ClientApp):
     reading: Reading = Field(Reading(), description="Settles what cannot be told from a file.")
 
     _bound: BoundLoader | None = None
+    _event_by_alphabet: bool = False
 
     @field_validator("class_weights", mode="before")
     @classmethod
@@ -154,8 +155,6 @@ class Tabular(ClientApp):
         return noisy_tables(profiles, totals, min_cell) if private else exact_tables(profiles, min_cell, totals.repeats)
 
     def statistics(self, private: bool) -> Sums:
-        if self.time and self._objective().column.values is None:
-            outcome.require_plain_flag(self.label)
         if private:
             _require_ranges(self._features())
         objective = self._objective()
@@ -211,7 +210,7 @@ class Tabular(ClientApp):
         classes = objective.classes_from(self._loader().labels(paths))
         if classes is None:
             return self, ()
-        if self.objective == "binary":
+        if self.objective == "binary" and not self._event_by_alphabet:
             classes = outcome.event_last(objective.label, classes)
         columns = self.columns | {objective.label: Column(values=tuple(classes), missing=objective.column.missing)}
         positive = ", the last as the positive one" if self.objective == "binary" else ""
@@ -230,6 +229,15 @@ class Tabular(ClientApp):
         with torch.no_grad():
             outputs = torch.cat([model(batch) for batch in inputs.split(_PREDICT_BATCH)])
         return {**patients, **self._objective().predictions(outputs)}, notes
+
+    def _for_first_split(self) -> Self:
+        earlier = self.model_copy()
+        earlier._event_by_alphabet = True
+        return earlier
+
+    def _vet_options(self) -> None:
+        if self.time and self._objective().column.values is None:
+            outcome.require_plain_flag(self.label)
 
     def _declared_name(self, name: str) -> str:
         """A name as `columns` spells it, so that a label written in another case is never taken for a feature."""

@@ -62,6 +62,8 @@ def host(
     first = first_state(plan, start.read(job) if trained is None else trained, copy=False)
     with _serving(home, metrics, job) as lobby, folder.claim(resume):
         saved = folder.read_checkpoint(Checkpoint)
+        if saved is None and plan.trains:
+            job.app._vet_options()
         is_open = job.cohort.open
         roster = saved.terms.roster if saved else {} if is_open else draw_up(lobby, plan)
         if job.privacy and job.privacy.unit == "client" and (problem := loose_delta(job, len(roster) or plan.smallest)):
