@@ -1,6 +1,6 @@
 """Sums over examples: the form in which statistics and metrics leave a client."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
@@ -56,3 +56,5 @@ class Totals:
     """How many of the examples are not their patient's first, so that there are `rows` − `repeats` patients."""
     min_cell: int = 0
     """The fewest patients on whom a score or a prepared value may rest; 0 under DP, where the noise protects them."""
+    lost: Collection[str] = ()
+    """For `exhibits`: the scores that are lost in the noise, which nothing should depict."""

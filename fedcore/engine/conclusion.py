@@ -43,7 +43,7 @@ def conclude(plan: Plan, state: ServerState, model: nn.Module, summary: dict[str
     """`state` and `model` are those that the run ends with."""
     if state.conclusion:
         return Conclusion.loads(state.conclusion)
-    findings = find(plan, state, model, summary["metrics"], summary["metrics_noise"])
+    findings = find(plan, state, model, summary["metrics"], summary["metrics_noise"], summary["lost_in_noise"])
     withheld = list(_withheld_scores(plan, state, summary))
     if lost := summary["lost_in_noise"]:
         cure = (

@@ -28,7 +28,7 @@ class Findings:
 
 
 def find(
-    plan: Plan, state: ServerState, model: nn.Module, scores: dict[str, float], noise: dict[str, float]
+    plan: Plan, state: ServerState, model: nn.Module, scores: dict[str, float], noise: dict[str, float], lost: list[str]
 ) -> Findings:
     app, totals = plan.job.app, None
     if state.totals:
@@ -43,8 +43,9 @@ def find(
         with blame(app, "intervals"):
             found = intervals_of(app, part, by_model(scores).get(prefix, {}), by_model(noise).get(prefix, {}))
         intervals |= {prefix + name: interval for name, interval in found.items()}
+    shared = replace(parts[""], lost=lost) if "" in parts else None
     # Without its personal layers the server's model is nobody's, so there is nothing to show of it.
-    return Findings(intervals, [] if plan.personal else _exhibits(app, model, parts.get(""), plan.job.stats.min_cell))
+    return Findings(intervals, [] if plan.personal else _exhibits(app, model, shared, plan.job.stats.min_cell))
 
 
 def of_model(

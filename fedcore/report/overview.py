@@ -183,6 +183,8 @@ def _outcome(run: RunRecord) -> str:
     bounds = f" (95% interval {write.interval(summary.intervals[name])})" if name in summary.intervals else ""
     measure = write.metric(name.removeprefix(PERSONAL))
     text = f"On {rows_scored(run)}, the {whose} {measure} is {write.number(score)}{bounds}."
+    if lost := [write.metric(each) for each in summary.lost_in_noise]:
+        text = f"{write.listing(lost)} {'is' if len(lost) == 1 else 'are'} lost in the privacy noise. {text}"
     if name in summary.metrics_noise:
         return f"{text} That figure carries privacy noise of about ±{write.number(summary.metrics_noise[name])}."
     return f"{text} That figure carries privacy noise." if summary.privacy else text

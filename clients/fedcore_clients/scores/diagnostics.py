@@ -6,7 +6,6 @@ Under DP, a count of exactly 0 lies beyond all rows, and has been cleared of its
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,7 +22,6 @@ from fedcore_clients.scores.suppression import HIDDEN, cuts, fewest, hidden_in_c
 from fedcore_clients.scores.uncertainty import (
     MOST_NOISE,
     Interval,
-    Statistic,
     blur,
     lost_in_noise,
     positive_limit,
@@ -37,6 +35,8 @@ _CLEAR = 3.0
 """A count is drawn from only if it is this many times its noise."""
 _MOST_TIED = 1 / 3
 """With more of the pairs than this in one bin, the bins are too wide to give an average precision."""
+_UNSEEN = 3
+"""The bins that were cleared may have held rows: about as many as the noise of this many bins."""
 
 # Among the true negatives, false positives, false negatives and true positives: the right ones, and the wrong ones.
 _RATES = {
@@ -65,19 +65,23 @@ class Patients:
         return [fewest(own, self.repeats) for own in self.cells]
 
 
-def curves(counts: Tensor, risks: Tensor, noise: float, caveat: str, min_cell: int, patients: Patients) -> list[Curve]:
+def curves(
+    counts: Tensor, risks: Tensor, noise: float, caveat: str, min_cell: int, patients: Patients, ranks: bool
+) -> list[Curve]:
     """None if a class is absent, lost in the noise, or so small that the steps would count it.
 
-    `risks` has each bin's mean prediction, and `caveat` concerns calibration.
+    `risks` has each bin's mean prediction, and `caveat` concerns calibration. `ranks` asks for the curves of the
+    ranking too.
     """
     if smaller_class(counts) < max(0.5, min_cell - 0.5, _class_noise(counts, noise)):
         return []
     negatives, positives = plausible(counts).chunk(2)
-    bounds = list(range(len(negatives) + 1))
+    bounds, coarse = list(range(len(negatives) + 1)), ""
     if min_cell > 1 and not noise:
         if min(patients.by_class()) < min_cell:
             return []
         # A finer step would be one patient's rank and outcome.
+        coarse = f"Steps are joined so that none rests on fewer than {min_cell} patients. AUROC is from before that."
         sides = negatives.tolist(), positives.tolist()
         bounds = cuts(
             sides, [min_cell * sum(rows) / each for rows, each in zip(sides, patients.by_class(), strict=True)]
@@ -99,7 +103,7 @@ def curves(counts: Tensor, risks: Tensor, noise: float, caveat: str, min_cell: i
     method = "Each point is a group of rows with similar predictions."
     if noise:
         method += " Bins are merged until both outcomes outweigh the noise."
-    drawn = [
+    ranking = [
         Curve(
             title="ROC curve",
             x_label="1 − specificity",
@@ -107,7 +111,7 @@ def curves(counts: Tensor, risks: Tensor, noise: float, caveat: str, min_cell: i
             x=fallout[kept].tolist(),
             y=recall[kept].tolist(),
             diagonal=True,
-            note=noisy,
+            note=noisy or coarse,
         ),
         Curve(
             title="Precision and recall",
@@ -117,17 +121,17 @@ def curves(counts: Tensor, risks: Tensor, noise: float, caveat: str, min_cell: i
             y=(right / flagged)[clear].tolist(),
             note=f"Chance gives a precision of {right[-1] / flagged[-1]:.3g}. {noisy}".strip(),
         ),
-        Curve(
-            title="Calibration",
-            x_label="Predicted probability",
-            y_label="Observed share",
-            x=predicted,
-            y=observed,
-            diagonal=True,
-            note=" ".join(filter(None, [method, noisy, caveat])),
-        ),
     ]
-    return [curve for curve in drawn if curve.x]
+    calibration = Curve(
+        title="Calibration",
+        x_label="Predicted probability",
+        y_label="Observed share",
+        x=predicted,
+        y=observed,
+        diagonal=True,
+        note=" ".join(filter(None, [method, noisy, caveat])),
+    )
+    return [curve for curve in [*(ranking if ranks else ()), calibration] if curve.x]
 
 
 def measures(
@@ -136,8 +140,7 @@ def measures(
     """`brier` has that score, its interval for sampling, and its noise."""
     rows: list[Sequence[str | float | None]] = []
 
-    def add(name: str, statistic: Statistic, interval: Interval) -> None:
-        score, spread = float(statistic(counts)), blur(statistic, counts, noise)
+    def add(name: str, score: float, interval: Interval, spread: float) -> None:
         rows.append([name, score, *widened(score, interval, spread)] if spread < MOST_NOISE else [name, *[None] * 3])
 
     clean = plausible(counts)
@@ -151,14 +154,16 @@ def measures(
         elif not noise and any(is_small(count, min_cell) for count in told):
             rows.append([name, HIDDEN, HIDDEN, HIDDEN])
         else:
-            add(name, partial(_rate, right, wrong), wilson(float(_rate(right, wrong, counts)), among))
+            rate, spread = _rate(right, wrong, counts, noise)
+            add(name, rate, wilson(rate, among), spread)
     if not noise and any(is_small(count, min_cell) for count in patients.by_class()):
         rows.append(["Average precision", HIDDEN, HIDDEN, HIDDEN])
     elif noise and (lost_in_noise(counts.chunk(2)[1], noise) or not tied_share(clean) < _MOST_TIED):
         rows.append(["Average precision", None, None, None])
     elif smaller_class(counts) >= 0.5:
-        interval = average_precision_interval(float(average_precision(clean, bool(noise))), clean, bool(noise))
-        add("Average precision", lambda draw: average_precision(plausible(draw), bool(noise)), interval)
+        score = float(average_precision(clean, bool(noise)))
+        spread = blur(lambda draw: average_precision(plausible(draw), bool(noise)), counts, noise)
+        add("Average precision", score, average_precision_interval(score, clean, bool(noise)), spread)
     score, interval, spread = brier
     is_lost = noise and not spread < positive_limit(score, MOST_NOISE / 2)
     rows.append(["Brier score", *([None] * 3 if is_lost else [score, *widened(score, interval, spread)])])
@@ -195,9 +200,14 @@ def _class_noise(counts: Tensor, noise: float) -> float:
     return noise * math.sqrt(int(counts.count_nonzero()) / 2)
 
 
-def _rate(right: list[int], wrong: list[int], counts: Tensor) -> Tensor:
-    cells = counts.reshape(4, -1).sum(1).clamp(min=0)
-    return cells[right].sum() / cells[right + wrong].sum()
+def _rate(right: list[int], wrong: list[int], counts: Tensor, noise: float) -> tuple[float, float]:
+    """The rate, and the deviation of its noise by the delta method."""
+    by_cell = counts.reshape(4, -1)
+    cells, variances = by_cell.sum(1).clamp(min=0), noise**2 * (by_cell.count_nonzero(1) + _UNSEEN)
+    among = cells[right + wrong].sum()
+    rate = cells[right].sum() / among
+    variance = (1 - rate) ** 2 * variances[right].sum() + rate**2 * variances[wrong].sum()
+    return float(rate), float(variance.sqrt() / among)
 
 
 def _spaced(length: Tensor) -> Tensor:

@@ -116,7 +116,7 @@ class Binary(Classifier):
         rule = f'"{self._names()[1]}" is predicted where its probability is over 0.5. {self.caveat()}'.strip()
         patients = diagnostics.Patients.of(totals, cells)
         return [
-            *diagnostics.curves(counts, risks, noise, self.caveat(), min_cell, patients),
+            *diagnostics.curves(counts, risks, noise, self.caveat(), min_cell, patients, "auroc" not in totals.lost),
             diagnostics.measures(counts, noise, brier, min_cell, patients),
             diagnostics.confusion(cells, self.label, self._names(), cell_noise, rule, min_cell, patients),
         ]

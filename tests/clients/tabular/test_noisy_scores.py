@@ -13,7 +13,7 @@ import torch
 from scipy.special import expit
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from fedcore import Job
+from fedcore import Job, simulate
 from fedcore.aggregation.survey import ROWS
 from fedcore.api import jobfile
 from fedcore.engine.findings import of_model
@@ -125,3 +125,33 @@ def test_a_score_that_is_lost_in_the_noise_is_called_so_and_never_printed(save, 
     for text in (trained.out, fedcore("evaluate", run).out, (run / "report.html").read_text(encoding="utf-8")):
         assert "Lost in the privacy noise, and so not shown: auroc" in " ".join(text.split())
         assert re.search(r"noise +lost |lost in the noise", text)
+    assert re.search(r"AUROC[\w ,]* lost in the privacy noise\. On about", text)
+
+
+def test_the_ranking_is_drawn_unless_its_score_is_lost(save):
+    x = np.random.default_rng(0).normal(size=1200)
+    simulation = {"data": save(pd.DataFrame({"x": x, "y": (x > 1).astype(int)})), "clients": 3, "seeded_noise": True}
+
+    class Strict(Tabular):
+        def noise_limits(self, totals):
+            return {"auroc": 0.0}
+
+    for app, is_drawn in ((BINARY, True), (Strict(label="y", columns=COLUMNS), False)):
+        run = simulate(Job(rounds=2, app=app, privacy={"epsilon": 20}, simulation=simulation))
+        titles = {exhibit["title"] for exhibit in run.exhibits}
+        assert ("auroc" in run.metrics) == ("ROC curve" in titles) == ("Precision and recall" in titles) == is_drawn
+
+
+def test_the_intervals_of_rates_allow_for_rows_that_the_noise_hides(add_up):
+    random, held = np.random.default_rng(0), []
+    population = 1.2 * random.normal(size=500_000) - 2.7
+    risks, flagged = expit(population), population > 0
+    true = {
+        "Sensitivity (recall)": risks[flagged].sum() / risks.sum(),
+        "Specificity": (1 - risks)[~flagged].sum() / (1 - risks).sum(),
+    }
+    for seed, scores in enumerate(population[:60_000].reshape(30, -1)):
+        totals = add_up(BINARY.metrics(True), *batch(scores, expit(scores), random), 10.0, seed)
+        rates = BINARY.exhibits(BINARY.model(), totals, 0)[-2].rows[:2]
+        held += [low <= true[name] <= high for name, score, low, high in rates if score is not None]
+    assert len(held) > 50 and np.mean(held) >= 0.9
