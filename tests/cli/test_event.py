@@ -38,6 +38,14 @@ def risk_rises_with_age(frame):
     return pd.read_csv(io.StringIO(fedcore("predict", "run", "table.csv").out)).prediction.corr(frame.age) > 0.9
 
 
+def test_a_regression_says_where_its_label_is_clamped(study):
+    study("status", 0, 1)
+    job = JOB.format(app='label = "days"\nobjective = "regression"')
+    for line, ending in [("", '"days".'), ("days = { max = 650 }", '"days", where a value above 650 counts as 650.')]:
+        Path("job.toml").write_text(job + line)
+        assert f"The model predicts the value of {ending}" in " ".join(fedcore("check", "job.toml").out.split())
+
+
 @pytest.mark.parametrize("survival", [False, True])
 def test_every_output_names_the_event(study, survival):
     study("status", "0:LIVING", "1:DECEASED")

@@ -18,7 +18,7 @@ from fedcore_clients.pictures.walking import printable
 from fedcore_clients.schemas.images import ImagesSchema, Patient
 from fedcore_clients.scores.classes import accuracy, class_intervals, class_noise_limits, class_sums, mean_loss
 from fedcore_clients.scores.diagnostics import Patients, confusion
-from fedcore_clients.scores.uncertainty import Interval
+from fedcore_clients.scores.uncertainty import Interval, by_patient
 from fedcore_clients.tables import natural_order
 
 _MAX_SIDE = 256
@@ -127,7 +127,7 @@ class Images(ClientApp):
         return {"accuracy": accuracy(totals), "loss": mean_loss(totals)}
 
     def intervals(self, totals: Totals) -> dict[str, Interval]:
-        return class_intervals(totals, len(self._agreed()[0]))
+        return class_intervals(by_patient(totals), len(self._agreed()[0]))
 
     def noise_limits(self, totals: Totals) -> dict[str, float]:
         return class_noise_limits(totals, len(self._agreed()[0]))

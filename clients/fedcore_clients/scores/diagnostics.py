@@ -145,6 +145,8 @@ def measures(
 
     clean = plausible(counts)
     cells = clean.reshape(4, -1).sum(1)
+    # A patient's rows count as one in an interval, as in `by_patient`.
+    weight = 1 - patients.repeats / max(float(cells.sum()), 1.0)
     for name, (right, wrong) in _RATES.items():
         among = float(cells[right + wrong].sum())
         # With the prevalence and the accuracy, any one of the other rates gives all four cells.
@@ -155,7 +157,7 @@ def measures(
             rows.append([name, HIDDEN, HIDDEN, HIDDEN])
         else:
             rate, spread = _rate(right, wrong, counts, noise)
-            add(name, rate, wilson(rate, among), spread)
+            add(name, rate, wilson(rate, weight * among), spread)
     if not noise and any(is_small(count, min_cell) for count in patients.by_class()):
         rows.append(["Average precision", HIDDEN, HIDDEN, HIDDEN])
     elif noise and (lost_in_noise(counts.chunk(2)[1], noise) or not tied_share(clean) < _MOST_TIED):
@@ -163,7 +165,7 @@ def measures(
     elif smaller_class(counts) >= 0.5:
         score = float(average_precision(clean, bool(noise)))
         spread = blur(lambda draw: average_precision(plausible(draw), bool(noise)), counts, noise)
-        add("Average precision", score, average_precision_interval(score, clean, bool(noise)), spread)
+        add("Average precision", score, average_precision_interval(score, weight * clean, bool(noise)), spread)
     score, interval, spread = brier
     is_lost = noise and not spread < positive_limit(score, MOST_NOISE / 2)
     rows.append(["Brier score", *([None] * 3 if is_lost else [score, *widened(score, interval, spread)])])

@@ -1,7 +1,8 @@
-"""95% confidence intervals from sums, for rows that are independent."""
+"""95% confidence intervals from sums, for rows that are independent or that `by_patient` has weighted."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,6 +20,16 @@ _RESAMPLES = 200
 
 def unit_interval(share: float) -> float:
     return min(max(share, 0.0), 1.0)
+
+
+def by_patient(totals: Totals) -> Totals:
+    """The same means, as if from one row for each patient.
+
+    Sums cannot say how alike a patient's rows are, so intervals take them for copies.
+    """
+    patients = totals.rows - totals.repeats
+    sums = {name: total * (patients / totals.rows) for name, total in totals.sums.items()}
+    return replace(totals, sums=sums, rows=patients, repeats=0)
 
 
 def wilson(share: float, count: float) -> Interval:

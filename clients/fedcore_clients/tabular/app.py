@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from fedcore.api import ClientApp, Curve, Data, InputError, Schema, Table, Tensors, Totals, Tuning
 from fedcore_clients.drafting import draft_job
+from fedcore_clients.scores.uncertainty import by_patient
 from fedcore_clients.tables import Column, Reading, Value, spell
 from fedcore_clients.tables.spelling import key, listing, tidy
 from fedcore_clients.tabular import outcome
@@ -124,7 +125,7 @@ class Tabular(ClientApp):
         return {name: score for name, score in objective.summarize(totals).items() if name not in withheld}
 
     def intervals(self, totals: Totals) -> dict[str, tuple[float, float]]:
-        return self._objective().intervals(totals)
+        return self._objective().intervals(by_patient(totals))
 
     def noise_limits(self, totals: Totals) -> dict[str, float]:
         return self._objective().noise_limits(totals)
@@ -179,7 +180,7 @@ class Tabular(ClientApp):
         return self._objective().train_defaults(private, len(self._features()), self.hidden)
 
     def describe_outcome(self) -> str:
-        return outcome.describe(self.objective, self.label, self._objective().column.values, self.time)
+        return outcome.describe(self.objective, self.label, self._objective().column, self.time)
 
     def reads(self) -> Sequence[str]:
         return self._loader().names

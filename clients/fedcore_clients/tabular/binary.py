@@ -15,6 +15,7 @@ from fedcore_clients.scores.noisy_ranking import Bins, Ranking
 from fedcore_clients.scores.uncertainty import (
     Interval,
     around_mean,
+    by_patient,
     mean_sums,
     unit_interval,
     wilson,
@@ -112,7 +113,7 @@ class Binary(Classifier):
             counts, noise, risks = noisy.for_curves()
             cells, cell_noise = noisy.wide.reshape(2, 2, -1).sum(2), noisy.noise * math.sqrt(noisy.occupied / 2)
         squares, squares_noise = float(totals.sums["brier"]) / totals.rows, totals.noise["brier"] / totals.rows
-        brier = unit_interval(squares), around_mean(totals, "brier", 1.0), squares_noise
+        brier = unit_interval(squares), around_mean(by_patient(totals), "brier", 1.0), squares_noise
         rule = f'"{self._names()[1]}" is predicted where its probability is over 0.5. {self.caveat()}'.strip()
         patients = diagnostics.Patients.of(totals, cells)
         return [

@@ -1,9 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
 from sklearn import metrics
 
+from fedcore import Job, simulate
 from fedcore.engine.findings import of_model
 from fedcore_clients.tabular import Tabular
 
@@ -77,6 +79,25 @@ def test_intervals_cover_the_populations_score_19_times_in_20(add_up, tabular, b
     for name, score in truth.items():
         covered = np.mean([draw[name][0] <= score <= draw[name][1] for draw in draws])
         assert 0.915 <= covered <= (1 if name in cautious else 0.985), name
+
+
+@pytest.mark.parametrize("objective", ["binary", "multiclass", "regression", "survival"])
+def test_copies_of_each_patients_row_narrow_no_interval(save, objective):
+    random = np.random.default_rng(0)
+    x, score = random.normal(size=(2, 400)).cumsum(0)
+    labels = {"multiclass": np.digitize(score, [-1, 1]), "regression": score}
+    table = pd.DataFrame({"id": range(400), "x": x, "y": labels.get(objective, 1 * (score > 0)), "t": np.exp(-score)})
+    options = {"name": "tabular", "label": "y", "objective": objective, "patient": "id", "columns": {"x": {}}}
+    options["time"] = "t" if objective == "survival" else None
+
+    def shown(rows):
+        simulation = {"data": save(rows), "clients": 3, "masks": False}
+        run = simulate(Job(rounds=1, app=options, train={"batch_size": 10**6}, simulation=simulation))
+        rates = [row for each in run.exhibits if each["title"] == "Performance" for row in each["rows"]]
+        return run.summary["intervals"] | {name: interval for name, _, *interval in rates}
+
+    once, copied = shown(table), shown(pd.concat([table] * 4))
+    assert once and copied == {name: pytest.approx(interval, abs=0.005) for name, interval in once.items()}
 
 
 def test_a_perfect_score_on_few_rows_is_not_certain(add_up):
