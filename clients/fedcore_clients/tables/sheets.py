@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import openpyxl
 from openpyxl.utils import coordinate_to_tuple, range_boundaries
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
@@ -18,11 +17,11 @@ from fedcore.api import InputError
 from fedcore_clients.tables.header import Row
 from fedcore_clients.tables.limits import check_bytes, check_shape
 from fedcore_clients.tables.spelling import UNREADABLE, quote, spell
+from fedcore_clients.tables.xlsx import worksheets
 
 UNCALCULATED = f"{UNREADABLE} (a formula that was never calculated)"
 
 _LAST_ROW = 2**20
-# A cell's text never holds a bare "<", so no cell can pass for these.
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _STALE = re.compile(rb'<(?:\w+:)?calcPr[^>]* fullCalcOnLoad="(?:1|true)"')
 _STRICT = {
@@ -45,13 +44,18 @@ class Sheet:
         """A vertically merged cell holds for each of its rows, though the file stores it in the first alone."""
         xml = self._archive.read(self._sheet._worksheet_path)
         merged: dict[int, list[tuple[int, int]]] = {}
-        for area in _MERGED.findall(xml):
+        # They are listed below the cells, whose own text could pass for one.
+        for area in _MERGED.findall(xml, xml.rfind(b"sheetData>")):
             column, top, _, bottom = range_boundaries(area.decode())
             if bottom > top:
                 merged.setdefault(top, []).append((column, bottom))
         carried: list[tuple[int, int, str]] = []
+        last = 0
         for line, cells in self._stored(xml):
             check_shape(self._path, line, 0)
+            # Rows that the file lacks take no merged cell, or a patient added below them would bring them all in.
+            yield from ((empty, []) for empty in range(last + 1, line))
+            last = max(line, last)
             carried = [(column, bottom, text) for column, bottom, text in carried if bottom >= line]
             for column, _, text in carried:
                 _put(cells, column, text)
@@ -61,16 +65,13 @@ class Sheet:
             yield line, cells
 
     def _stored(self, xml: bytes) -> Iterator[Row]:
-        last = 0
         for line, stored in _Parser(xml, self._sheet, self._stale).parse():
             if line > _LAST_ROW:
                 raise ValueError(f"it has a row below a sheet's last, {_LAST_ROW:,}")
-            yield from ((empty, []) for empty in range(last + 1, line))
             cells: list[str] = []
             for cell in stored:
                 _put(cells, cell["column"], spell(cell["value"]))
             yield line, cells
-            last = max(line, last)
 
 
 class _Parser(WorkSheetParser):  # type: ignore[misc]
@@ -99,7 +100,7 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
 def open_sheets(raw: bytes, path: Path) -> Iterator[list[Sheet]]:
     try:
         with zipfile.ZipFile(io.BytesIO(raw)) as archive, warnings.catch_warnings():
-            # openpyxl warns of every style and extension that it drops.
+            # openpyxl warns of every extension that it drops.
             warnings.simplefilter("ignore")
             if not any(name.startswith("xl/") and name.endswith(".xml") for name in archive.namelist()):
                 raise InputError(f"{path}: this is no xlsx workbook.\nUnpack it, or save it as xlsx or CSV.")
@@ -108,7 +109,7 @@ def open_sheets(raw: bytes, path: Path) -> Iterator[list[Sheet]]:
                 archive.read(name) for name in archive.namelist() if re.fullmatch(r"xl/workbook\w*\.xml", name)
             )
             saved = _transitional(archive) if any(space in about for space in _STRICT) else raw
-            sheets = openpyxl.load_workbook(io.BytesIO(saved), read_only=True, data_only=True).worksheets
+            sheets = worksheets(saved)
             if not sheets:
                 raise ValueError("it has no sheet")
             with zipfile.ZipFile(io.BytesIO(saved)) as members:

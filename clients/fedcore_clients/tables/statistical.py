@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ from fedcore_clients.tables import limits
 from fedcore_clients.tables.assembly import from_columns
 from fedcore_clients.tables.options import ENCODING_OPTION, Reading
 from fedcore_clients.tables.spelling import UNREADABLE, spell
+from fedcore_clients.tables.stata import recode_long_texts
 from fedcore_clients.tables.table import Cells, CellsBuilder, Request, Table
 
 # pyreadstat refuses a whole file for one bad byte. In this encoding it hands over the bytes as they are.
@@ -55,8 +57,10 @@ def read_statistical(raw: bytes, kind: str, request: Request, reading: Reading, 
             warnings.simplefilter("ignore")
             if kind == "SAS transport" and len(raw) % _TRANSPORT_RECORD:
                 raise ValueError("it is cut off")
+            if kind == "Stata":
+                raw = recode_long_texts(raw, _AS_BYTES)
             return _File(raw, _PACKAGES[kind], request).table(reading.encoding, fixed)
-    except _DAMAGE as error:
+    except (*_DAMAGE, struct.error) as error:
         raise InputError(f"{request.path}: this {kind} file is damaged ({error}).\nSave or copy it again.") from None
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pyreadstat
 import pytest
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from fedcore.api import InputError
 from fedcore_clients.tables import Column, ColumnReader, limits, read_table
@@ -91,6 +92,16 @@ def test_a_statistical_files_date_is_no_number_and_a_bad_byte_spoils_one_cell(pa
     assert sorted(table.columns["town"].texts.tolist()) == ["Q\ufffdQQ", "Zürich"]
 
 
+@pytest.mark.parametrize(("version", "order"), [(117, "<"), (118, "<"), (118, ">"), (119, "<")])
+def test_a_stata_long_text_is_read_and_a_bad_byte_in_one_spoils_that_cell(path, version, order):
+    notes = ["Zürich", "", "5 € a dose, " * 300, "QQQQ"]
+    frame = pd.DataFrame({"note": notes, "sex": pd.Categorical(["F", "M", "M", "F"])})
+    frame.to_stata(path, write_index=False, version=version, byteorder=order, convert_strl=["note"])
+    table, _ = read_fixed(path.read_bytes().replace(b"QQQQ", b"Q\xffQQ"), Request(path, list(frame)), Layout())
+    found = {name: cells.texts[cells.codes].tolist() for name, cells in table.columns.items()}
+    assert found == {"note": [*notes[:3], "Q\ufffdQQ"], "sex": list(frame.sex)}
+
+
 def test_a_sas_data_set_is_read_as_pandas_reads_it(path):
     frame = pd.DataFrame({"seen": [21916, 0], "dose": [0.1, np.nan], "town": ["Zürich", "Lyon"]})
     write_sas7bdat(frame, path, formats={"seen": "DATE"})
@@ -112,6 +123,42 @@ def test_parquets_rarer_types_are_read(path):
         "json": ['{"a": 1}', ""],
         "dose": ["1.25", ""],
     }
+
+
+def with_shared_strings(raw, *strings):
+    """As Excel stores text."""
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    listed = f'<Override PartName="/xl/strings.xml" ContentType="{kind}"/>'.encode()
+    saved = io.BytesIO(rewritten(raw, (b"<Override ", listed + b"<Override ")))
+    with zipfile.ZipFile(saved, "a") as archive:
+        items = "".join(f"<si>{each}</si>" for each in strings)
+        archive.writestr("xl/strings.xml", f'<sst xmlns="{SHEET_MAIN_NS}">{items}</sst>')
+    return saved.getvalue()
+
+
+@pytest.mark.parametrize("font", ['<family val="18"/>', '<color rgb="F00"/>'])
+@pytest.mark.parametrize("where", ["in the text", "in a style"])
+def test_one_cells_odd_font_spoils_nothing(path, font, where):
+    rows = [["town", "seen", "stay"], ["Lyon", datetime.date(2020, 1, 2), datetime.timedelta(hours=30)]]
+    changes = [(b"</sheetData>", b'<row><c t="s"><v>0</v></c></row><row><c t="s"><v>1</v></c></row></sheetData>')]
+    if where == "in a style":
+        changes, font = [*changes, (b"</fonts>", f"<font>{font}</font></fonts>".encode())], ""
+    rich = f"<r><t>Zü</t></r><r><rPr>{font}</rPr><t>rich</t></r><rPh sb='0' eb='1'><t>how it is said</t></rPh>"
+    path.write_bytes(with_shared_strings(rewritten(workbook(data=rows), *changes), rich, "<t>a_x005F_x0041_</t>"))
+    assert texts(path) == {
+        "town": ["Lyon", "Zürich", "a_x0041_"],
+        "seen": ["2020-01-02 00:00:00", "", ""],
+        "stay": ["1 day, 6:00:00", "", ""],
+    }
+
+
+@pytest.mark.parametrize("town", ["Lyon", '<![CDATA[<mergeCell ref="A2:A4"/>]]>'])
+def test_one_more_row_neither_brings_in_merged_rows_nor_merges_any(path, town):
+    stale = (b"</sheetData>", b'</sheetData><mergeCells><mergeCell ref="A4:A8"/></mergeCells>')
+    row = f'<row r="9"><c r="A9"><v>90</v></c><c r="C9" t="inlineStr"><is><t>{town}</t></is></c></row></sheetData>'
+    raw = rewritten(workbook(data=ROWS), stale, (b"</sheetData>", row.encode()))
+    ages = read_fixed(raw, Request(path, ["age"]), Layout())[0].columns["age"]
+    assert ages.texts[ages.codes].tolist() == ["61", "48", "75", "90"]
 
 
 def test_a_strict_workbook_is_read(path):
