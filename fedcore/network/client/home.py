@@ -1,6 +1,7 @@
 """A client's folder: its keys, policy and schema, the peers it has pinned, and a folder for each run that it joined."""
 
 import json
+import logging
 import shlex
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from cryptography import x509
 from pydantic import BaseModel
 
 from fedcore.api import jobfile
-from fedcore.api.errors import FedcoreError, InputError
+from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.schema import Schema
 from fedcore.network import certificates, keyfiles
 from fedcore.network.channels import Credentials
@@ -24,6 +25,8 @@ from fedcore.privacy.policy import Allowance, DataSet, Limits, Policy, Rules
 from fedcore.secagg.keys import Identity
 from fedcore.storage.homes import Home
 from fedcore.storage.ledger import Ledger
+
+log = logging.getLogger("fedcore")
 
 SETTINGS, POLICY, SCHEMA, LEDGER = "client.json", "policy.toml", "schema.toml", "ledger.sqlite"
 APPROVAL = "approval.json"
@@ -205,8 +208,15 @@ class ClientHome(Home):
         text = f"{error}\n"
         if error.__cause__ or not isinstance(error, FedcoreError):
             text += "\n" + "".join(traceback.format_exception(error))
-        self.write(PROBLEM, text.encode(errors="backslashreplace"))
+        self.tell_owner(PROBLEM, text)
         return f"The details may quote the data, so they are kept out of this log: read {self.path / PROBLEM}"
+
+    def tell_owner(self, name: str, text: str) -> None:
+        """It never raises: the text follows from the rows, and a server that fills the disk could tell its length."""
+        try:
+            self.write(name, text.encode(errors="backslashreplace"))
+        except RunError as error:
+            log.warning("%s", error)
 
 
 def open_ledger(policy: Policy, name: str, authority: x509.Certificate) -> Ledger:

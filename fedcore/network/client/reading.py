@@ -152,8 +152,7 @@ class Reader:
 
     def _keep(self, notes: Sequence[str]) -> None:
         """A note may quote a cell, and a log travels further than the data should."""
-        # Written even if there is none, since a write that failed only for some rows would give them away.
-        self.home.write(NOTES, "".join(f"{note}\n" for note in notes).encode(errors="backslashreplace"))
+        self.home.tell_owner(NOTES, "".join(f"{note}\n" for note in notes))
         if notes:
             log.warning("Reading the data left notes, on cells missing or changed: see %s", self.home.path / NOTES)
 

@@ -8,7 +8,10 @@ from unittest import mock
 import pytest
 
 from fedcore.api import ClientApp
+from fedcore.api.errors import RunError
 from fedcore.engine import messages as m
+from fedcore.network.client.reading import count_rows
+from fedcore.storage import homes
 from fedcore_clients.tabular.app import Tabular
 from tests.support.commands import fedcore
 from tests.support.deployment import APP
@@ -175,6 +178,21 @@ def test_with_automatic_approval_an_unreadable_column_is_shown_loudly(server, ca
     assert any(each.levelname == "WARNING" and "'sex'" in each.message for each in caplog.records)
     assert status(server)["job"]["readable_tenths"] == {"sick": 10, "age": 10, "sex": 0}
     assert "NEXT TO NOTHING can be read of 'sex'" in fedcore("client", "status", server.folder).out
+
+
+def test_a_disk_with_no_room_for_the_owners_notes_changes_nothing_that_is_sent(server):
+    replace_file = homes.replace_file
+
+    def nearly_full(path, content, mode):
+        if b"7O" in content:
+            raise RunError(f"{path}: cannot write (No space left on device).")
+        replace_file(path, content, mode=mode)
+
+    server.table.write_text(server.table.read_text() + "7O,F,1\n")
+    with mock.patch.object(homes, "replace_file", nearly_full):
+        assert server.offer(**DP) == "accepted"
+        server.home.keep_private(ValueError("7O"))
+    assert count_rows(server.worker.data) == len(server.table.read_text().splitlines()) - 1
 
 
 @pytest.fixture
