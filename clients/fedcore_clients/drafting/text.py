@@ -1,11 +1,10 @@
 """Writes a drafted job as TOML, with comments for the person who must review it."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedcore_clients.drafting.entries import Entry
+from fedcore_clients.toml_lines import pair, toml_key
 
 _OPENING = """\
 # A draft: read it through, then run `fedcore check` and `fedcore simulate` on it.
@@ -41,39 +40,24 @@ def job_text(job: Mapping[str, Any], entries: Sequence[Entry], site: str | None)
     if reading := job["app"].get("reading"):
         blocks.append(["[app.reading]", _READING, *_pairs(reading)])
     used = [entry for entry in entries if not entry.left_out]
-    lines = [_remarked(f"{_key(entry.name)} = {_value(entry.options)}", "; ".join(entry.remarks)) for entry in used]
+    lines = [_remarked(pair(entry.name, entry.options), "; ".join(entry.remarks)) for entry in used]
     blocks.append(["[app.columns]", _COLUMNS, *lines])
-    if reasons := [f"#   {_key(entry.name)}: {entry.left_out}" for entry in entries if entry.left_out]:
+    if reasons := [f"#   {toml_key(entry.name)}: {entry.left_out}" for entry in entries if entry.left_out]:
         blocks.append(["# Left out:", *reasons])
     for name, table in job.items():
         if isinstance(table, dict) and name != "app":
-            blocks.append([f"[{_key(name)}]", *_pairs(table)])
+            blocks.append([f"[{toml_key(name)}]", *_pairs(table)])
             if name == "simulation" and not table.keys() & {"split_by", "clients"}:
                 remark = "a client for each value, in place of five made up at random"
-                blocks[-1].append(_remarked(f"# split_by = {_value(site or 'COLUMN')}", remark))
+                blocks[-1].append(_remarked(f"# {pair('split_by', site or 'COLUMN')}", remark))
     if "privacy" not in job:
         blocks.append([_PRIVACY])
     return "\n\n".join("\n".join(block) for block in blocks) + "\n"
 
 
 def _pairs(table: Mapping[str, Any]) -> list[str]:
-    return [f"{_key(key)} = {_value(value)}" for key, value in table.items()]
+    return [pair(key, value) for key, value in table.items()]
 
 
 def _remarked(line: str, remark: str) -> str:
     return f"{line:<{_ALIGNED}}  # {remark}" if remark else line
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name)
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(_pairs(value))} }}" if value else "{}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_value, value))}]"
-    if isinstance(value, int | float):
-        return repr(value).lower()
-    # JSON's strings are TOML's, but for these control characters.
-    return re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(str(value), ensure_ascii=False))

@@ -1,12 +1,10 @@
 """Drafts a table's schema. The draft names columns, and never quotes a cell."""
 
-import re
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-import tomli_w
 from pydantic import Field
 
 from fedcore.api import InputError, Options
@@ -22,6 +20,7 @@ from fedcore_clients.tables.options import Layout
 from fedcore_clients.tables.sidecar import Sidecar, path_beside, read_sidecar
 from fedcore_clients.tables.spelling import count_of, key, listing
 from fedcore_clients.tables.table import Request
+from fedcore_clients.toml_lines import pair
 
 _REMARKS = {
     "header": "the line that names the columns",
@@ -153,34 +152,22 @@ def _text(
 ) -> str:
     lines = [
         "# The column that says whose each row is, or false if each row is one patient. ε protects one of these.",
-        _pair("patient", patient),
+        pair("patient", patient),
         "# Marks for a missing value, beyond the usual ones such as NA.",
-        _pair("missing", given.missing),
+        pair("missing", given.missing),
         "",
         "[reading]",
     ]
     for name, value in layout.model_dump(exclude_defaults=True).items():
-        lines.append(_pair(name, value) + (f"  # {_REMARKS[name]}" if name in _REMARKS else ""))
+        lines.append(pair(name, value) + (f"  # {_REMARKS[name]}" if name in _REMARKS else ""))
     lines += [
         "",
         "# A job may use these columns and no others. Delete a line to withhold one. If jobs name or code one",
         '# otherwise, write: sex = { kind = "category", name = "NAME IN THE TABLE", codes = { CODE = "VALUE" } }',
         "[columns]",
-        *(_pair(name, entry) for name, entry in columns.items() if name not in left_out),
+        *(pair(name, entry) for name, entry in columns.items() if name not in left_out),
     ]
     if left_out:
         lines += ["", "# Left out. To offer one, remove the # at the start of its line."]
-        lines += [f"# {_pair(name, columns[name])}  # {reason}" for name, reason in left_out.items()]
+        lines += [f"# {pair(name, columns[name])}  # {reason}" for name, reason in left_out.items()]
     return "\n".join(lines) + "\n"
-
-
-def _pair(name: str, value: Any) -> str:
-    return f"{name if re.fullmatch(r'[A-Za-z0-9_-]+', name) else _inline(name)} = {_inline(value)}"
-
-
-def _inline(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{ " + ", ".join(_pair(*item) for item in value.items()) + " }"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_inline, value))}]"
-    return tomli_w.dumps({"": value}).partition(" = ")[2].removesuffix("\n").replace("\t", "\\t")

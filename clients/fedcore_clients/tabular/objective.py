@@ -1,7 +1,5 @@
 """What differs between kinds of label. A new objective is a subclass of this, and a case in `Tabular._objective`."""
 
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from fedcore.api import Curve, Histogram, Table, Tensors, Total, Totals, Tuning
 from fedcore_clients.scores.uncertainty import Interval
 from fedcore_clients.tables import Column, ColumnReader, Value
 from fedcore_clients.tabular.coefficients import Effects
+from fedcore_clients.toml_lines import toml_key
 
 Sums = dict[str, Total | Histogram]
 
@@ -118,4 +117,4 @@ class Objective(ABC):
 
 def entry(name: str, body: str) -> str:
     """A line of `[app.columns]`."""
-    return f"{name if re.fullmatch(r'[A-Za-z0-9_-]+', name) else json.dumps(name, ensure_ascii=False)} = {{ {body} }}"
+    return f"{toml_key(name)} = {{ {body} }}"

@@ -1,6 +1,5 @@
 """A client's folder: its keys, policy and schema, the peers it has pinned, and a folder for each run that it joined."""
 
-import json
 import logging
 import shlex
 import traceback
@@ -11,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
 
+import tomli_w
 from cryptography import x509
 from pydantic import BaseModel
 
@@ -248,5 +248,5 @@ _EXAMPLES = {
 def _options(table: str, kind: type[BaseModel], given: Mapping[str, object]) -> Iterator[str]:
     for name, option in kind.model_fields.items():
         value = given.get(f"{table}.{name}", option.default)
-        line = f"# {name} = {_EXAMPLES[name]}" if value is None else f"{name} = {json.dumps(value, ensure_ascii=False)}"
-        yield f"# {option.description}\n{line}\n"
+        line = f"# {name} = {_EXAMPLES[name]}\n" if value is None else tomli_w.dumps({name: value})
+        yield f"# {option.description}\n{line}"

@@ -4,11 +4,13 @@ import io
 import json
 import subprocess
 import sys
+import tomllib
 from unittest import mock
 
 import pytest
 
 from fedcore.cli.console import out
+from fedcore.network.client.home import draft_policy
 from fedcore.network.roster import fingerprint
 from tests.support.commands import fedcore
 
@@ -178,3 +180,9 @@ def test_a_mistyped_policy_stops_the_client_and_names_the_line(server, line, cur
     assert result.status == 2
     assert f"policy.toml, line {path.read_text().splitlines().index(line) + 1}" in result.err
     assert cure in result.err
+
+
+def test_a_drafted_policy_holds_any_path():
+    path = 'C:\\wards\\"é"\x7f\n.csv'
+    text = draft_policy({"data.path": path, "data.name": "ward", "data.ledger": "ledger.sqlite"})
+    assert tomllib.loads(text)["data"]["path"] == path
