@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from fedcore.api import InputError, Options, decode
-from fedcore_clients.tables.findings import Findings, shown
+from fedcore_clients.tables.findings import shown
 from fedcore_clients.tables.options import Reading, Value
 from fedcore_clients.tables.spelling import BEYOND_A_LIMIT, key, listing, quote, spell, tidy
 from fedcore_clients.tables.table import Cells, Request, Table
@@ -86,7 +86,7 @@ class Sidecar(Options):
         findings = table.findings
         findings.own_names = {name: mine for name, mine in own.items() if key(name) != key(mine)}
         changes = [f"{quote(mine)} as {quote(name)}" for name, mine in findings.own_names.items()]
-        columns = {name: self._recode(name, table.columns[mine], findings, changes) for name, mine in own.items()}
+        columns = {name: self._recode(name, table.columns[mine], changes) for name, mine in own.items()}
         # A misspelt entry would otherwise leave codes as they are, unnoticed.
         used = set(map(key, (*own, *names)))
         if idle := [name for name in self.columns if key(name) not in used]:
@@ -103,7 +103,7 @@ class Sidecar(Options):
         index = names.find(name)
         return None if index is None else entries[index]
 
-    def _recode(self, name: str, cells: Cells, findings: Findings, changes: list[str]) -> Cells:
+    def _recode(self, name: str, cells: Cells, changes: list[str]) -> Cells:
         entry = self._entry(name) or OwnColumn()
         codes, values = Vocabulary(entry.codes), [spell(value) for value in entry.codes.values()]
         marks = {key(spell(mark)) for mark in (*self.missing, *entry.missing)}
