@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedcore.api import InputError
+from fedcore_clients.formats import Format
 from fedcore_clients.pictures import pixels
 from fedcore_clients.pictures.pixels import Bytes, Shape
 
@@ -118,7 +119,7 @@ def _opened(path: Path, dimensions: int) -> Iterator[tuple[BufferedIOBase, tuple
     try:
         with path.open("rb") as raw:
             # By content: browsers unpack a download and keep its name.
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            file = gzip.GzipFile(fileobj=raw) if Format.of(raw.peek(2)) is Format.GZIP else raw
             if file.read(4) != bytes([0, 0, 8, dimensions]):
                 what = "grey images" if dimensions == 3 else "labels"
                 raise InputError(

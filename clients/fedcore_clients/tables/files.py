@@ -1,15 +1,14 @@
-"""Tells a file's format from its bytes, since names mislead, and reads it."""
+"""Reads a table's file, in whichever format it has."""
 
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Callable, Sequence
-from enum import Enum
 from functools import partial
 from pathlib import Path
 
 from fedcore.api import InputError
+from fedcore_clients.formats import Format
 from fedcore_clients.tables import limits
 from fedcore_clients.tables.delimited import read_delimited
 from fedcore_clients.tables.findings import shown
@@ -17,35 +16,7 @@ from fedcore_clients.tables.options import Reading
 from fedcore_clients.tables.sidecar import advice, path_beside, read_sidecar
 from fedcore_clients.tables.table import Request, Table
 
-
-class Format(Enum):
-    TEXT = "text"
-    WORKBOOK = "workbook"
-    PARQUET = "Parquet"
-    SAS = "SAS"
-    SAS_TRANSPORT = "SAS transport"
-    SPSS = "SPSS"
-    STATA = "Stata"
-
-
-_STARTS = {
-    rb"PK\x03\x04": Format.WORKBOOK,
-    rb"PAR1[\x00-\x1f]": Format.PARQUET,
-    rb"\x00{12}\xc2\xea\x81\x60": Format.SAS,
-    rb"HEADER RECORD\*{7}LIB": Format.SAS_TRANSPORT,
-    rb"\$FL[23]": Format.SPSS,
-    rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01": Format.STATA,
-}
-_UNREADABLE = {
-    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook",
-    b"%PDF-": "a PDF",
-    b"SQLite format": "a database",
-    b"**COMPRESSED**": "a SAS CPORT file, which only SAS can read",
-    b"<?xml": "XML",
-    b"<!DOCTYPE": "a web page",
-    b"<html": "a web page",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
+_COLUMNAR = (Format.PARQUET, Format.SAS, Format.SAS_TRANSPORT, Format.SPSS, Format.STATA)
 
 
 def read_table(
@@ -80,10 +51,9 @@ def read_table(
 
 
 def format_of(raw: bytes, path: Path) -> Format:
-    for start, kind in _UNREADABLE.items():
-        if raw.startswith(start):
-            raise InputError(f"{path}: this is {kind}.\nSave the table as CSV, xlsx or Parquet.")
-    return next((kind for start, kind in _STARTS.items() if re.match(start, raw)), Format.TEXT)
+    if (kind := Format.of(raw)) not in (Format.TEXT, Format.ZIP, *_COLUMNAR):
+        raise InputError(f"{path}: this is {kind.description}.\nSave the table as CSV, xlsx or Parquet.")
+    return kind
 
 
 def read_any(raw: bytes, request: Request, reading: Reading) -> Table:
@@ -91,7 +61,7 @@ def read_any(raw: bytes, request: Request, reading: Reading) -> Table:
     kind = format_of(raw, request.path)
     if kind is Format.TEXT:
         return read_delimited(raw, request, reading)
-    if kind is not Format.WORKBOOK:
+    if kind is not Format.ZIP:
         return read_columnar(raw, kind, request, reading)
     from fedcore_clients.tables.workbook import read_workbook
 
@@ -106,7 +76,7 @@ def read_columnar(raw: bytes, kind: Format, request: Request, reading: Reading, 
         return read_parquet(raw, request)
     from fedcore_clients.tables.statistical import read_statistical
 
-    return read_statistical(raw, kind.value, request, reading, fixed)
+    return read_statistical(raw, kind, request, reading, fixed)
 
 
 def contents(path: Path) -> bytes:
@@ -116,7 +86,7 @@ def contents(path: Path) -> bytes:
             raw = _bounded(file, path)
     except OSError as error:
         raise InputError(f"{path}: cannot read this file ({error.strerror}).\nCheck the path.") from None
-    if not raw.startswith(b"\x1f\x8b"):
+    if Format.of(raw) is not Format.GZIP:
         return raw
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(raw)) as unpacked:

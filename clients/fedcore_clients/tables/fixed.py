@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 
+from fedcore_clients.formats import Format
 from fedcore_clients.tables.assembly import from_rows
-from fedcore_clients.tables.files import Format, format_of, read_columnar
+from fedcore_clients.tables.files import format_of, read_columnar
 from fedcore_clients.tables.findings import Findings
 from fedcore_clients.tables.header import SEARCHED_ROWS, Row, locate
 from fedcore_clients.tables.limits import check_shape
@@ -45,7 +46,7 @@ def read_fixed(raw: bytes, request: Request, layout: Layout) -> tuple[Table, Lef
     kind = format_of(raw, request.path)
     if kind is Format.TEXT:
         return _table(records(raw, layout), request, layout, str(request.path), layout.separator or ",")
-    if kind is not Format.WORKBOOK:
+    if kind is not Format.ZIP:
         return read_columnar(raw, kind, request, layout, fixed=True), LeftOut()
     from fedcore_clients.tables.sheets import open_sheets
     from fedcore_clients.tables.workbook import named_sheet

@@ -8,8 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from fedcore.api import InputError, decode
+from fedcore_clients.formats import Format
 from fedcore_clients.tables.delimited import find_layout, lines_of, sample_rows
-from fedcore_clients.tables.files import Format, format_of, read_columnar
+from fedcore_clients.tables.files import format_of, read_columnar
 from fedcore_clients.tables.fixed import LeftOut, read_fixed
 from fedcore_clients.tables.header import Header
 from fedcore_clients.tables.numerals import Habit, TwoWays, decimal_mark, parse
@@ -32,11 +33,11 @@ _CURES = {
 def is_table(path: Path) -> bool:
     """From the file's start: whether it has a table's format, or is text with a header and regular columns."""
     with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
+        packed = Format.of(file.read(2)) is Format.GZIP
     with (gzip.open if packed else open)(path, "rb") as file:
         raw = file.read(_HEAD_BYTES)
     kind = format_of(raw, path)
-    if kind is Format.WORKBOOK:
+    if kind is Format.ZIP:
         with zipfile.ZipFile(path) as archive:
             return any(name.startswith("xl/") for name in archive.namelist())
     if kind is not Format.TEXT:
@@ -75,13 +76,13 @@ def settle(raw: bytes, request: Request, given: Layout) -> tuple[Layout, Table]:
     notes: list[str] = []
     if kind is Format.TEXT:
         layout, notes = _of_text(raw, request, given)
-    elif kind is Format.WORKBOOK:
+    elif kind is Format.ZIP:
         layout = _of_workbook(raw, request, given)
     else:
         table = read_columnar(raw, kind, request, given)
         return given.model_copy(update={"encoding": table.encoding or given.encoding}), table
     table, left_out = read_fixed(raw, request, layout)
-    if kind is Format.WORKBOOK:
+    if kind is Format.ZIP:
         from fedcore_clients.tables.workbook import refuse_uncalculated
 
         refuse_uncalculated(table)

@@ -15,6 +15,7 @@ import numpy as np
 import pyreadstat
 
 from fedcore.api import InputError, decode
+from fedcore_clients.formats import Format
 from fedcore_clients.tables import limits
 from fedcore_clients.tables.assembly import from_columns
 from fedcore_clients.tables.options import ENCODING_OPTION, Reading
@@ -43,25 +44,26 @@ class _Package:
 
 
 _PACKAGES = {
-    "SAS": _Package("read_sas7bdat", datetime(1960, 1, 1), _SAS_DATES),
-    "SAS transport": _Package("read_xport", datetime(1960, 1, 1), _SAS_DATES),
-    "SPSS": _Package("read_sav", datetime(1582, 10, 14), {"[AEJS]?DATE|YMDHMS|MOYR|QYR|WKYR": 1}),
-    "Stata": _Package("read_dta", datetime(1960, 1, 1), {"%-?t?d": _DAY, "%-?t[cC]": 0.001}),
+    Format.SAS: _Package("read_sas7bdat", datetime(1960, 1, 1), _SAS_DATES),
+    Format.SAS_TRANSPORT: _Package("read_xport", datetime(1960, 1, 1), _SAS_DATES),
+    Format.SPSS: _Package("read_sav", datetime(1582, 10, 14), {"[AEJS]?DATE|YMDHMS|MOYR|QYR|WKYR": 1}),
+    Format.STATA: _Package("read_dta", datetime(1960, 1, 1), {"%-?t?d": _DAY, "%-?t[cC]": 0.001}),
 }
 
 
-def read_statistical(raw: bytes, kind: str, request: Request, reading: Reading, fixed: bool = False) -> Table:
+def read_statistical(raw: bytes, kind: Format, request: Request, reading: Reading, fixed: bool = False) -> Table:
     """With `fixed`, text is read in `reading.encoding` whatever it holds."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if kind == "SAS transport" and len(raw) % _TRANSPORT_RECORD:
+            if kind is Format.SAS_TRANSPORT and len(raw) % _TRANSPORT_RECORD:
                 raise ValueError("it is cut off")
-            if kind == "Stata":
+            if kind is Format.STATA:
                 raw = recode_long_texts(raw, _AS_BYTES)
             return _File(raw, _PACKAGES[kind], request).table(reading.encoding, fixed)
     except (*_DAMAGE, struct.error) as error:
-        raise InputError(f"{request.path}: this {kind} file is damaged ({error}).\nSave or copy it again.") from None
+        problem = f"this is {kind.description}, but it is damaged ({error})"
+        raise InputError(f"{request.path}: {problem}.\nSave or copy it again.") from None
 
 
 class _File:

@@ -6,16 +6,10 @@ import unicodedata
 from pathlib import Path
 
 from fedcore.api import InputError, decode
+from fedcore_clients.formats import Format
 
 MAX_BYTES = 2**28
-_OTHER_FORMATS = {
-    b"%PDF-": "a PDF",
-    b"PK\x03\x04": "a zip archive or an office document",
-    b"\xd0\xcf\x11\xe0": "an office document",
-    b"{\\rtf": "rich text",
-    b"\x1f\x8b": "compressed",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
+_READ_AS_TEXT = (Format.TEXT, Format.MARKUP)
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _CONTROL = re.compile("[\0-\b\x0e-\x19\x1c-\x1f]")
 _CURE = "Save it as plain text, in UTF-8."
@@ -43,16 +37,15 @@ def composed(text: str) -> str:
 
 def is_plain(start: bytes) -> bool:
     """Whether a file that starts so is plain text. A stray control character does not make it binary."""
-    if start.startswith(tuple(_OTHER_FORMATS)):
+    if Format.of(start) not in _READ_AS_TEXT:
         return False
     controls = len(_CONTROL.findall(start.decode("latin-1")))
     return start.startswith(_WIDE_MARKS) or controls <= max(len(start) // 100, 1) < len(start)
 
 
 def refuse_other_formats(raw: bytes, path: Path) -> None:
-    for start, kind in _OTHER_FORMATS.items():
-        if raw.startswith(start):
-            raise InputError(f"{path}: this is {kind}.\n{_CURE}")
+    if (kind := Format.of(raw)) not in _READ_AS_TEXT:
+        raise InputError(f"{path}: this is {kind.description}.\n{_CURE}")
 
 
 def contents(path: Path) -> bytes:

@@ -56,8 +56,9 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, saved):
         (b"one\ntwo\0\0\0", "line 2: there is a zero byte"),
         (gzip.compress(b"one\n"), "is compressed"),
         (b"%PDF-1.7", "is a PDF"),
+        (b"$FL2@(#) SPSS DATA FILE", "is an SPSS file"),
     ],
-    ids=["mixed", "early zero", "zeros", "gzip", "pdf"],
+    ids=["mixed", "early zero", "zeros", "gzip", "pdf", "spss"],
 )
 def test_what_is_not_plain_text_is_refused_with_the_cause(tmp_path, saved, message):
     with pytest.raises(InputError, match=message):

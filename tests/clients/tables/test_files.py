@@ -148,6 +148,7 @@ REFUSED = {
     "Parquet file is damaged": SAVED["parquet"][:-20],
     "no xlsx workbook": zipped(CLEAN),
     "old or password-protected": b"\xd0\xcf\x11\xe0" + bytes(100),
+    "this is rich text": b"{\\rtf1 age,weight,town}",
     "this is not text": bytes(range(256)) * 8,
     "not a table in text": b"plain" + bytes(100),
     "line 4: this is not UTF-16": SAVED["utf-16"][:-3],
