@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedcore.api.errors import InputError
+from fedcore.engine.tensorfile import Entry, header, raw
 from fedcore.storage.files import replacing, writing
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -20,20 +21,16 @@ PIECE = 1 << 16
 """Values read at once."""
 
 PICKLE_CURE = "Load it yourself if you trust it, and save it with safetensors.torch.save_model or save_pretrained."
-_METADATA = "__metadata__"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 @dataclass(frozen=True)
-class Stored:
+class Stored(Entry):
     """Where a tensor lies."""
 
     path: Path
     stamp: tuple[int, ...]
-    dtype: str
-    shape: tuple[int, ...]
     start: int
-    size: int
 
     @property
     def count(self) -> int:
@@ -68,14 +65,14 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
                 raise InputError(f"{path}: {_diagnose(opening)}") from None
             length = int.from_bytes(opening[:8], "little")
             file.seek(8)
-            header = json.loads(file.read(length))
+            table = json.loads(file.read(length))
     except OSError as error:
         raise unreadable(path, error) from None
     tensors = {}
     for name in names:
-        entry = header[name]
+        entry = table[name]
         start, end = entry["data_offsets"]
-        tensors[name] = Stored(path, stamp, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
+        tensors[name] = Stored(entry["dtype"], tuple(entry["shape"]), end - start, path, stamp, 8 + length + start)
     return tensors, metadata
 
 
@@ -89,23 +86,12 @@ def write(path: Path, like: dict[str, Stored], metadata: dict[str, str], pieces:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, writer=f".{os.getpid()}") as file:
-        file.write(_header(like, metadata))
-        file.writelines(piece.view(torch.uint8).numpy().data for piece in pieces)
+        file.write(header(like, metadata))
+        file.writelines(map(raw, pieces))
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"{path}: cannot read this ({error.strerror or error}).\nCheck the path and its permissions.")
-
-
-def _header(tensors: dict[str, Stored], metadata: dict[str, str]) -> bytes:
-    header: dict[str, object] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
-    offset = 0
-    for name, tensor in tensors.items():
-        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.size)}
-        offset += tensor.size
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
 
 
 def _diagnose(opening: bytes) -> str:

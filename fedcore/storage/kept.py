@@ -1,4 +1,4 @@
-"""The last model that a deployed client got, as bare bytes that go to and from its tensors without a copy.
+"""The last model that a deployed client got, as a safetensors file.
 
 The file needs no checksum. A client tells the server the hash of whatever it holds, and gets the whole model if the
 server does not know it.
@@ -6,22 +6,20 @@ server does not know it.
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
 
+from fedcore.engine import tensorfile
 from fedcore.engine.downloads import Version, working_version
 from fedcore.engine.plan import Plan
 from fedcore.storage.files import replace_file
 
-FORMAT = 1
-_MAGIC = f"fedcore kept model {FORMAT}\n".encode()
+FORMAT = 2
+_METADATA = {"fedcore_format": str(FORMAT)}
 
 
 def write(path: Path, version: Version) -> None:
-    parts = [_bytes_of(tensor.contiguous()) for _, tensor in sorted(version.model.items())]
-    replace_file(path, _MAGIC, *parts, mode=0o600)
+    replace_file(path, *tensorfile.parts(version.model, _METADATA), mode=0o600)
 
 
 def read(path: Path, plan: Plan) -> Version | None:
@@ -29,15 +27,11 @@ def read(path: Path, plan: Plan) -> Version | None:
     version = working_version(plan)
     if version is None:
         return None
-    size = len(_MAGIC) + sum(tensor.nbytes for tensor in version.model.values())
-    with suppress(OSError), path.open("rb") as file:
-        if path.stat().st_size == size and file.read(len(_MAGIC)) == _MAGIC:
+    # Not mapped, so that only one tensor at a time is held twice.
+    with suppress(OSError, SafetensorError), safe_open(path, "pt", backend="pread") as file:
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+        if file.metadata() == _METADATA and shapes == {name: tensor.shape for name, tensor in version.model.items()}:
             with version.overwritten():
-                for _, tensor in sorted(version.model.items()):
-                    file.readinto(_bytes_of(place := tensor.contiguous()))
-                    tensor.copy_(place)
+                for name, tensor in version.model.items():
+                    tensor.copy_(file.get_tensor(name))
     return version
-
-
-def _bytes_of(tensor: Tensor) -> Any:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -111,7 +112,7 @@ def test_a_working_model_keeps_a_true_hash_whatever_it_is_sent():
     assert torch.equal(plan.model[2].weight, other["2.weight"])
 
 
-def test_a_kept_model_is_read_back_and_a_cut_one_is_passed_over(tmp_path):
+def test_a_kept_model_is_read_back_and_an_unusable_one_is_passed_over(tmp_path):
     def build():
         return nn.Sequential(nn.Conv2d(2, 3, 2), nn.Linear(1, 1).bfloat16()).to(memory_format=torch.channels_last)
 
@@ -123,8 +124,15 @@ def test_a_kept_model_is_read_back_and_a_cut_one_is_passed_over(tmp_path):
     later = Version.of({name: tensor + 1 for name, tensor in first.model.items()})
     kept.write(path, later)
     assert read().digest == later.digest
-    path.write_bytes(path.read_bytes()[:-1])
-    assert read().digest == first.digest
+    torch.testing.assert_close(safetensors.torch.load(whole := path.read_bytes()), later.model, rtol=0, atol=0)
+    for unusable in (
+        whole[:-1],
+        whole.replace(b'"fedcore_format":"2"', b'"fedcore_format":"3"'),
+        whole.replace(b"[3,2,2,2]", b"[2,3,2,2]"),
+        b"fedcore kept model 1\n" + b"\1" * sum(tensor.nbytes for tensor in later.model.values()),
+    ):
+        path.write_bytes(unusable)
+        assert read().digest == first.digest
 
 
 def test_a_client_does_not_run_the_servers_hooks():
