@@ -18,7 +18,12 @@ from fedcore_clients.tables.vocabulary import Vocabulary
 
 Floats = NDArray[np.float64]
 
+KEPT = "kept, unless under DP,"
+
 _BAD_VALUES_SHOWN = 3
+_REACH = 10
+"""In widths of a range. Real long tails all but never pass a drafted range by more."""
+_NINES = [10.0**digits - 1 for digits in range(2, 16)]
 _CATEGORY_CURE = 'Correct the cell, add it to the column\'s values, or to app.missing if it means "unknown".'
 _NUMBER_CURE = 'Correct the cell, or add it to app.missing if it means "unknown".'
 # Nearly every number is of this form, which needs no tidying and reads in one way only.
@@ -45,6 +50,8 @@ class ColumnReader:
     decimal: str | None = None
     cures: Mapping[str, str] = field(default_factory=dict)
     """For some columns, what to say of a bad cell in place of the usual cure."""
+    clamp: bool = True
+    """Whether every number outside its range is moved to the nearer end, or only what looks like a mistake."""
 
     def read(self, columns: Mapping[str, Column]) -> dict[str, Floats]:
         """For each row a number, or the index of its category; NaN if it is missing."""
@@ -140,6 +147,24 @@ class ColumnReader:
                 keys[code] = key(text)
         return list(keys[cells.codes])
 
+    def moved(self, values: Floats, column: Column) -> NDArray[np.bool_]:
+        """Which numbers count as the nearer end of their range."""
+        low, high = ends(column)
+        with np.errstate(invalid="ignore"):  # A cell such as 1e999 is infinite.
+            beyond = np.fmax(low - values, values - high)
+        if self.clamp:
+            return beyond > 0
+        # Just past a range, 99 is more often an age or a stay than a code for "unknown".
+        is_code = np.isin(np.abs(values), _NINES) & ((values != 99) | (beyond > high - low))
+        return (beyond > 0) & (is_code | (beyond >= _REACH * (high - low)))
+
+    def note_outside(self, name: str, deed: str, rows: NDArray[np.bool_], where: str) -> None:
+        if rows.any():
+            cells, row = self.table.columns[name], rows.argmax()
+            first = f"{quote(tidy(cells.texts[cells.codes[row]]))} on line {self.table.lines[row]}"
+            count = count_of(int(rows.sum()), "value")
+            self.table.findings.tally(deed, f"{count} {where} in {quote(name)} (first: {first})")
+
     def _marks(self, more: Sequence[Value] | None) -> set[str]:
         return {key(spell(mark)) for mark in (*self.missing, *(more or ()))}
 
@@ -183,14 +208,12 @@ class ColumnReader:
         cure = 'Set app.reading.decimal to "," or ".", whichever is the decimal mark.'
         self._refuse(name, unsettled, "may have three decimals, or may be in the thousands.", cure, most=1)
         self._note_missing(name, numbers.marks, numbers.bad if column.others else [])
-        low, high = -math.inf if column.min is None else column.min, math.inf if column.max is None else column.max
-        for outside, change in ((values < low, f"below {low:g}"), (values > high, f"above {high:g}")):
+        (low, high), moved = ends(column), self.moved(values, column)
+        for outside, where in ((values < low, f"below {low:g}"), (values > high, f"above {high:g}")):
             if outside.any():
-                rows = np.flatnonzero(outside[cells.codes])
-                first = f"{quote(tidy(cells.texts[cells.codes[rows[0]]]))} on line {self.table.lines[rows[0]]}"
-                clamped = f"{count_of(len(rows), 'value')} {change} in {quote(name)} (first: {first})"
-                self.table.findings.tally("clamped", clamped)
-        values = values.clip(low, high)
+                self.note_outside(name, "clamped", (outside & moved)[cells.codes], where)
+                self.note_outside(name, KEPT, (outside & ~moved)[cells.codes], where)
+        values = np.where(moved, values.clip(low, high), values)
         huge = np.abs(values) > MAX_NUMBER
         self._refuse(name, np.flatnonzero(huge).tolist(), f"is beyond ±{MAX_NUMBER:g}.", "Use a larger unit.")
         values[huge] = np.nan
@@ -221,6 +244,11 @@ class ColumnReader:
             findings.tally("read other values as missing:", f"{count} in {quote(name)} (first: {first})")
         if len(cells.codes) and counts[marked + others].sum() == len(cells.codes):
             findings.tally("has no value in any row of", quote(name))
+
+
+def ends(column: Column) -> tuple[float, float]:
+    """An end that is not declared is infinite."""
+    return -math.inf if column.min is None else column.min, math.inf if column.max is None else column.max
 
 
 def _as_words(cells: Cells, values: Vocabulary, marks: set[str]) -> Iterator[tuple[int, str]]:

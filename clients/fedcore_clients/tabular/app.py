@@ -1,7 +1,8 @@
 """The app's options, and its hooks, which join a table, the shared encoding and an objective."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,10 +12,11 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
-from fedcore.api import ClientApp, Curve, Data, InputError, Schema, Table, Tensors, Totals, Tuning
+from fedcore.api import ClientApp, Curve, Data, Histogram, InputError, Schema, Table, Tensors, Total, Totals, Tuning
 from fedcore_clients.drafting import draft_job
 from fedcore_clients.scores.uncertainty import by_patient
 from fedcore_clients.tables import Column, Reading, Value, spell
+from fedcore_clients.tables.columns import ends
 from fedcore_clients.tables.spelling import key, listing, tidy
 from fedcore_clients.tabular import outcome
 from fedcore_clients.tabular.binary import Binary
@@ -64,6 +66,12 @@ class Tabular(ClientApp):
     columns: dict[str, Column] = Field(
         description="The agreed columns; no other is used. The label may be among them, to give its classes or range, "
         "and so may the time."
+    )
+    clamp: bool = Field(
+        True,
+        exclude_if=lambda clamp: clamp,
+        description="Moves every number outside its range to the nearer end. With `false`, as in a draft, a job "
+        "without DP moves only what looks like a mistake.",
     )
     reading: Reading = Field(Reading(), description="Settles what cannot be told from a file.")
 
@@ -117,7 +125,8 @@ class Tabular(ClientApp):
 
     def metrics(self, private: bool) -> Sums:
         objective = self._objective()
-        return objective.metrics(private) | ({} if private else objective.patient_counts())
+        sums = objective.metrics(private)
+        return self._within_ranges(sums, lambda outputs: outputs) if private else sums | objective.patient_counts()
 
     def summarize(self, totals: Totals) -> dict[str, float]:
         objective = self._objective()
@@ -145,22 +154,24 @@ class Tabular(ClientApp):
         return coefficients(model.state_dict(), self._features(), own, best, other, bool(self.class_weights))
 
     def description(self, private: bool) -> Sums:
-        outcomes = self._objective().described()
         if private:
-            _require_ranges(outcomes | self._features())
-        return Description(outcomes, self._features(), private).sums()
+            _require_ranges(self._objective().described() | self._features())
+        sums = self._description(private).sums()
+        return self._within_ranges(sums, self._clamp_inputs) if private else sums
 
     def tabulate(self, totals: Totals, min_cell: int) -> Sequence[Table]:
         private = any(totals.noise.values())
-        profiles = Description(self._objective().described(), self._features(), private).profiles(totals, min_cell)
-        return noisy_tables(profiles, totals, min_cell) if private else exact_tables(profiles, min_cell, totals.repeats)
+        profiles = self._description(private).profiles(totals, min_cell)
+        if private:
+            return noisy_tables(profiles, totals, min_cell)
+        return exact_tables(profiles, min_cell, totals.repeats, self.clamp)
 
     def statistics(self, private: bool) -> Sums:
         if private:
             _require_ranges(self._features())
         objective = self._objective()
         sums = self._encoding().statistics(private) | objective.statistics(private)
-        return sums if private else sums | objective.patient_counts()
+        return self._within_ranges(sums, self._clamp_inputs) if private else sums | objective.patient_counts()
 
     def prepare(self, totals: Totals) -> Tensors:
         if totals.min_cell > 1:
@@ -180,7 +191,7 @@ class Tabular(ClientApp):
         return self._objective().train_defaults(private, len(self._features()), self.hidden)
 
     def describe_outcome(self) -> str:
-        return outcome.describe(self.objective, self.label, self._objective().column, self.time)
+        return outcome.describe(self.objective, self.label, self._objective().column, self.time, self.clamp)
 
     def reads(self) -> Sequence[str]:
         return self._loader().names
@@ -223,7 +234,9 @@ class Tabular(ClientApp):
 
     @classmethod
     def draft(cls, path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
-        return draft_job(path, job)
+        app = job.get("app")
+        # No few patients may set a drafted range, so some real values lie outside it.
+        return draft_job(path, {**job, "app": {"clamp": False} | app} if isinstance(app, dict) else job)
 
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
         inputs, patients, notes = self._loader().unlabelled(path)
@@ -251,7 +264,7 @@ class Tabular(ClientApp):
             time = self._declared_name(self.time)
             return Survival(label, column, time, self.columns.get(time, _UNDECLARED))
         if self.objective == "regression":
-            return Regression(label, column)
+            return Regression(label, column, self.clamp)
         return (Binary if self.objective == "binary" else Multiclass)(label, column, self.class_weights)
 
     def _features(self) -> dict[str, Column]:
@@ -259,10 +272,29 @@ class Tabular(ClientApp):
         return {name: column for name, column in self.columns.items() if name not in outcomes}
 
     def _encoding(self) -> Encoding:
-        return Encoding(list(self._features().values()))
+        return Encoding(list(self._features().values()), self.clamp)
+
+    def _description(self, private: bool) -> Description:
+        return Description(self._objective().described(), self._features(), private, self.clamp)
+
+    def _within_ranges(self, sums: Sums, first: Callable[[Tensor], Tensor]) -> Sums:
+        """For DP, since `load` is not told of it in a simulation. `first` takes the inputs or the outputs."""
+        if self.clamp:
+            return sums
+        clamped = self._objective().clamped
+
+        def within(each: Total | Histogram) -> Total | Histogram:
+            return replace(each, of=lambda batch, targets: each.of(first(batch), clamped(targets)))
+
+        return {name: within(each) for name, each in sums.items()}
+
+    def _clamp_inputs(self, inputs: Tensor) -> Tensor:
+        return inputs.clamp(*inputs.new_tensor([ends(column) for column in self._features().values()]).T)
 
     def _loader(self) -> Loader:
-        return self._bound or Loader(self._objective(), self._features(), self.patient, self.missing, self.reading)
+        return self._bound or Loader(
+            self._objective(), self._features(), self.patient, self.missing, self.reading, self.clamp
+        )
 
 
 def _require_ranges(columns: Mapping[str, Column]) -> None:

@@ -52,7 +52,7 @@ class BoundLoader(Loader):
 
     def _open(self, path: Path) -> ColumnReader:
         table, _ = self.schema.read(path, self.offered, fixed=self.private, keys=not self.patient)
-        return ColumnReader(table, self.missing, cures=self._cures())
+        return ColumnReader(table, self.missing, cures=self._cures(), clamp=self.clamp)
 
     def _units(self, reader: ColumnReader) -> list[str] | None:
         # With the job's marks, a job could ask whether a patient is there.
@@ -109,4 +109,7 @@ def bind(loader: Loader, schema: Schema, private: bool) -> BoundLoader:
         raise InputError("\n".join(problems))
     patient = schema.patient or None
     offered |= {patient: patient} if patient else {}
-    return BoundLoader(loader.objective, loader.features, patient, loader.missing, Reading(), schema, offered, private)
+    clamp = loader.clamp or private
+    return BoundLoader(
+        loader.objective, loader.features, patient, loader.missing, Reading(), clamp, schema, offered, private
+    )

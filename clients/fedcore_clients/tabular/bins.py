@@ -1,7 +1,7 @@
 """How Table 1 divides a column's values. The bins follow from the job alone, so that clients' counts add."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -24,14 +24,16 @@ class Bins:
     column: Column
     edges: tuple[float, ...]
     """A number's bins begin at one edge and stop short of the next, but the last includes its end."""
+    is_open: bool = False
+    """Whether the outer bins also hold numbers beyond the edges. Their names must not say if there are any."""
 
     @classmethod
-    def of(cls, column: Column, private: bool) -> "Bins":
+    def of(cls, column: Column, private: bool, clamp: bool) -> "Bins":
         if column.values is not None:
             return cls(column, ())
         if column.range is None:
             return cls(column, (-math.inf, *_ANY_SCALE, math.inf))
-        return cls(column, _round_edges(*column.range, _MOST_PRIVATE if private else MOST))
+        return cls(column, _round_edges(*column.range, _MOST_PRIVATE if private else MOST), not (private or clamp))
 
     @property
     def size(self) -> int:
@@ -48,7 +50,8 @@ class Bins:
         """`whole` says that the column holds whole numbers only."""
         if self.column.values is not None:
             return [spell(value) for value in self.column.values]
-        return [_span(low, high, high == self.edges[-1], whole) for low, high in pairwise(self.edges)]
+        edges = (-math.inf, *self.edges[1:-1], math.inf) if self.is_open else self.edges
+        return [_span(low, high, high == edges[-1], whole) for low, high in pairwise(edges)]
 
     def merged(self, rows: list[int], patients: list[int], least: int, repeats: int) -> tuple["Bins", list[slice]]:
         """Joins a number's small bins to their neighbours, since a starred bin would show where an outlier lies.
@@ -67,7 +70,7 @@ class Bins:
                     cuts.append(place)
         cuts.append(len(rows))
         parts = [slice(*ends) for ends in pairwise([*cuts, self.size])]
-        return Bins(self.column, tuple(self.edges[cut] for cut in cuts)), parts
+        return replace(self, edges=tuple(self.edges[cut] for cut in cuts)), parts
 
     def counts_values(self, counts: Tensor) -> bool:
         """Whether each bin in use is so narrow that it counts one whole number. The last may count two."""

@@ -12,7 +12,7 @@ from fedcore.api import Histogram, Total, Totals
 from fedcore_clients.tables import Column
 from fedcore_clients.tabular.bins import Bins
 from fedcore_clients.tabular.objective import Sums
-from fedcore_clients.tabular.small_cells import Spread
+from fedcore_clients.tabular.small_cells import Outliers, Spread
 
 _MOST_GROUPS = 6
 
@@ -37,14 +37,18 @@ class Profile:
 class Description:
     """The label comes first among the columns, and then the other outcomes and the features."""
 
-    def __init__(self, outcomes: Mapping[str, Column], features: Mapping[str, Column], private: bool) -> None:
+    def __init__(
+        self, outcomes: Mapping[str, Column], features: Mapping[str, Column], private: bool, clamp: bool
+    ) -> None:
         columns = {**outcomes, **features}
-        self._names, self._private = list(columns), private
-        self._bins = [Bins.of(column, private) for column in columns.values()]
+        self._names, self._private, self._clamp = list(columns), private, clamp
+        self._bins = [Bins.of(column, private, clamp) for column in columns.values()]
         self._numbers = [index for index, column in enumerate(columns.values()) if column.values is None]
         classes = len(self._bins[0].column.values or ())
         self._groups = classes if 1 < classes <= _MOST_GROUPS and not private else 1
         self._spread = Spread("numbers", (1 + self._groups) * len(self._numbers), self._numbers_by_group)
+        numbers = [column for column in columns.values() if column.values is None]
+        self._outliers = Outliers("numbers", numbers * (1 + self._groups), self._numbers_by_group)
 
     def sums(self) -> Sums:
         label, *others = self._bins
@@ -66,6 +70,7 @@ class Description:
         if not (count := len(self._numbers)):
             return sums
         if not self._private:
+            sums |= {} if self._clamp else self._outliers.sums()
             return sums | {"powers": Total(self._powers, size=self._groups * count * 3), **self._spread.sums()}
         # Centring the squares on their range halves the noise that they need.
         return sums | {
@@ -86,8 +91,8 @@ class Description:
         patients = self._by_column(*(totals.sums.get(f"{name}.patients", totals.sums[name]) for name in names))
         sums, telling = {}, {}
         if self._spread.is_counted(totals):
-            few = self._spread.rests_on_few(totals, min_cell).reshape(1 + self._groups, -1)
-            telling = dict(zip(self._numbers, few.T.tolist(), strict=True))
+            few = self._spread.rests_on_few(totals, min_cell) | self._outliers.dominate(totals, min_cell)
+            telling = dict(zip(self._numbers, few.reshape(1 + self._groups, -1).T.tolist(), strict=True))
         if self._numbers and self._private:
             pairs = torch.stack([totals.sums["values"], totals.sums["squares"]], 1)
             sums = dict(zip(self._numbers, pairs[:, None], strict=True))

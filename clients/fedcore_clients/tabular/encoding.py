@@ -55,12 +55,12 @@ def _require_same_columns(encoder: Encoder, state: Tensors, prefix: str, *_: obj
 class Encoding:
     """Features come in three blocks: numbers, each category's one-hot values, and a missing flag for each column."""
 
-    def __init__(self, columns: Sequence[Column]) -> None:
+    def __init__(self, columns: Sequence[Column], clamp: bool) -> None:
         self._numbers = [index for index, column in enumerate(columns) if column.values is None]
         self._categories = [index for index, column in enumerate(columns) if column.values is not None]
         self._sizes = [len(column.values) for column in columns if column.values is not None]
         numbers = [columns[index] for index in self._numbers]
-        self._moments = Moments("numbers", numbers, lambda inputs, _: inputs[:, self._numbers])
+        self._moments = Moments("numbers", numbers, lambda inputs, _: inputs[:, self._numbers], clamp)
         self.width = len(self._numbers) + sum(self._sizes) + len(columns)
 
     def encoder(self) -> Encoder:

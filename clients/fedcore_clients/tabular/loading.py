@@ -29,6 +29,7 @@ class Loader:
     patient: str | None
     missing: Sequence[Value]
     reading: Reading
+    clamp: bool
 
     @property
     def names(self) -> list[str]:
@@ -100,7 +101,7 @@ class Loader:
 
     def read(self, path: Path, names: Sequence[str], optional: Sequence[str] = (), keys: bool = False) -> ColumnReader:
         table = read_table(path, names, self.reading, optional=optional, keys=keys)
-        return ColumnReader(table, self.missing, self.reading.decimal, self._cures())
+        return ColumnReader(table, self.missing, self.reading.decimal, self._cures(), self.clamp)
 
     def values(self, reader: ColumnReader, name: str, column: Column) -> NDArray[np.float64]:
         """Before any clamping, and with nothing added to the table's findings."""

@@ -1,7 +1,7 @@
 """Means and deviations of number columns, from sums that may be noisy."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedcore.api import Histogram, Total, Totals
 from fedcore_clients.tables import Column
-from fedcore_clients.tabular.small_cells import Spread, missing_flags
+from fedcore_clients.tabular.small_cells import Outliers, Select, Spread, missing_flags
 
 # What is believed before any data, on a scale where the declared range is -1 to 1: a value and its uncertainty.
 _MEAN, _MEAN_DOUBT = 0.0, 0.35
@@ -39,13 +39,14 @@ class Estimate:
 class Moments:
     """Declares the sums over some number columns, and reads them. `select` takes those columns from a batch."""
 
-    def __init__(self, name: str, columns: Sequence[Column], select: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, name: str, columns: Sequence[Column], select: Select, clamp: bool) -> None:
         self._first, self._second, self._select = f"{name}.sums", f"{name}.squares", select
         ranges = [column.range or (-1.0, 1.0) for column in columns]
         self._low, self._high = torch.tensor(ranges, dtype=torch.float64).reshape(-1, 2).unbind(1)
         self._middle, self._half = (self._low + self._high) / 2, (self._high - self._low) / 2
         self._bounded = torch.tensor([column.range is not None for column in columns], dtype=torch.bool)
         self.spread = Spread(name, len(columns), select)
+        self._outliers, self._clamp = Outliers(name, columns, select), clamp
 
     def prior(self) -> Estimate:
         deviation = torch.where(self._bounded, self._half * math.sqrt(_VARIANCE), 1.0)
@@ -74,6 +75,7 @@ class Moments:
             self._first: Total(first, size=2 * size, bound=math.sqrt(size) if private else None, share=0.75 * share),
             self._second: Total(second, size=size, bound=math.sqrt(size) / 2 if private else None, share=0.25 * share),
             **({} if private else self.spread.sums()),
+            **({} if private or self._clamp else self._outliers.sums()),
         }
 
     def estimate(self, totals: Totals) -> Estimate:
@@ -93,6 +95,9 @@ class Moments:
         mean, deviation = (
             torch.where(few_missing, (value / step).round() * step, value) for value in (exact.mean, exact.deviation)
         )
+        # Any centre and scale give the same best fit, so they need not show how far out a few patients lie.
+        far, rough = self._outliers.dominate(totals, least), exact.deviation.log2().ceil().exp2()
+        mean, deviation = torch.where(far, (mean / step).round() * step, mean), torch.where(far, rough, deviation)
         # One that truly does not vary looks the same, or the model would say that somebody differs.
         hidden |= exact.deviation == 0
         missing = missing_flags(exact.missing, patients, least)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from fedcore.api import InputError, Tensors, Total, Totals
 from fedcore_clients.scores.uncertainty import MOST_NOISE, Interval, around_bounded, around_positive, positive_limit
 from fedcore_clients.tables import ColumnReader
+from fedcore_clients.tables.columns import ends
 from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.moments import Estimate, Moments
 from fedcore_clients.tabular.objective import Objective, Sums, entry
@@ -34,7 +36,10 @@ class LabelUnits(nn.Module):
         return torch.cat([prediction, self.mean.expand_as(standard), self.scale.expand_as(standard)], -1)
 
 
+@dataclass(frozen=True)
 class Regression(Objective):
+    clamp: bool
+
     def check(self) -> None:
         if self.column.values is not None:
             raise ValueError(
@@ -49,6 +54,9 @@ class Regression(Objective):
 
     def targets(self, reader: ColumnReader) -> Tensor:
         return torch.from_numpy(reader.read({self.label: self.column})[self.label]).float() + 0.0
+
+    def clamped(self, targets: Tensor) -> Tensor:
+        return targets.clamp(*ends(self.column))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return ((outputs[:, 0] - targets) / outputs[:, 2]) ** 2 / 2
@@ -162,7 +170,7 @@ class Regression(Objective):
         return found
 
     def _moments(self) -> Moments:
-        return Moments("label", [self.column], lambda _, targets: targets[:, None])
+        return Moments("label", [self.column], lambda _, targets: targets[:, None], self.clamp)
 
     def _unit(self, private: bool) -> float:
         """What errors are measured in. Under DP it is half the range, and the rare error beyond that is clipped."""

@@ -1,11 +1,13 @@
 """Exact counts of patients, by which the server knows what rests on too few of them to be learnt or shown."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fedcore.api import Histogram, InputError, Totals
+from fedcore.api import Histogram, InputError, Total, Totals
+from fedcore_clients.tables import Column
+from fedcore_clients.tables.columns import ends
 
 Select = Callable[[Tensor, Tensor], Tensor]
 """Takes some columns from a batch's inputs and targets."""
@@ -14,6 +16,8 @@ OUTCOMES = "outcomes.patients"
 
 _MODULI = (17, 19, 23)
 """Values are told apart by their bits' remainders, which say nothing of their size. One pair in 7,429 looks alike."""
+_DOMINANT = 0.9
+"""With this share of a column's variance, one value is about the deviation times the root of the count."""
 
 
 def outcomes(classes: int) -> dict[str, Histogram]:
@@ -85,3 +89,38 @@ class Spread:
         # Values that share a remainder hide one another, so this is a lower bound.
         apart = next_most.maximum(present - most).amax(0)
         return (present > 0) & (present < min_cell) | (apart > 0) & (apart < min_cell) & (2 * apart <= present)
+
+
+class Outliers:
+    """Finds the number columns whose deviation is all but set by a few patients outside the declared range."""
+
+    def __init__(self, name: str, columns: Sequence[Column], select: Select) -> None:
+        self._patients, self._powers, self._select = f"{name}.outside.patients", f"{name}.outside", select
+        self._low, self._high = torch.tensor([ends(column) for column in columns]).reshape(-1, 2).unbind(1)
+
+    def sums(self) -> dict[str, Total | Histogram]:
+        def outside(values: Tensor) -> Tensor:
+            return (values < self._low) | (values > self._high)
+
+        def bins(inputs: Tensor, targets: Tensor) -> Tensor:
+            return 2 * torch.arange(len(self._low)) + outside(self._select(inputs, targets))
+
+        def powers(inputs: Tensor, targets: Tensor) -> Tensor:
+            values = self._select(inputs, targets)
+            both = torch.cat([values, values.masked_fill(outside(values), torch.nan)], 1).double()
+            return torch.cat([(~both.isnan()).double(), both.nan_to_num(0.0), both.nan_to_num(0.0) ** 2], 1)
+
+        count = len(self._low)
+        return {
+            self._patients: Histogram(bins, size=2 * count, picks=count, distinct=True),
+            self._powers: Total(powers, size=6 * count),
+        }
+
+    def dominate(self, totals: Totals, min_cell: int) -> Tensor:
+        if self._patients not in totals.sums:
+            return torch.zeros(len(self._low), dtype=torch.bool)
+        patients = totals.sums[self._patients][1::2]
+        counts, sums, squares = totals.sums[self._powers].reshape(3, 2, -1)
+        whole, inside = squares - sums**2 / counts.clamp(min=1)
+        few: Tensor = (patients > 0) & (patients < min_cell) & (inside < (1 - _DOMINANT) * whole)
+        return few

@@ -12,14 +12,13 @@ from fedcore_clients.tabular.description import Profile
 Row = list[str | float | None]
 
 MISSING, ALL = "(missing)", "All"
-COUNTED = (
-    "Rows with no outcome are left out, and the rest are all counted, test rows too. A number outside its declared "
-    "range counts as the nearer end."
-)
+_ROWS = "Rows with no outcome are left out, and the rest are all counted, test rows too."
+COUNTED = f"{_ROWS} A number outside its declared range counts as the nearer end."
+_UNCLAMPED = f"{_ROWS} A number counts as it is, unless it is far outside its declared range or a code such as -999."
 _HEADING_ROOM = 36
 
 
-def exact_tables(profiles: Sequence[Profile], min_cell: int, repeats: int) -> list[Table]:
+def exact_tables(profiles: Sequence[Profile], min_cell: int, repeats: int, clamp: bool) -> list[Table]:
     label = profiles[0]
     sizes = label.counts.sum(1).round().long().tolist()
     if sum(sizes) - repeats < max(min_cell, 1):
@@ -34,7 +33,8 @@ def exact_tables(profiles: Sequence[Profile], min_cell: int, repeats: int) -> li
         counts[profile.sums is not None] += [row + blank for row in view.count_rows()]
         numbers += view.number_rows(groups)
 
-    note = f"{COUNTED} Percentages are of all of a group's rows, those with a missing value included."
+    note = COUNTED if clamp else _UNCLAMPED
+    note += " Percentages are of all of a group's rows, those with a missing value included."
     if min_cell > 1:
         note += (
             f" {HIDDEN} hides a count of 1 to {min_cell - 1} patients, a mean that rests on so few, or a figure that "

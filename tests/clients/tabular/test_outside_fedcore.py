@@ -25,7 +25,7 @@ COLUMNS = {
     [
         {"label": "ill", "class_weights": "balanced"},
         {"label": "kind", "objective": "multiclass", "hidden": [8, 4], "class_weights": None},
-        {"label": "days", "objective": "regression", "hidden": [8]},
+        {"label": "days", "objective": "regression", "hidden": [8], "clamp": False},
         {"label": "ill", "objective": "survival", "time": "days", "columns": {"days": {"max": 90}} | COLUMNS},
     ],
     ids=["binary", "multiclass", "regression", "survival"],
