@@ -25,18 +25,20 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, GPT2LMHeadModel, GPT2Tokenizer  # noqa: F401 (a part of idle)
 
 from fedcore import Job
-from fedcore.engine import messages as m
-from fedcore.engine.client import Client
-from fedcore.engine.codec import Encoded
-from fedcore.engine.effects import Answer, ClientEffect, KeepModel, RoundEnded, RunEnded, SaveClient, Send, Work
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server, first_state
-from fedcore.engine.state import ClientState
-from fedcore.secagg.keys import Identity, digest
-from fedcore.storage import checkpoint, kept
-from fedcore.training import examples
-from fedcore.training.room import room_for
-from fedcore.training.worker import Worker
+from fedcore.codecs.codec import Encoded
+from fedcore.disk import checkpoint
+from fedcore.server.effects import RoundEnded, RunEnded, Send
+from fedcore.server.machine import Server, first_state
+from fedcore.trusted import examples
+from fedcore.trusted import messages as m
+from fedcore.trusted.client.effects import Answer, ClientEffect, KeepModel, SaveClient, Work
+from fedcore.trusted.client.machine import Client
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.owner import last_model
+from fedcore.trusted.secagg.keys import Identity, digest
+from fedcore.trusted.work.memory_estimate import estimate_for
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 from fedcore_clients.language import Language
 
 APP = Language(pretrained="distilbert/distilgpt2", context=64, test_fraction=0.002)
@@ -50,12 +52,21 @@ class Site:
     """A client, with its files in `folder`."""
 
     def __init__(self, options: dict[str, Any], name: str, folder: Path) -> None:
-        plan, self._folder = Plan(Job(app=APP, **options), for_client=True), folder
+        workspace, self._folder = Workspace(Job(app=APP, **options), for_client=True), folder
         rows, _ = examples.load(APP, folder / f"{name}.txt")
-        self.worker = Worker(plan, name, examples.split(rows, APP.test_fraction, plan.job.seed, name))
-        self.worker.require_room()
-        held = kept.read(folder / "none yet", plan)
-        self._client = Client(plan, plan.run_id(b""), name, IDENTITIES[name], ROSTER, os.urandom, ClientState(), held)
+        self.worker = Worker(workspace, name, examples.split(rows, APP.test_fraction, workspace.job.seed, name))
+        self.worker.require_memory()
+        held = last_model.read(folder / "none yet", workspace)
+        self._client = Client(
+            workspace.contract,
+            workspace.contract.run_id(b""),
+            name,
+            IDENTITIES[name],
+            ROSTER,
+            os.urandom,
+            ClientState(),
+            held,
+        )
 
     def answer(self, head: bytes) -> None:
         """Messages come and go through files, where a deployed client also has its downloads."""
@@ -71,7 +82,7 @@ class Site:
                 case SaveClient():
                     checkpoint.write(self._folder / "state", effect.state)
                 case KeepModel() if self.worker.name == NAMES[0]:
-                    kept.write(self._folder / "model", effect.version)
+                    last_model.write(self._folder, effect.version)
                 case Answer():
                     yield effect.reply
 
@@ -114,15 +125,21 @@ def federate(options: dict[str, Any], folder: Path, apart: Callable[..., Any]) -
     def at(name: str, function: Callable[..., None], *arguments: Any) -> None:
         return apart(function, *arguments) if name == NAMES[0] else function(*arguments)
 
-    plan = Plan(Job(app=APP, **options))
-    server = Server(plan, plan.run_id(b""), ROSTER, first_state(plan))
+    workspace = Workspace(Job(app=APP, **options))
+    server = Server(
+        workspace.contract,
+        workspace.contract.run_id(b""),
+        ROSTER,
+        first_state(workspace.contract, workspace.model),
+        os.urandom,
+    )
     for name in NAMES:
         at(name, open_site, options, name, folder)
     effects = deque(server.start())
     while not isinstance(effect := effects.popleft(), RunEnded):
         if isinstance(effect, RoundEnded) and (record := effect.record).status == "updated":
             trained = ", ".join(name.removeprefix("network.transformer.") for name in record.blocks) or "everything"
-            estimate = estimate_for(sites[NAMES[1]].worker, list(record.blocks))
+            estimate = need_of(sites[NAMES[1]].worker, list(record.blocks))
             print(f"  Round {record.round}: {trained}; estimated {estimate:,} MB", flush=True)
         for name, request in effect.requests.items() if isinstance(effect, Send) else ():
             head, tensors = m.encode(request)
@@ -135,14 +152,14 @@ def federate(options: dict[str, Any], folder: Path, apart: Callable[..., Any]) -
     if effect.failure:
         sys.exit(effect.failure)
     sites.clear()
-    plan.weights.load(server.state.model)
-    return plan.model
+    workspace.weights.load(server.state.model)
+    return workspace.model
 
 
-def estimate_for(worker: Worker, trained: list[str]) -> int:
-    blocks = worker.plan.blocks
-    names = blocks.tensors(map(blocks.names.index, trained)) if blocks else list(worker.plan.weights.trainable)
-    return room_for(worker.plan, worker.data.train).need(names, names)
+def need_of(worker: Worker, trained: list[str]) -> int:
+    blocks = worker.workspace.blocks
+    names = blocks.tensors(map(blocks.names.index, trained)) if blocks else list(worker.workspace.weights.trainable)
+    return estimate_for(worker.workspace, worker.data.train).need(names, names)
 
 
 def plain_loop(path: Path, batch: int) -> None:

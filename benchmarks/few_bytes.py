@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcore import Job, simulate
-from fedcore.aggregation.weights import build_model
+from fedcore.training.weights import build_model
 from fedcore_clients.language import Language
 
 CLIENTS, BATCH, STEPS, WARMUP_STEPS = 4, 8, 180, 100

@@ -36,18 +36,18 @@ from safetensors.torch import load_file
 
 from fedcore import Job
 from fedcore.cli.main import main as fedcore
-from fedcore.engine import messages
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server
+from fedcore.disk import checkpoint
+from fedcore.disk.homes import Home
 from fedcore.network.client.link import Link
 from fedcore.network.server import driver, gathering, hosting
 from fedcore.network.server.gateway import Gateway
-from fedcore.storage import checkpoint
-from fedcore.storage.homes import Home
-from fedcore.storage.ledger import Ledger
+from fedcore.server.machine import Server
 from fedcore.storage.registry import Registry
 from fedcore.storage.runs import RunFolder
-from fedcore.training.worker import Worker
+from fedcore.trusted import messages
+from fedcore.trusted.owner.ledger import Ledger
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 
 CLIENTS = ("a", "b", "c", "d")
 PATIENCE = 120
@@ -138,7 +138,7 @@ def take_notes(name: str) -> None:
     def performing(worker, work, *rest):
         outcome = perform(worker, work, *rest)
         model, values = ({key: t.tolist() for key, t in part.items()} for part in (work.model, outcome.values))
-        note("computed", name, round=work.round, sum=work.task, model=model, values=values, weight=outcome.weight)
+        note("computed", name, round=work.round, sum=work.query, model=model, values=values, weight=outcome.weight)
         return outcome
 
     def encoding(message):
@@ -256,7 +256,7 @@ def audit_model(folder: Path, job: Job, notes: list[dict]) -> None:
                     f"round {line['round']} is not the mean of its updates"
                 )
             else:
-                assert key in Plan(job).weights.buffers, f"no update of {key} was noted"
+                assert key in Workspace(job).weights.buffers, f"no update of {key} was noted"
         after = before
 
 
@@ -279,7 +279,11 @@ def audit_ledger(folder: Path, job: Job, notes: list[dict], name: str) -> None:
     shown = start(folder, f"ledger-{name}", f"client ledger {name} --json")
     shown.join(PATIENCE)
     spent = json.loads((folder / f"ledger-{name}.log").read_text())["epsilon_spent"]
-    least = Plan(job).epsilon(job.rounds) if sum(kind == "update" for _, kind in released) == job.rounds else 0
+    least = (
+        Workspace(job).contract.epsilon(job.rounds)
+        if sum(kind == "update" for _, kind in released) == job.rounds
+        else 0
+    )
     assert least - 1e-6 <= spent <= job.privacy.epsilon + 1e-6, f"{name}'s ledger shows ε = {spent}"
 
 

@@ -53,7 +53,7 @@ def measure(path: Path) -> tuple[float, float, str | None]:
     import pyarrow.parquet  # noqa: F401  Its import is no part of the reading.
 
     from fedcore.api import InputError
-    from fedcore.training import examples
+    from fedcore.trusted import examples
     from fedcore_clients.tabular import Tabular
 
     columns = {name: {"min": 0, "max": 250} for name in NUMBERS} | {name: {"values": VALUES} for name in CATEGORIES}

@@ -24,12 +24,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from fedcore.merge.doubts import RELATED, kinship
-from fedcore.merge.likeness import likeness_of
 from fedcore.merge.lineup import Lineup
 from fedcore.merge.recipe import make_recipe
 from fedcore.merge.run import merge
+from fedcore.merge.similarity import similarity_of
 from fedcore.merge.sources import open_source
+from fedcore.merge.warnings import RELATED, kinship
 
 Rows = tuple[Tensor, Tensor]
 
@@ -133,7 +133,7 @@ def relatedness(folder: Path, scratch: Path) -> None:
         }
         for title, pair in pairs.items():
             lineup = Lineup([open_source(saved(model, scratch / str(place))) for place, model in enumerate(pair)], None)
-            print(f"{network}, {title}: {kinship(lineup, likeness_of(lineup, lineup.tensors))[0]:.3f}", flush=True)
+            print(f"{network}, {title}: {kinship(lineup, similarity_of(lineup, lineup.tensors))[0]:.3f}", flush=True)
 
 
 def memory(scratch: Path) -> None:

@@ -17,12 +17,13 @@ from scipy.special import expit
 from torch import Tensor
 
 from fedcore import Job
-from fedcore.aggregation import survey
-from fedcore.aggregation.survey import ROWS, Survey
 from fedcore.api import Histogram
-from fedcore.engine.findings import intervals_of
-from fedcore.engine.plan import Plan
-from fedcore.privacy.clipping import clip_rows
+from fedcore.results.exhibits import intervals_of
+from fedcore.results.scores import release
+from fedcore.trusted.contract import Clause
+from fedcore.trusted.privacy.clipping import clip_rows
+from fedcore.trusted.secagg.layout import ROWS
+from fedcore.trusted.work.workspace import Workspace
 
 CLIENTS = 6
 LONGEST = 1000.0
@@ -80,12 +81,14 @@ def measure(
     app = {"name": "tabular", "label": "y", "columns": columns}
     if name == "c_index":
         app |= {"objective": "survival", "time": "t", "columns": columns | {"t": {"min": 0, "max": LONGEST}}}
-    plan = Plan(Job(app=app, privacy={"epsilon": epsilon, "noise": noise}))
-    generator, noises = torch.Generator().manual_seed(0), plan.noises(CLIENTS, CLIENTS)
+    workspace = Workspace(Job(app=app, privacy={"epsilon": epsilon, "noise": noise}))
+    generator, clauses = torch.Generator().manual_seed(0), workspace.contract.clauses
+    noises = clauses["evaluation"].pipeline.noises(CLIENTS, CLIENTS)
 
-    def noisy(declared: Survey, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+    def noisy(declared: Clause, sums: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
-            key: total + declared.sigmas[key] * noises**0.5 * torch.randn(total.shape, generator=generator)
+            key: total
+            + declared.pipeline.payload.sigmas[key] * noises**0.5 * torch.randn(total.shape, generator=generator)
             for key, total in sums.items()
         }
 
@@ -93,20 +96,19 @@ def measure(
     scores = scores.mean() + squeeze * (scores - scores.mean())
     outputs, targets = torch.tensor(scores[:, None]).float(), torch.tensor(events).long()
     if name == "c_index":
-        targets, declared = torch.tensor(np.column_stack([events, times])).float(), plan.surveys["statistics"]
-        totals = declared.totals(noisy(declared, add_up(declared, torch.zeros(rows, 1), targets)), noises)
-        plan.weights.load(plan.job.app.prepare(totals))
-        outputs = plan.model.head(outputs).detach()
+        targets, declared = torch.tensor(np.column_stack([events, times])).float(), clauses["statistics"]
+        totals = declared.totals(noisy(declared, add_up(declared, torch.zeros(rows, 1), targets)), CLIENTS, noises)
+        workspace.weights.load(workspace.job.app.prepare(totals))
+        outputs = workspace.model.head(outputs).detach()
 
-    declared = plan.surveys["evaluation"]
+    declared = clauses["evaluation"]
     sums, cell = add_up(declared, outputs, targets), Cell(*exactly(scores, events, times), [], [])
     for _ in range(draws):
-        values = noisy(declared, sums)
-        released = survey.release(plan.job.app, declared, values, noises)
+        totals = declared.totals(noisy(declared, sums), CLIENTS, noises)
+        released = release(workspace.job.app, totals)
         if name in released.scores:
-            totals = declared.totals(values, noises)
             cell.scores.append(released.scores[name])
-            cell.intervals.append(intervals_of(plan.job.app, totals, released.scores, released.noise)[name])
+            cell.intervals.append(intervals_of(workspace.job.app, totals, released.scores, released.noise)[name])
     return cell
 
 
@@ -134,9 +136,9 @@ def exactly(scores: np.ndarray, events: np.ndarray, times: np.ndarray) -> tuple[
     return index, 2 * 1.96 * np.linalg.norm(right - index * pairs) / (pairs.sum() / 2)
 
 
-def add_up(declared: Survey, first: Tensor, targets: Tensor) -> dict[str, Tensor]:
+def add_up(declared: Clause, first: Tensor, targets: Tensor) -> dict[str, Tensor]:
     sums = {ROWS: torch.tensor([float(len(targets))], dtype=torch.float64)}
-    for name, spec in declared.sums.items():
+    for name, spec in declared.query.sums.items():
         rows = spec.of(first, targets).reshape(len(targets), -1)
         if isinstance(spec, Histogram):
             sums[name] = rows.ravel().bincount(minlength=spec.size).double()

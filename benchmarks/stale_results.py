@@ -20,14 +20,14 @@ from pathlib import Path
 import fashion
 
 from fedcore import Job
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import first_state
+from fedcore.server.machine import first_state
 from fedcore.simulation import population
 from fedcore.simulation.baselines import score_model
 from fedcore.simulation.clock import TimedFederation
 from fedcore.simulation.devices import device_of
 from fedcore.storage.runs import Traffic
-from fedcore.training.examples import pooled
+from fedcore.trusted.examples import pooled
+from fedcore.trusted.work.workspace import Workspace
 
 WAYS = ("synchronous", "deadline", "asynchronous")
 KINDS = ("first", "held")
@@ -103,14 +103,14 @@ def race(options, way: str, rate: float, seed: int, method: str, limit: float = 
         "deadline": {"size": options.at_once, "deadline": statistics.median(work)},
         "asynchronous": {"size": options.buffer, "concurrency": options.at_once, "asynchronous": True},
     }
-    plan = Plan(Job(**settings, cohort=cohorts[way]))
+    workspace = Workspace(Job(**settings, cohort=cohorts[way]))
     test, scores, marks = pooled([data.test for data in clients.values()]), [], {}
-    for ended in TimedFederation(plan, clients, first_state(plan), {}, Traffic()).rounds():
+    for ended in TimedFederation(workspace, clients, first_state(workspace.contract), {}, Traffic()).rounds():
         record = ended.record
         if record.clock > limit or len(scores) > MOST_UPDATES:
             break
         if record.clients:
-            scores += [score_model(plan, ended.state.model, test)["accuracy"]] * record.clients
+            scores += [score_model(workspace, ended.state.model, test)["accuracy"]] * record.clients
             for kind, score in zip(KINDS, (scores[-1], statistics.fmean(scores[-3 * options.at_once :])), strict=True):
                 if score >= options.target:
                     marks.setdefault(kind, Mark(record.clock, record.round, len(scores)))

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from fedcore.api import ClientApp, Job, Options, Strategy
+from fedcore.api import Job, Options
+from fedcore.api.plugins import GROUPS
 
 PAGE = Path(__file__).with_name("options.md")
 HEAD = """\
@@ -19,12 +20,11 @@ HEAD = """\
 
 Every key of a job file. [Running jobs](jobs.md) shows how to use them. An empty default means that the key is not set.
 
-In `[app]` and `[strategy]`, `name` chooses the plugin: an installed one, or `"file.py:Class"` in a simulation. The
-other keys there are that plugin's own. The default strategy is `fedavg`.
+In `[algorithm]`, `[app]` and `[strategy]`, `name` chooses the plugin: an installed one, or `"file.py:Class"` in a
+simulation. The other keys there are that plugin's own. The default algorithm is `sgd`, and the strategy `fedavg`.
 """
 KINDS = {bool: "true or false", int: "whole number", float: "number", str: "text", Path: "path"}
 LIMITS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
-GROUPS = {ClientApp: "fedcore.apps", Strategy: "fedcore.strategies"}
 
 
 def render() -> str:

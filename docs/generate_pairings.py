@@ -1,4 +1,4 @@
-"""Writes pairings.md by asking fedcore to plan a job with each two options: python docs/generate_pairings.py"""
+"""Writes pairings.md by asking fedcore to contract a job with each two options: python docs/generate_pairings.py"""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from fedcore.api import ClientApp, InputError, Job, Strategy, plugins
-from fedcore.engine.plan import Plan
+from fedcore.trusted.contract import Contract
 
 PAGE = Path(__file__).with_name("pairings.md")
 HEAD = """\
@@ -64,7 +64,9 @@ def cell(first: Tables, second: Tables, reasons: dict[str, int]) -> str:
     if any(first[table].keys() & second[table].keys() for table in first.keys() & second.keys()) or first == second:
         return ""
     try:
-        Plan(Job(app=Probe(), **{table: first.get(table, {}) | second.get(table, {}) for table in first | second}))
+        Contract.of(
+            Job(app=Probe(), **{table: first.get(table, {}) | second.get(table, {}) for table in first | second})
+        )
     except ValidationError as error:
         mistake = error.errors()[0]
         reason = f"{'.'.join(map(str, mistake['loc']))}: {mistake['msg']}"

@@ -23,7 +23,7 @@ def _blank_charts(request):
     if "charts" in request.fixturenames:
         yield
         return
-    with mock.patch("fedcore.report.easel.Easel.draw", lambda easel, chart, narrow: Markup(">")):
+    with mock.patch("fedcore.report.plots.Plots.draw", lambda plots, chart, narrow: Markup(">")):
         yield
 
 

@@ -22,15 +22,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from fedcore.aggregation.weights import build_model, snapshot
 from fedcore.api import ClientApp, Job
-from fedcore.engine.effects import Work
-from fedcore.engine.plan import Plan
-from fedcore.training.dpsgd import clipped_sum
-from fedcore.training.examples import Examples, Split
-from fedcore.training.isolation import Isolation
-from fedcore.training.per_example import per_example_gradients
-from fedcore.training.worker import Worker
+from fedcore.api.tensors import snapshot
+from fedcore.training.weights import build_model
+from fedcore.trusted.client.effects import Work
+from fedcore.trusted.examples import Examples, Split
+from fedcore.trusted.work.dpsgd import clipped_sum
+from fedcore.trusted.work.isolation import Isolation
+from fedcore.trusted.work.per_example import per_example_gradients
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 
 ROWS, BATCH, CLIP, LR, TARGET = 6400, 64, 1.0, 0.05, 4
 
@@ -78,9 +79,11 @@ def fail(error: Exception) -> NoReturn:
     raise error
 
 
-def fedcore_task(plan: Plan, examples: Examples) -> Callable[[], object]:
-    work = Work("update", 1, snapshot(plan.weights.shared), {}, None, float(ROWS) if plan.budget else None)
-    return partial(Worker(plan, "client", Split(examples, examples)).perform, work, os.urandom, fail)
+def fedcore_task(workspace: Workspace, examples: Examples) -> Callable[[], object]:
+    work = Work(
+        "update", 1, snapshot(workspace.weights.shared), {}, None, float(ROWS) if workspace.contract.budget else None
+    )
+    return partial(Worker(workspace, "client", Split(examples, examples)).perform, work, os.urandom, fail)
 
 
 def torch_task(model: nn.Module, data: TensorDataset, steps: int) -> Callable[[], None]:
@@ -118,13 +121,15 @@ class Ghost:
             self.step((torch.rand(ROWS) < BATCH / ROWS).nonzero()[:, 0])
 
 
-def disagreement(plan: Plan, examples: Examples, data: TensorDataset) -> float:
+def disagreement(workspace: Workspace, examples: Examples, data: TensorDataset) -> float:
     """Between fedcore's sum of clipped gradients and Opacus's, before noise, as a share of its norm."""
-    job, rows = plan.job, torch.arange(BATCH)
+    job, rows = workspace.job, torch.arange(BATCH)
     model = build_model(job.app, job.seed)
-    model.load_state_dict(plan.model.state_dict())
-    with per_example_gradients(job.app, plan.model):
-        sums = clipped_sum(job, plan.model, plan.weights.trainable, examples, rows, Isolation(job.app, plan.model))
+    model.load_state_dict(workspace.model.state_dict())
+    with per_example_gradients(job.app, workspace.model):
+        sums = clipped_sum(
+            job, workspace.model, workspace.weights.trainable, examples, rows, Isolation(job.app, workspace.model)
+        )
     Ghost(model, data, sigma=0).step(rows)
     theirs = torch.cat([param.grad.ravel() * BATCH for param in model.parameters()])
     return float((torch.cat([total.ravel() for total in sums.values()]) - theirs).norm() / theirs.norm())
@@ -135,10 +140,10 @@ def measure(kind: str, repeats: int) -> None:
     app, data = App(kind=kind), TensorDataset(make_inputs(), torch.randint(10, (ROWS,)))
     examples = Examples(data, torch.arange(ROWS))
     options = {"app": app, "rounds": 10, "train": {"batch_size": BATCH, "steps": steps, "lr": LR}}
-    private = Plan(Job(**options, privacy={"clip": CLIP}))
+    private = Workspace(Job(**options, privacy={"clip": CLIP}))
     tasks = {
         "torch": torch_task(build_model(app, 0), data, steps),
-        "plain": fedcore_task(Plan(Job(**options)), examples),
+        "plain": fedcore_task(Workspace(Job(**options)), examples),
         "private": fedcore_task(private, examples),
         "ghost": partial(Ghost(build_model(app, 0), data, sigma=1).run, steps),
     }

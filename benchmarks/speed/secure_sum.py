@@ -14,7 +14,7 @@ import torch
 from sums import with_fedcore
 from sums.work import Round
 
-from fedcore.secagg.manifest import threshold
+from fedcore.trusted.secagg.manifest import threshold
 
 TOLERANCE = 1e-6
 """For each client, since a larger cohort has a coarser grid. The entries of an update are standard normal."""

@@ -4,12 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedcore.api.algorithm import Algorithm
     from fedcore.api.app import ClientApp, Data
     from fedcore.api.decoding import decode
     from fedcore.api.errors import FedcoreError, InputError, RunError
     from fedcore.api.exhibits import Curve, Table
+    from fedcore.api.features import Feature
     from fedcore.api.job import Job
     from fedcore.api.options import Options
+    from fedcore.api.queries import ClientQuery, LocalTraining, Outer, Query, State
     from fedcore.api.schema import Schema
     from fedcore.api.strategy import Aggregate, Local, Pool, Strategy
     from fedcore.api.tensors import Bundle, Tensors
@@ -19,20 +22,27 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Aggregate",
+    "Algorithm",
     "Bundle",
     "ClientApp",
+    "ClientQuery",
     "Curve",
     "Data",
+    "Feature",
     "FedcoreError",
     "Histogram",
     "InputError",
     "Job",
     "Local",
+    "LocalTraining",
     "Options",
+    "Outer",
     "Pool",
+    "Query",
     "Result",
     "RunError",
     "Schema",
+    "State",
     "Strategy",
     "Table",
     "Tensors",
@@ -54,6 +64,9 @@ _MODULES = (
     "tuning",
     "turns",
     "strategy",
+    "features",
+    "queries",
+    "algorithm",
     "app",
     "job",
 )

@@ -1,6 +1,5 @@
 """The client app plugin: a model, a loader for the client's own data, a loss and metrics."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -12,8 +11,9 @@ from torch.utils.data import Dataset
 
 from fedcore.api.errors import InputError, PluginError
 from fedcore.api.exhibits import Curve, Table
-from fedcore.api.options import Options
+from fedcore.api.features import Feature
 from fedcore.api.schema import Schema
+from fedcore.api.scores import Scores
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram, Total, Totals
 from fedcore.api.tuning import Tuning
@@ -39,7 +39,7 @@ class Data:
     """A made-up (input, target) that the app accepts. It states the shapes and types without showing a record."""
 
 
-class ClientApp(Options):
+class ClientApp(Scores):
     """Fields are the job's `[app]` options. Most apps write only `model`, `load` and `loss`."""
 
     _in_place_of_train: ClassVar[str | None] = None
@@ -49,9 +49,9 @@ class ClientApp(Options):
         0.2, ge=0, lt=1, description="Share of rows held out for metrics. 0 trains on every row and reports none."
     )
 
-    @abstractmethod
     def model(self) -> nn.Module:
-        """A new model. It must not depend on any client's data."""
+        """A new network. It must not depend on any client's data. An algorithm with a model of its own needs none."""
+        raise PluginError(self, "model", "is not defined. Define it, to return a torch.nn.Module.")
 
     def load(self, path: Path) -> Any:
         """Reads one client's data, as a `Data` or a `Dataset`.
@@ -76,18 +76,6 @@ class ClientApp(Options):
     def metrics(self, private: bool) -> Mapping[str, Total | Histogram]:
         """What to sum over the test examples, from (outputs, targets). `private` says that noise will be added."""
         return {"loss": Total(self.loss, bound=5.0)}
-
-    def summarize(self, totals: Totals) -> dict[str, float]:
-        """On the server: turns the sums that `metrics` named into scores. By default, each single number's mean."""
-        return {name: float(total) / totals.rows for name, total in totals.sums.items() if total.numel() == 1}
-
-    def intervals(self, totals: Totals) -> dict[str, tuple[float, float]]:
-        """On the server: 95% confidence intervals of the scores, for sampling error. fedcore adds that of DP noise."""
-        return {}
-
-    def noise_limits(self, totals: Totals) -> dict[str, float]:
-        """On the server, under DP: the deviation of noise from which each score says nothing, and is not shown."""
-        return {}
 
     def exhibits(self, model: nn.Module, totals: Totals | None, min_cell: int) -> Sequence[Curve | Table]:
         """On the server: what the report shows of the model and of any sums of `metrics`, with no small count."""
@@ -139,9 +127,21 @@ class ClientApp(Options):
         """Values for `[train]` keys that the job leaves out. `private` says that gradients are clipped and noisy."""
         return {}
 
+    def under_dp(self) -> Self:
+        """The app that a job with `[privacy]` has in place of this one, if some option must then be otherwise."""
+        return self
+
     def describe_outcome(self) -> str | None:
         """A plain sentence on what the model predicts, which names any event. It is shown beside the results."""
         return None
+
+    def describe_unit(self) -> str | None:
+        """What a record is, if `Data.units` makes it more than a row: the words that follow "for each"."""
+        return None
+
+    def features(self) -> Mapping[str, Feature]:
+        """For algorithms that work on the inputs directly: each column of an input, in order, by name."""
+        raise PluginError(self, "features", "is not defined. Define it, to say what each column of an input is.")
 
     def reads(self) -> Sequence[str] | None:
         """Every column that `load` uses, for a client's policy and its owner; None if the data has no columns."""
@@ -195,6 +195,12 @@ class ClientApp(Options):
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
         """For `fedcore predict`: columns of results, one named "prediction", and notes for the data's owner."""
         raise InputError(f"{type(self).__name__} has no `predict`. Load the run's model.safetensors in Python instead.")
+
+    def unlabelled(self, path: Path) -> tuple[Tensor, Mapping[str, Sequence[Any]], Sequence[str]]:
+        """For an algorithm's own `predict`: every row's input, any columns that say which row it is, and notes."""
+        raise InputError(
+            f"{type(self).__name__} has no `unlabelled`. Load the run's model.safetensors in Python instead."
+        )
 
     def export(self, model: nn.Module, folder: Path) -> None:
         """Writes the trained model for other tools to load. `folder` is empty, and becomes the run's `export`."""

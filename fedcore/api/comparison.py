@@ -17,8 +17,9 @@ class Difference(NamedTuple):
 def as_table(job: Job, *, without_defaults: bool = False) -> dict[str, Any]:
     """Unlike a job file, it has None for each key that is not set."""
     how: dict[str, Any] = {"mode": "json", "by_alias": True, "exclude_defaults": without_defaults}
-    table = job.model_dump(exclude={"app", "strategy"}, **how)
-    for key, plugin in (("app", job.app), ("strategy", job.strategy)):
+    table = job.model_dump(exclude=set(plugins.KEYS), **how)
+    for key in job.model_dump(include=set(plugins.KEYS), exclude_none=True):
+        plugin = getattr(job, key)
         table[key] = {"name": plugins.name_of(plugin)} | plugin.model_dump(**how)
     return table
 

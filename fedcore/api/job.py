@@ -1,12 +1,22 @@
 """The job: one description of a run, for simulation and deployment alike."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, ValidationError, ValidationInfo, field_serializer, field_validator, model_validator
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from fedcore.api import jobfile, pairings, plugins
+from fedcore.api.algorithm import Algorithm
+from fedcore.api.algorithms import algorithm_of, has_apps_outputs, trains_network
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError, blame
 from fedcore.api.options import UNKNOWN_KEY, JobPath, Options, mistakes, overrides, suggest
@@ -17,7 +27,7 @@ from fedcore.api.strategy import Strategy
 Table = TypeVar("Table", bound=Options)
 
 ADAM_LR = 0.003
-POOLED_GRADIENT_SPEEDUP = 6
+ONE_STEP_SPEEDUP = 6
 """Under record-level distributed noise a round has one step, with little noise, where local noise has four."""
 
 
@@ -39,6 +49,7 @@ class Job(Options):
         None, description="An earlier run's folder, or a safetensors file, whose model this run starts from."
     )
     app: ClientApp
+    algorithm: Algorithm | None = None
     privacy: Privacy | None = None
     train: Train = Field({}, validate_default=True)
     strategy: Strategy = Field({}, validate_default=True)
@@ -61,27 +72,34 @@ class Job(Options):
     def _only_training_repeats(cls, rounds: int, info: ValidationInfo) -> int:
         return rounds if info.data.get("task") == "train" else 1
 
-    @field_validator("app", "strategy", mode="before")
+    @field_validator(*plugins.KEYS, mode="before")
     @classmethod
     def _find_plugin(cls, given: Any, info: ValidationInfo) -> Any:
-        if isinstance(given, Options):
-            plugins.check(type(given))
+        key = str(info.field_name)
+        if given is None and key == "algorithm":
+            return None
+        if isinstance(given, tuple(plugins.GROUPS)):
+            plugins.check(type(given))  # type: ignore[arg-type]
             return given
         if isinstance(given, type) and issubclass(given, Options):
             raise ValueError(f"must be an object, not a class. Write {given.__name__}().")
         if not isinstance(given, dict):
             raise ValueError(f'must be a table. Write [{info.field_name}], and under it name = "...".')
         options = dict(given)
-        base: Any = ClientApp if info.field_name == "app" else Strategy
-        name = options.pop("name", None if base is ClientApp else "fedavg")
+        name = options.pop("name") if "name" in options else None if key == "app" else plugins.default_name(key)
         if not isinstance(name, str):
-            example = "tabular" if base is ClientApp else "fedavg"
-            raise mistakes({"name": f'must name a plugin, as in name = "{example}".'})
+            raise mistakes({"name": f'must name a plugin, as in name = "{plugins.default_name(key)}".'})
         try:
-            kind = plugins.find(base, name, (info.context or {}).get("folder", Path()))
+            kind = plugins.find(plugins.KEYS[key], name, (info.context or {}).get("folder", Path()))
         except ValueError as error:
             raise mistakes({"name": str(error)}) from error
         return kind.model_validate(options, context=info.context)
+
+    @field_validator("algorithm")
+    @classmethod
+    def _leave_out_the_default(cls, given: Algorithm | None) -> Algorithm | None:
+        """A job that names it is the same job as one that does not."""
+        return None if given is None or type(given) is plugins.default("algorithm") else given
 
     @field_validator("train", mode="before")
     @classmethod
@@ -92,11 +110,12 @@ class Job(Options):
         with blame(info.data["app"], "train_defaults"):
             defaults = dict(info.data["app"].train_defaults(privacy is not None and privacy.unit == "record"))
         # Only now, since an app refuses there a kind of privacy that its options cannot give.
-        if not isinstance(given, dict):
+        algorithm: Algorithm | None = info.data.get("algorithm")
+        if not isinstance(given, dict) or (algorithm and not algorithm.trains_network):
             return given
         speedup = 1
-        if privacy and privacy.is_pooled_gradient:
-            speedup = POOLED_GRADIENT_SPEEDUP
+        if privacy and privacy.allows_no_local_step:
+            speedup = ONE_STEP_SPEEDUP
             defaults = {key: value for key, value in defaults.items() if key not in ("epochs", "steps", "batch_size")}
         if given.keys() & {"epochs", "steps"}:
             defaults = {key: value for key, value in defaults.items() if key not in ("epochs", "steps")}
@@ -108,6 +127,8 @@ class Job(Options):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        with blame(self.app, "under_dp"):
+            vars(self)["app"] = self.app.under_dp() if self.privacy else self.app
         if clashes := dict(pairings.clashes(self)):
             raise mistakes(clashes)
         if self.blocks and self.cohort.size and (self.blocks.min_clients or 0) > self.cohort.size:
@@ -119,9 +140,14 @@ class Job(Options):
             raise mistakes({"cohort.concurrency": f"could never fill a round of {fewest} clients. Raise it."})
         return self
 
-    @field_serializer("app", "strategy")
-    def _name_plugin(self, plugin: ClientApp | Strategy) -> dict[str, Any]:
+    @field_serializer(*plugins.KEYS, when_used="unless-none")
+    def _name_plugin(self, plugin: Algorithm | ClientApp | Strategy) -> dict[str, Any]:
         return {"name": plugins.name_of(plugin)} | plugin.model_dump(mode="json", exclude_none=True, by_alias=True)
+
+    @model_serializer(mode="wrap")
+    def _leave_out_unused(self, dump: Callable[[Self], dict[str, Any]]) -> Any:
+        unused = ("train", "strategy") if self.algorithm and not self.algorithm.trains_network else ()
+        return {key: value for key, value in dump(self).items() if key not in unused}
 
 
 def checked(job: Job) -> Job:
@@ -131,7 +157,7 @@ def checked(job: Job) -> Job:
 
 def _rebuilt(table: Table, place: str) -> Table:
     kind, given = type(table), {key: getattr(table, key) for key in sorted(table.model_fields_set)}
-    if isinstance(table, ClientApp | Strategy):
+    if isinstance(table, Algorithm | ClientApp | Strategy):
         # A plugin's validators may do real work, such as running a Flower project, so they are not repeated.
         if stray := next((key for key in given if key not in kind.model_fields), None):
             raise InputError(f"{place}: {stray}: {UNKNOWN_KEY} {suggest(stray, kind.model_fields)}")
@@ -148,6 +174,11 @@ def smallest_sum(job: Job) -> int:
     return max(job.cohort.min_size, _method_needs(job))
 
 
+def fewest_in_block(job: Job) -> int:
+    """No block, and no difference between two, covers fewer clients than this. It is 0 without `[blocks]`."""
+    return max(job.blocks.min_clients or 0, smallest_sum(job)) if job.blocks and job.task == "train" else 0
+
+
 def _method_needs(job: Job) -> int:
     needs = {"secure": job.cohort.colluders + 2, "mean": 1, "median": 3, "trimmed_mean": 3, "krum": 5}
     return needs[job.aggregation.method]
@@ -162,17 +193,7 @@ def cohort_size(job: Job, clients: int) -> int:
     return min(size, clients)
 
 
-def has_effects(job: Job) -> bool:
-    with blame(job.app, "has_effects"):
-        return job.task == "train" and job.app.has_effects()
-
-
-def checks_convergence(job: Job) -> bool:
-    """Under DP the Hessian would cost budget, and its noise would drown the step."""
-    return has_effects(job) and not (job.privacy or job.personal or job.blocks or overrides(job.app, "evaluate"))
-
-
-def most_turns(job: Job) -> int:
+def most_participations(job: Job) -> int:
     """The most rounds that one client trains in."""
     return min((job.privacy and job.privacy.max_rounds) or job.rounds, job.rounds)
 
@@ -189,22 +210,22 @@ def fitted_to(job: Job, clients: int) -> Job:
     if job.cohort.open:
         return job  # Nobody knows how many clients it will have.
     size = cohort_size(job, clients)
-    if job.task != "train" or job.privacy is None or job.privacy.max_rounds or size >= clients:
+    if not trains_network(job) or job.privacy is None or job.privacy.max_rounds or size >= clients:
         return job
-    turns = -(-job.rounds * size // clients)
-    return job.model_copy(update={"privacy": job.privacy.model_copy(update={"max_rounds": turns})})
+    most = -(-job.rounds * size // clients)
+    return job.model_copy(update={"privacy": job.privacy.model_copy(update={"max_rounds": most})})
 
 
 def what_is_predicted(job: Job) -> str | None:
     """The client app's sentence on its model's outcome. Descriptive statistics have no model."""
     with blame(job.app, "describe_outcome"):
-        return None if job.task == "stats" else job.app.describe_outcome()
+        return job.app.describe_outcome() if job.task != "stats" and has_apps_outputs(job) else None
 
 
 def needless_noise(job: Job) -> str | None:
     """Advice for an open job that pays for rounds in which a client will not be called."""
     takes_some = job.cohort.size or job.cohort.asynchronous
-    if not (job.task == "train" and job.cohort.open and takes_some and job.privacy) or job.privacy.max_rounds:
+    if not (trains_network(job) and job.cohort.open and takes_some and job.privacy) or job.privacy.max_rounds:
         return None
     return (
         f"The noise allows for each client training in all {job.rounds:,} rounds, since the run is open. For less "
@@ -225,7 +246,12 @@ def loose_delta(job: Job, units: int) -> str | None:
 
 def held_out(job: Job) -> float:
     """The share of rows that are test rows. A job that trains nothing looks at them all."""
-    return job.app.test_fraction if job.task == "train" else 1.0
+    if job.task != "train":
+        return 1.0
+    if has_apps_outputs(job) or overrides(algorithm := algorithm_of(job), "metrics"):
+        return job.app.test_fraction
+    with blame(algorithm, "queries"):
+        return job.app.test_fraction * any(query.rows == "test" for query in algorithm.queries().values())
 
 
 def too_few(job: Job, clients: int) -> str | None:

@@ -46,7 +46,7 @@ def is_changed(table: Options, key: str) -> bool:
 
 
 def overrides(plugin: Options, hook: str) -> bool:
-    """Whether the plugin has a hook of its own, in place of the default of `ClientApp` or `Strategy`."""
+    """Whether the plugin has a hook of its own, in place of the default of its kind of plugin."""
     return sum(hook in vars(kind) for kind in type(plugin).__mro__) > 1
 
 

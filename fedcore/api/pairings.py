@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fedcore.api.options import overrides
+from fedcore.api import plugins
+from fedcore.api.algorithm import Algorithm
+from fedcore.api.options import is_changed, overrides
 from fedcore.api.sections import Aggregation, Compression, Personal, Privacy, Train
 
 if TYPE_CHECKING:
@@ -12,14 +14,17 @@ if TYPE_CHECKING:
 Clashes = Iterator[tuple[str, str]]
 
 _CLIPS = (1e-12, 1e12)
-"""Far outside these, underflow would shrink the noise or the grid's step, and not the sensitivity."""
+"""Far outside these, underflow would shrink the noise or the fixed-point step, and not the sensitivity."""
 
 
 def clashes(job: "Job") -> Clashes:
     """Each key at fault, and why."""
     if job.privacy:
         yield from _with_privacy(job.privacy, job.train, job.aggregation)
-    yield from _with_own_loop(job)
+    if job.algorithm and not job.algorithm.trains_network:
+        yield from _with_own_model(job, job.algorithm)
+    else:
+        yield from _with_own_loop(job)
     if job.task != "train":
         return
     if job.personal:
@@ -38,8 +43,34 @@ def clashes(job: "Job") -> Clashes:
             yield key, "needs several scores, and under DP only the last round has one. Set evaluation.every."
 
 
+def _with_own_model(job: "Job", algorithm: Algorithm) -> Clashes:
+    name, privacy = type(algorithm).__name__, job.privacy or Privacy()
+    if overrides(job.app, "evaluate"):
+        yield "app", f"{type(job.app).__name__} keeps its data to itself, so {name} can sum nothing over it."
+    if overrides(algorithm, "predict") and overrides(algorithm, "forward"):
+        yield "algorithm", f"{name} defines both `forward` and `predict`. Remove one."
+    if overrides(algorithm, "metrics") and not overrides(algorithm, "predict"):
+        yield "algorithm", f"{name} has `metrics`, which score the columns of its `predict`. Define that."
+    for_networks = {
+        "train": job.train != Train(),
+        "strategy": type(job.strategy) is not plugins.default("strategy"),
+        "compression": job.compression,
+        "blocks": job.blocks,
+        "personal": job.personal,
+        "aggregation.method": job.aggregation.is_robust,
+        "cohort.asynchronous": job.cohort.asynchronous,
+        "simulation.faulty": job.simulation and job.simulation.faulty,
+    } | {f"privacy.{key}": is_changed(privacy, key) for key in ("clip", "clip_quantile", "max_rounds")}
+    for key, is_set in for_networks.items():
+        if is_set and job.task == "train":
+            yield key, f"is for training the client app's network, and {name} has a model of its own. Remove it."
+
+
 def _with_own_loop(job: "Job") -> Clashes:
     app, fits, evaluates = type(job.app).__name__, overrides(job.app, "fit"), overrides(job.app, "evaluate")
+    if not overrides(job.app, "model"):
+        yield "app", f"{app} must define model."
+        return
     if evaluates and not fits:
         yield "app", f"{app} has its own `evaluate`, which goes only with its own `fit`. Define that, or use `metrics`."
     if not (evaluates or overrides(job.app, "loss") or (fits and overrides(job.app, "metrics"))):
@@ -73,7 +104,7 @@ def _with_personal_models(job: "Job", personal: Personal) -> Clashes:
             "fine-tuning adds no noise, so the scores of its models could betray a training record. Use "
             'personal.layers, which DP-SGD covers, or privacy.unit = "client".',
         )
-    if job.privacy and job.privacy.is_pooled_gradient and personal.keeps_layers:
+    if job.privacy and job.privacy.allows_no_local_step and personal.keeps_layers:
         yield "personal", 'with distributed noise a client takes no steps of its own. Set privacy.noise = "local".'
     if personal.keeps_layers and job.evaluation.keep == "best":
         yield "evaluation.keep", "clients keep their own layers of the last round only. Use evaluation.patience alone."
@@ -86,7 +117,7 @@ def _with_compression(job: "Job", compression: Compression) -> Clashes:
             f"a client makes up for what it left out in later rounds, which {job.aggregation.method} would discard. "
             'Remove [compression], or set aggregation.method = "secure".',
         )
-    elif job.privacy and job.privacy.is_pooled_gradient:
+    elif job.privacy and job.privacy.allows_no_local_step:
         yield (
             "compression",
             "with distributed noise a client may carry no gradient over to a later round. Remove [compression], or "
@@ -101,7 +132,7 @@ def _with_compression(job: "Job", compression: Compression) -> Clashes:
     elif job.privacy and job.privacy.unit == "client" and compression.bits:
         yield (
             "compression.bits",
-            f"{job.privacy.noise} noise needs a grid so fine that the noise alone outgrows {compression.bits} bits. "
+            f"{job.privacy.noise} noise needs steps so fine that it alone outgrows {compression.bits} bits. "
             'Use compression.rank alone, or privacy.unit = "record" with local noise.',
         )
 
@@ -148,7 +179,7 @@ def _with_privacy(privacy: Privacy, train: Train, aggregation: Aggregation) -> C
             f"central noise is sized for what one client can add to a sum, which does not bound {aggregation.method}. "
             'Set method = "secure", where clipping limits a faulty client, or use unit = "record" with local noise.',
         )
-    if privacy.is_pooled_gradient:
+    if privacy.allows_no_local_step:
         for key in ("steps", "epochs", "batch_size"):
             if getattr(train, key) not in ((None,) if key == "batch_size" else (None, 1)):
                 yield (

@@ -1,4 +1,4 @@
-"""Finds a strategy or client app by the name that a job gives it, and the name of a given one."""
+"""Finds an algorithm, a strategy or a client app by the name that a job gives it, and the name of a given one."""
 
 import hashlib
 import importlib.util
@@ -6,17 +6,33 @@ import inspect
 import sys
 from difflib import get_close_matches
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, distribution, entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from fedcore.api.algorithm import Algorithm
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import describe
 from fedcore.api.options import Options, suggest
 from fedcore.api.strategy import Strategy
 
-Plugin = TypeVar("Plugin", ClientApp, Strategy)
+Plugin = TypeVar("Plugin", Algorithm, ClientApp, Strategy)
+
+GROUPS: dict[type, str] = {Algorithm: "fedcore.algorithms", ClientApp: "fedcore.apps", Strategy: "fedcore.strategies"}
+KEYS: dict[str, Any] = {"algorithm": Algorithm, "app": ClientApp, "strategy": Strategy}
+"""The tables of a job that name a plugin."""
+_DISTRIBUTION = "fedcore-fl"
+
+
+@cache
+def default(role: str) -> Any:
+    """The class that serves where a job names none: for one of `KEYS`, or for a task. No other package has a say."""
+    return distribution(_DISTRIBUTION).entry_points.select(group="fedcore.defaults")[role].load()
+
+
+def default_name(key: str) -> str:
+    return _name_of_class(default(key))
 
 
 def find(base: type[Plugin], name: str, folder: Path | None) -> type[Plugin]:
@@ -46,7 +62,7 @@ def check(kind: type[Options]) -> None:
     """Refuses a plugin that would run, but not as its author meant."""
     if "name" in kind.model_fields:
         raise ValueError(f'{kind.__name__} has an option "name", which is the key that names a plugin. Rename it.')
-    base = Strategy if issubclass(kind, Strategy) else ClientApp
+    base = _base_of(kind)
     unwritten = {hook for hook in hooks(base) if getattr(kind, hook, None) is getattr(base, hook)}
     strays = _methods(kind) - set(dir(base)) - kind.__pydantic_decorators__.model_validators.keys()
     if strays and base is Strategy and unwritten == hooks(base):
@@ -59,14 +75,21 @@ def check(kind: type[Options]) -> None:
 
 
 def hooks(base: type) -> set[str]:
-    """The names of the hooks of `Strategy` or `ClientApp`."""
+    """The names of the hooks of `Algorithm`, `ClientApp` or `Strategy`."""
     return _methods(base) - set(dir(Options))
 
 
-def name_of(plugin: ClientApp | Strategy) -> str:
+def name_of(plugin: Algorithm | ClientApp | Strategy) -> str:
     """The name under which `find` finds this plugin's class again, if it lives in a package or a file."""
-    kind = type(plugin)
-    for name, points in installed(ClientApp if isinstance(plugin, ClientApp) else Strategy).items():
+    return _name_of_class(type(plugin))
+
+
+def _base_of(kind: type) -> type:
+    return next(base for base in GROUPS if issubclass(kind, base))
+
+
+def _name_of_class(kind: type) -> str:
+    for name, points in installed(_base_of(kind)).items():
         # Split here, because `EntryPoint.module` raises for a malformed value, and that may be another plugin's.
         module, _, attribute = points[0].value.partition("[")[0].replace(" ", "").partition(":")
         if getattr(sys.modules.get(module), attribute, None) is kind:
@@ -82,7 +105,7 @@ def installed(base: type) -> dict[str, list[EntryPoint]]:
 @cache
 def _installed(base: type) -> dict[str, list[EntryPoint]]:
     found: dict[str, list[EntryPoint]] = {}
-    for point in entry_points(group="fedcore.apps" if base is ClientApp else "fedcore.strategies"):
+    for point in entry_points(group=GROUPS[base]):
         found.setdefault(point.name, []).append(point)
     return found
 

@@ -1,7 +1,8 @@
 """The two kinds of randomness: secret bytes that are passed in, and seeds that follow from the job."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from json.encoder import encode_basestring_ascii
 
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -15,6 +16,16 @@ def derive_seed(*parts: int | str) -> int:
     # This is the list's JSON, in a third of the time that `json.dumps` takes to set up.
     text = ", ".join([encode_basestring_ascii(part) if isinstance(part, str) else str(part) for part in parts])
     return int.from_bytes(hashlib.sha256(f"[{text}]".encode()).digest()[:8]) >> 1
+
+
+@contextmanager
+def seeded(*parts: int | str) -> Iterator[None]:
+    """Meanwhile torch's generator follows from these parts. Afterwards it is as it was."""
+    import torch  # Commands that train nothing import this module too.
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(*parts))
+        yield
 
 
 def keystream(key: bytes) -> CipherContext:

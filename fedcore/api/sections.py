@@ -203,8 +203,8 @@ class Privacy(Options):
         return {"noise": "distributed"} | given if isinstance(given, dict) and given.get("unit") == "client" else given
 
     @property
-    def is_pooled_gradient(self) -> bool:
-        """Whether clients send a sum of clipped gradients, and the server takes the step."""
+    def allows_no_local_step(self) -> bool:
+        """Nothing may act on a gradient before its noise is whole, so the server takes each step."""
         return (self.unit, self.noise) == ("record", "distributed")
 
 

@@ -1,4 +1,4 @@
-"""Sums over examples: the form in which statistics and metrics leave a client."""
+"""Sums over examples: the form in which statistics, metrics and queries' results leave a client."""
 
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass
@@ -12,7 +12,7 @@ PerExample = Callable[[Tensor, Tensor], Tensor]
 
 
 def _unstated(outputs: Tensor, targets: Tensor) -> Tensor:
-    raise TypeError("a Total needs a function, unless the app has its own `evaluate`")
+    raise TypeError("a sum needs a function, unless a query's function or the app's own `evaluate` gives its value")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Total:
 class Histogram:
     """Counts in `size` bins. `of` returns each example's bin, with shape (batch,), or `picks` bins, (batch, picks)."""
 
-    of: PerExample
+    of: PerExample = _unstated
     _: KW_ONLY
     size: int
     picks: int = 1
@@ -58,3 +58,11 @@ class Totals:
     """The fewest patients on whom a score or a prepared value may rest; 0 under DP, where the noise protects them."""
     lost: Collection[str] = ()
     """For `exhibits`: the scores that are lost in the noise, which nothing should depict."""
+    clients: int = 0
+    """How many clients were summed."""
+    counted: float = 0.0
+    """The count of examples as it was summed, which may be 0, and under DP less."""
+    rows_noise: float = 0.0
+    """The standard deviation of the noise in that count."""
+    noises: float = 0.0
+    """How many whole noises each sum holds: with local noise, one for each client."""

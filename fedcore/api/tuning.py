@@ -3,6 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
+from fedcore.api.tensors import Bundle
+
+TUNING = "fedcore.tuning"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
@@ -16,3 +22,16 @@ class Tuning:
     def __post_init__(self) -> None:
         if not (0 < self.boost < math.inf and 1 <= self.slack < math.inf):
             raise ValueError("a Tuning needs a positive boost and a slack of at least 1, both finite")
+
+
+def as_shared(tuning: Tuning | None) -> Bundle:
+    """As it travels, beside what the strategy shares."""
+    if tuning is None:
+        return {}
+    return {TUNING: {name: torch.tensor(value, dtype=torch.float64) for name, value in vars(tuning).items()}}
+
+
+def split_tuning(shared: Bundle) -> tuple[Tuning | None, Bundle]:
+    """Any tuning that the server sent, and what is the strategy's."""
+    tuning = Tuning(**{name: float(value) for name, value in shared[TUNING].items()}) if TUNING in shared else None
+    return tuning, {group: part for group, part in shared.items() if group != TUNING}

@@ -20,7 +20,7 @@ def scores(view: View, coordinates: Mapping[str, list[int]], privacy: Privacy) -
     """For each attack, a score for each canary: the higher, the likelier that it was present."""
     count, noise = sum(map(len, coordinates.values())), privacy.noise
     # A change to the weights goes against the gradient.
-    direction = 1 if privacy.is_pooled_gradient else -1
+    direction = 1 if privacy.allows_no_local_step else -1
     found = {attack: torch.zeros(count, dtype=torch.float64) for attack in attacks(noise)}
     uploads = {name: _over_rounds(rounds) for name, rounds in view.uploads.items()}
     for name, own in coordinates.items():

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from fedcore.api.app import ClientApp
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram, PerExample, Total, Totals
-from fedcore.training.examples import Examples
+from fedcore.trusted.examples import Examples
 
 BLOCK = "block.weight"
 """The trainable tensor that holds the canaries' coordinates."""

@@ -15,10 +15,11 @@ from fedcore.audit import attacks
 from fedcore.audit.bound import lower_bound
 from fedcore.audit.staging import Stage
 from fedcore.audit.view import Observer
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import first_state
+from fedcore.server.machine import first_state
 from fedcore.simulation import population
 from fedcore.simulation.entropy import simulated_entropy
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.work.workspace import Workspace
 
 CANARIES = {"record": 18_000, "client": 1_000}
 FEWEST_CANARIES = 20
@@ -99,7 +100,7 @@ def audit(
         canaries=canaries,
         runs=len(hands),
         attempts=attempts,
-        separation=_separation(scores["updates"], present, Plan(stage.job)),
+        separation=_separation(scores["updates"], present, Contract.of(stage.job)),
         changes=stage.changes,
     )
 
@@ -124,6 +125,11 @@ def _check(job: Job, canaries: int | None, confidence: float) -> None:
         raise InputError(f"This job has no differential privacy, so there is no claim to audit.\n{cure}")
     if job.task != "train":
         raise InputError(f'task: an audit attacks training, and this job\'s task is "{job.task}".\nRemove that line.')
+    if job.algorithm is not None:
+        raise InputError(
+            f"algorithm: an audit plants canaries in SGD's gradients, and {type(job.algorithm).__name__} has none.\n"
+            "Audit the same [privacy] table without [algorithm]: the noise and the ledger are the same code."
+        )
     if overrides(job.app, "fit"):
         raise InputError(
             f"app: {type(job.app).__name__} has its own training loop, in which an audit cannot plant canaries.\n"
@@ -137,12 +143,14 @@ def _check(job: Job, canaries: int | None, confidence: float) -> None:
 
 def _stage(job: Job, canaries: int) -> Stage:
     """Refuses what `simulate` would. Under DP a failing app adds nothing in silence, which would pass any audit."""
-    plan = Plan(job)
+    workspace = Workspace(job)
     clients = population.load(job)
-    population.rehearse(plan, clients, first_state(plan))
+    population.rehearse(workspace, clients, first_state(workspace.contract, workspace.model))
     stage = Stage.of(fitted_to(job, len(clients)), clients, canaries)
-    plan = Plan(stage.job)
-    population.rehearse(plan, stage.cast(0, [True] * stage.canaries).population, first_state(plan))
+    workspace = Workspace(stage.job)
+    population.rehearse(
+        workspace, stage.cast(0, [True] * stage.canaries).population, first_state(workspace.contract, workspace.model)
+    )
     return stage
 
 
@@ -150,10 +158,12 @@ def _coins(job: Job, count: int) -> Tensor:
     return torch.frombuffer(bytearray(simulated_entropy(job, "coins")(count)), dtype=torch.uint8) < 128
 
 
-def _separation(scores: Tensor, present: Tensor, plan: Plan) -> Separation | None:
-    assert plan.budget is not None
+def _separation(scores: Tensor, present: Tensor, contract: Contract) -> Separation | None:
+    assert contract.budget is not None
     ins, outs = scores[present], scores[~present]
     if min(len(ins), len(outs)) < 2:
         return None
     error = math.sqrt(float(ins.var()) / len(ins) + float(outs.var()) / len(outs))
-    return Separation(float(ins.mean() - outs.mean()), error, math.sqrt(2 * plan.budget.whole / plan.budget.order))
+    return Separation(
+        float(ins.mean() - outs.mean()), error, math.sqrt(2 * contract.budget.whole / contract.budget.order)
+    )

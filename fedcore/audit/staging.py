@@ -6,11 +6,11 @@ from typing import Self
 
 import torch
 
-from fedcore.api.job import Job, most_turns, smallest_sum
+from fedcore.api.job import Job, most_participations, smallest_sum
 from fedcore.api.sections import Aggregation, Evaluation, Privacy
 from fedcore.audit.canaries import plant, wrap
 from fedcore.simulation.population import Population
-from fedcore.training.examples import Examples, Split
+from fedcore.trusted.examples import Examples, Split
 
 SPARE = 256
 """The block's last coordinates belong to no canary, and so show the noise alone."""
@@ -55,7 +55,7 @@ class Stage:
         assert job.privacy is not None and job.simulation is not None
         privacy, real = job.privacy, [data.train for data in population.values() if len(data.train)]
         colluders = job.cohort.colluders if privacy.noise == "distributed" else 0
-        rounds = min(most_turns(job), _ROUNDS[privacy.unit])
+        rounds = min(most_participations(job), _ROUNDS[privacy.unit])
         clip, push = privacy.clip, _PUSH * privacy.clip
         if privacy.unit == "record":
             bystanders, holders = colluders, max(smallest_sum(job) - colluders, 2)

@@ -3,30 +3,26 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedcore.aggregation.updates import delta_slot
 from fedcore.api.errors import PluginError
 from fedcore.api.job import Job
+from fedcore.api.randomness import Entropy
 from fedcore.api.strategy import Aggregate, Local, Strategy
 from fedcore.api.tensors import Bundle, Tensors
 from fedcore.audit.canaries import BLOCK, SIGN
 from fedcore.audit.staging import Cast
-from fedcore.engine import messages as m
-from fedcore.engine.client import Client
-from fedcore.engine.effects import ClientEffect
-from fedcore.engine.exchange import Script
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server, first_state
-from fedcore.engine.sums import Opened
-from fedcore.secagg.manifest import Manifest
-from fedcore.secagg.ring import Vector
+from fedcore.server.machine import first_state
 from fedcore.simulation.federation import Federation
 from fedcore.storage.runs import Traffic
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.outcome import Outcome
+from fedcore.trusted.stages.stage import Context, Opened, Sealed, Stage
+from fedcore.trusted.updates import delta_slot
+from fedcore.trusted.work.workspace import Workspace
 
 ByRound = dict[int, Tensor]
 
@@ -50,58 +46,57 @@ class Observer:
     """Changes nothing that is computed. Its one act is the server's choice of the sign that goes with the weights."""
 
     def __init__(self, strategy: Strategy) -> None:
-        self.view = View()
+        self.view, self.round = View(), 0
         self.exposed: tuple[str, ...] = ()
         """The clients whose uploads the adversary can read."""
         self.gradients: list[Tensor] = []
+        """Those of the client that is at work."""
         self.means: list[Tensor] = []
         self._strategy = _watched(strategy, self)
 
     def watch(self, job: Job, cast: Cast) -> View:
-        plan = Plan(job.model_copy(update={"strategy": self._strategy}))
-        if delta_slot(BLOCK) not in plan.updates.shapes:
+        assert job.privacy is not None
+        workspace = Workspace(job.model_copy(update={"strategy": self._strategy}))
+        contract, clause, noise = workspace.contract, workspace.contract.training, job.privacy.noise
+        if clause is None or delta_slot(BLOCK) not in clause.pipeline.payload.shapes:
             raise PluginError(job.strategy, "report", 'uploads no "delta", where an audit looks for its canaries.')
-        self.view, self.exposed = View(), tuple(cast.population) if plan.noise == "local" else cast.colluders
-        server, client = partial(_Server, self), partial(_Client, self)
-        for _ in Federation(plan, cast.population, first_state(plan), {}, Traffic(), server, client).rounds():
-            self.gradients, self.means = [], []
+        self.view, self.exposed = View(), tuple(cast.population) if noise == "local" else cast.colluders
+        tapped = replace(clause, pipeline=replace(clause.pipeline, stages=(*clause.pipeline.stages, _Tap(self, noise))))
+        workspace.contract = replace(contract, clauses={**contract.clauses, clause.name: tapped})
+        state, clients = first_state(contract, workspace.model), dict[str, ClientState]()
+        while (round := state.record.round) <= job.rounds:
+            self.round, self.gradients, self.means = round, [], []
+            state = replace(state, model=state.model | {SIGN: torch.tensor(sign_of(round))})
+            ended = next(Federation(workspace, cast.population, state, clients, Traffic()).rounds())
+            if noise == "central" and ended.record.clip:
+                self.view.sums[round] = self.means[-1] / ended.record.clip
+            state = ended.state
         return self.view
 
 
-class _Server(Server):
-    def __init__(self, observer: Observer, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._observer = observer
+class _Tap(Stage):
+    """After the last stage, where a client's values are about to be masked and the server has just unmasked them."""
 
-    def _invite(self, *arguments: Any) -> m.Invite:
-        invite = super()._invite(*arguments)
-        return replace(invite, model=invite.model | {SIGN: torch.tensor(sign_of(invite.tag.round))})
+    name = "audit"
 
-    def _take(self, task: m.Task, opened: Opened) -> Script[None]:
-        observer, round, clip = self._observer, self.state.record.round, self.state.clip
-        yield from super()._take(task, opened)
-        if task == "update" and self._plan.noise == "distributed":
-            observer.view.sums[round] = _block(opened.total.values)
-        elif task == "update" and self._plan.noise == "central":
-            assert clip is not None
-            observer.view.sums[round] = observer.means[-1] / clip
+    def __init__(self, observer: Observer, noise: str) -> None:
+        self._observer, self._noise = observer, noise
 
+    def prepare(self, outcome: Outcome, context: Context) -> Outcome:
+        observer = self._observer
+        if self._noise == "local":
+            observer.view.steps[context.client][context.round], observer.gradients = observer.gradients, []
+        return outcome
 
-class _Client(Client):
-    def __init__(self, observer: Observer, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._observer = observer
+    def perturb(self, outcome: Outcome, sealed: Sealed, clients: int) -> Outcome:
+        if sealed.client in self._observer.exposed:
+            self._observer.view.uploads[sealed.client][sealed.round] = _block(outcome.values) * outcome.weight
+        return outcome
 
-    def receive(self, request: m.Request) -> list[ClientEffect]:
-        if isinstance(request, m.Invite) and request.tag.sum == "update" and self._plan.noise == "local":
-            self._observer.gradients = self._observer.view.steps[self._name].setdefault(request.tag.round, [])
-        return super().receive(request)
-
-    def _encode(self, tag: m.Tag, manifest: Manifest) -> Vector:
-        vector = super()._encode(tag, manifest)
-        if tag.sum == "update" and self._name in self._observer.exposed:
-            self._observer.view.uploads[self._name][tag.round] = _block(manifest.grid.decode(vector.words()).values)
-        return vector
+    def decode(self, opened: Opened, state: Tensors, entropy: Entropy) -> tuple[Opened, Tensors]:
+        if self._noise == "distributed":
+            self._observer.view.sums[self._observer.round] = _block(opened.values)
+        return opened, state
 
 
 def _watched(strategy: Strategy, observer: Observer) -> Strategy:

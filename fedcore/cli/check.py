@@ -9,14 +9,12 @@ from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job, held_out, needless_noise, what_is_predicted
 from fedcore.api.simulation import Simulation
 from fedcore.cli.console import say, show
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import first_state
-from fedcore.privacy import disclosure
-from fedcore.privacy.objections import default_refusals
 from fedcore.simulation import population
 from fedcore.simulation.population import Population
 from fedcore.storage import start
-from fedcore.training import examples
+from fedcore.trusted import disclosure, examples
+from fedcore.trusted.owner.objections import default_refusals
+from fedcore.trusted.work.workspace import Workspace
 
 _CLIENTS_SHOWN = 8
 
@@ -53,13 +51,13 @@ def examine(job: Job, data: Path | None = None) -> tuple[Job, Population]:
     options = job.simulation or Simulation()
     files = list((options.files or {}).values())
     simulated = data is None and bool(options.data or files)
-    plan, clients = None, None
+    workspace, clients = None, None
     if simulated:
         with _collecting(problems):
             job = population.complete(job)
     with _collecting(problems):
-        plan = Plan(job)
-        if plan.trains:
+        workspace = Workspace(job)
+        if job.task == "train":
             job.app._vet_options()
     if data is not None:
         with _collecting(problems):
@@ -71,9 +69,9 @@ def examine(job: Job, data: Path | None = None) -> tuple[Job, Population]:
             for path in files:
                 with _collecting(problems):
                     examples.load(job.app, path)
-    if plan and clients and job.task != "evaluate":
+    if workspace and clients and job.task != "evaluate":
         with _collecting(problems):
-            population.rehearse(plan, clients, first_state(plan, start.read(job)))
+            population.rehearse(workspace, clients, start.first(workspace))
     if problems:
         raise InputError("\n\n".join(dict.fromkeys(problems)))
     return job, clients or {}
@@ -109,7 +107,7 @@ def _rows_used(job: Job, clients: Population, data: Path | None) -> str:
     text = f"Rows used: {sum(sizes.values()):,}"
     if sides[0].units is not None:
         text += f", of {sum(side.unit_count for side in sides):,} people"
-    if job.task == "train" and job.app.test_fraction:
+    if job.task == "train" and held_out(job):
         text += f". {sum(map(len, sides[1::2])):,} are held out for testing"
     if data:
         return f"{text}."

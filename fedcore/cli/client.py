@@ -62,7 +62,7 @@ def join(
 ) -> None:
     """Make a client's folder, keys, policy and schema, and enrol with the server."""
     from fedcore.network.client import joining
-    from fedcore.network.client.home import POLICY, SCHEMA
+    from fedcore.trusted.owner.home import POLICY, SCHEMA
 
     choices = {
         "budget.epsilon": max_epsilon,
@@ -107,8 +107,8 @@ def schema(
     """Show the schema: how the data is read, who a patient is, and what a job may use."""
     from fedcore.api import jobfile
     from fedcore.api.errors import InputError
-    from fedcore.network.client import schemas
-    from fedcore.network.client.home import SCHEMA, ClientHome
+    from fedcore.trusted.owner import schemas
+    from fedcore.trusted.owner.home import SCHEMA, ClientHome
 
     home, described = ClientHome(folder), _described(patient, encoding, assignments)
     policy = home.policy()
@@ -138,8 +138,8 @@ def schema(
 def status(folder: Folder, as_json: JsonOption = False) -> None:
     """Show the budget, the job that is waiting or under way, and whatever needs the owner."""
     from fedcore.cli.statements import print_status
-    from fedcore.network.client.home import ClientHome
     from fedcore.network.client.status import status_of
+    from fedcore.trusted.owner.home import ClientHome
 
     found = status_of(ClientHome(folder))
     if as_json:
@@ -154,8 +154,8 @@ def run(
     once: Annotated[bool, typer.Option("--once", help="Exit after one job ends or is refused.")] = False,
 ) -> None:
     """Connect to the server, and take part in the jobs that the policy and the owner allow."""
-    from fedcore.network.client.home import ClientHome
     from fedcore.network.client.service import Service
+    from fedcore.trusted.owner.home import ClientHome
 
     log_with_times()
     attended = sys.stdin is not None and sys.stdin.isatty() and err.is_terminal
@@ -174,7 +174,7 @@ def approve(
 ) -> None:
     """Read the job that is waiting for your approval, and answer."""
     from fedcore.api.errors import InputError
-    from fedcore.network.client.home import ClientHome, OwnersAnswer
+    from fedcore.trusted.owner.home import ClientHome, OwnersAnswer
 
     home = ClientHome(folder)
     pending = home.pending()
@@ -196,13 +196,13 @@ def approve(
 @app.command()
 def withdraw(folder: Folder) -> None:
     """Leave the run under way, for good. What has been sent already cannot be taken back."""
-    from fedcore.network.client import withdrawal
+    from fedcore.trusted.owner import withdrawal
 
     if withdrawn := withdrawal.withdraw(folder):
         say("Withdrawn. The client sends nothing more for this run.")
 
     from fedcore.api.errors import InputError
-    from fedcore.network.client.home import ClientHome
+    from fedcore.trusted.owner.home import ClientHome
 
     home = ClientHome(folder)
     home.ledger(home.policy()).close()
@@ -216,7 +216,7 @@ def withdraw(folder: Folder) -> None:
 def ledger(folder: Folder, as_json: JsonOption = False) -> None:
     """Show the privacy budget, and everything that has left."""
     from fedcore.cli.statements import print_ledger
-    from fedcore.network.client.home import ClientHome
+    from fedcore.trusted.owner.home import ClientHome
 
     home = ClientHome(folder)
     statement = home.ledger(home.policy()).statement()
@@ -234,8 +234,8 @@ def score(
     """Show how a shared model does on this client's own held-out rows. Nothing is sent."""
     from fedcore.api.errors import InputError
     from fedcore.cli.study import score_at_home
-    from fedcore.network.client.home import ClientHome
     from fedcore.storage.runs import MODEL
+    from fedcore.trusted.owner.home import ClientHome
 
     home = ClientHome(folder)
     models = sorted(folder.glob(f"runs/*/{MODEL}"), key=lambda path: path.stat().st_mtime)
@@ -247,8 +247,8 @@ def score(
 @app.command()
 def roster(folder: Folder) -> None:
     """Show the fingerprint of the last roster accepted, to compare with the other clients' owners."""
-    from fedcore.network.client.home import ClientHome
-    from fedcore.network.roster import fingerprint
+    from fedcore.trusted.owner.home import ClientHome
+    from fedcore.trusted.secagg.roster import fingerprint
 
     trust = ClientHome(folder).trust()
     if trust.roster:

@@ -7,14 +7,14 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Table
 
-from fedcore.aggregation.survey import PERSONAL, by_model
 from fedcore.api.job import Job
 from fedcore.cli.console import out, plain, show
 from fedcore.cli.progress import duration
-from fedcore.privacy.disclosure import unit_of
-from fedcore.privacy.notation import rounded_up
-from fedcore.privacy.objections import default_refusals
 from fedcore.report.notation import LOST, count, untrained, without_padding
+from fedcore.trusted.disclosure import unit_of
+from fedcore.trusted.owner.objections import default_refusals
+from fedcore.trusted.privacy.notation import rounded_up
+from fedcore.trusted.sums import PERSONAL, by_model
 
 _OUTSIDE = {
     "start": "That leaves out the training of the model that this run started from.",

@@ -11,17 +11,23 @@ from rich.padding import Padding
 from rich.table import Table
 
 from fedcore.api import plugins
+from fedcore.api.algorithm import Algorithm
 from fedcore.api.app import ClientApp
 from fedcore.api.options import Options
 from fedcore.api.strategy import Strategy
 from fedcore.cli.console import out, plain
 
+_KINDS = {
+    "Algorithms, for [algorithm]": Algorithm,
+    "Strategies, for [strategy]": Strategy,
+    "Client apps, for [app]": ClientApp,
+}
 _INSIDE: dict[object, str] = {dict: ".NAME.", list: "[].", tuple: "[]."}
 
 
 def print_plugins() -> None:
     """A plugin that cannot be used is listed too, with the reason."""
-    for title, base in (("Strategies, for [strategy]", Strategy), ("Client apps, for [app]", ClientApp)):
+    for title, base in _KINDS.items():
         out.print(title, style="bold underline")
         for name, points in plugins.installed(base).items():
             packages = ", ".join(sorted(map(plugins.package_of, points)))

@@ -70,7 +70,7 @@ def new(
     ] = None,
     overrides: SetOption = None,
     template: Annotated[
-        str | None, typer.Option(metavar="strategy|app", help="Start a plugin's package, in place of --from.")
+        str | None, typer.Option(metavar="algorithm|strategy|app", help="Start a plugin's package, in place of --from.")
     ] = None,
 ) -> None:
     """Draft a commented job from a sample table, or start a plugin."""

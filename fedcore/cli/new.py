@@ -18,7 +18,6 @@ from fedcore.cli.check import examine
 from fedcore.cli.console import say, show
 from fedcore.cli.package import write_package
 
-_DEFAULT_APP = "tabular"
 _EXAMPLES = {
     "app.missing": '["not done", -999]',
     "app.columns": "{ min = 0, max = 100 }",
@@ -37,7 +36,7 @@ def start(
             raise InputError("--template starts a plugin, and takes no other option.\nLeave them, or --template, out.")
         write_package(folder, template)
     elif data is None:
-        cure = "Give --from TABLE --label COLUMN for a job, or --template strategy or --template app for a plugin."
+        cure = "Give --from TABLE --label COLUMN for a job, or --template algorithm, strategy or app for a plugin."
         raise InputError(f"fedcore new: there is nothing to start from.\n{cure}")
     elif named["app.label"] is None:
         raise InputError("--from needs --label.\nName the column to predict, as in --label outcome.")
@@ -50,7 +49,7 @@ def draft_from(folder: Path, data: Path, named: Mapping[str, str | None], assign
     path = folder / "job.toml"
     if os.path.lexists(path):
         raise InputError(f"{path} exists, and is never overwritten.\nChoose another folder, or delete it first.")
-    given: dict[str, Any] = {"name": folder.resolve().name[:200] or "job", "app": {"name": _DEFAULT_APP}}
+    given: dict[str, Any] = {"name": folder.resolve().name[:200] or "job", "app": {"name": plugins.default_name("app")}}
     given["simulation"] = {"data": _as_seen_from(folder, data)}
     assigned = [jobfile.parse_assignment(text, "app.reading.sheet=Patients") for text in assignments or []]
     for key, value in [*named.items(), *assigned]:
@@ -73,7 +72,7 @@ def draft_from(folder: Path, data: Path, named: Mapping[str, str | None], assign
 
 def _app(given: Mapping[str, Any], folder: Path) -> type[ClientApp]:
     try:
-        return plugins.find(ClientApp, str(given["app"]["name"]), folder)  # type: ignore[type-abstract]
+        return plugins.find(ClientApp, str(given["app"]["name"]), folder)
     except ValueError as error:
         raise InputError(f"app.name: {error}") from None
 

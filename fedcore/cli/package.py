@@ -14,21 +14,18 @@ from pathlib import Path
 from string import Template
 
 from fedcore.api import plugins
-from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError
 from fedcore.api.options import suggest
-from fedcore.api.strategy import Strategy
 from fedcore.cli.console import show
 
-_KINDS: dict[str, tuple[type, str]] = {"strategy": (Strategy, "fedcore.strategies"), "app": (ClientApp, "fedcore.apps")}
 _OWN = ("fl", "strategies", "clients")
 """With "fedcore_" in front, each is fedcore's own distribution or one of its packages."""
 _ROWS = 1200
 
 
 def write_package(folder: Path, kind: str) -> None:
-    if kind not in _KINDS:
-        raise InputError(f'--template: there is no template "{kind}".\n{suggest(kind, _KINDS)}')
+    if kind not in plugins.KEYS:
+        raise InputError(f'--template: there is no template "{kind}".\n{suggest(kind, plugins.KEYS)}')
     name = _name(folder, kind)
     module = f"fedcore_{name}"
     texts = {
@@ -37,13 +34,18 @@ def write_package(folder: Path, kind: str) -> None:
         f"test_{name}.py": _template(f"{kind}/test.py"),
         "job.toml": _template(f"{kind}/job.toml"),
     }
-    words = {"name": name, "module": module, "group": _KINDS[kind][1], "Class": _class_name(name, kind)}
+    words = {
+        "name": name,
+        "module": module,
+        "group": plugins.GROUPS[plugins.KEYS[kind]],
+        "Class": _class_name(name, kind),
+    }
     contents = {folder / file: Template(text).substitute(words) for file, text in texts.items()}
     contents[folder / "patients.csv"] = _patients()
     for path in contents:
         if os.path.lexists(path):
             raise InputError(f"{path} exists, and is never overwritten.\nChoose another folder, or delete it first.")
-    if name in _OWN or name in plugins.installed(_KINDS[kind][0]):
+    if name in _OWN or name in plugins.installed(plugins.KEYS[kind]):
         raise InputError(f'{folder}: the plugin is named after its folder, and "{name}" is taken.\nChoose another.')
     _write(folder, contents)
     steps = (

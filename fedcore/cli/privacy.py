@@ -3,13 +3,14 @@
 import math
 
 from fedcore.api.errors import InputError
-from fedcore.api.job import Job, cohort_size, fitted_to, loose_delta, too_few
+from fedcore.api.job import Job, cohort_size, fitted_to, held_out, loose_delta, too_few
 from fedcore.cli.closing import print_table
 from fedcore.cli.console import out, plain, show
-from fedcore.engine import forecast
-from fedcore.engine.plan import Plan
-from fedcore.privacy.disclosure import guarantee
+from fedcore.server import forecast
 from fedcore.simulation import population
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.disclosure import guarantee
+from fedcore.trusted.secagg.manifest import sharers
 
 
 def explain(job: Job, clients: int | None, rows: int | None) -> None:
@@ -17,34 +18,35 @@ def explain(job: Job, clients: int | None, rows: int | None) -> None:
         cure = "Add [privacy] to it, or try one with --set privacy.epsilon=1."
         raise InputError(f"This job has no differential privacy, so there is no budget to explain.\n{cure}")
     clients, units = _size(job, clients, rows)
-    plan = Plan(fitted_to(job, clients))
-    assert plan.budget is not None
+    contract = Contract.of(fitted_to(job, clients))
+    trains, training = job.task == "train", contract.training
+    assert contract.budget is not None
 
-    records = f", {units:,} records{' in training' * plan.trains}" if job.privacy.unit == "record" else ""
+    records = f", {units:,} records{' in training' * trains}" if job.privacy.unit == "record" else ""
     out.print(plain(f"{job.name}: {clients:,} clients{records}", "bold"))
     show(guarantee(job))
-    lines = forecast.releases(plan, units / clients)
+    lines = forecast.releases(contract, units / clients)
     note = "Noise is the deviation of one whole noise, as a multiple of the most that one unit can change the sum."
-    if plan.trains and plan.closing in plan.surveys and job.privacy.unit == "record":
+    if len({clause.query.rows for clause in contract.clauses.values()}) > 1 and job.privacy.unit == "record":
         note += " A row is for training or for testing, never both, so each side has the whole budget."
-    if plan.noise != "local":
+    if job.privacy.noise != "local":
         note += " The little that is left of the budget pays for rounding to whole numbers."
     cells = [[each.release, each.times, f"{each.share:.1%}", each.multiplier] for each in lines]
     print_table({"title": "", "columns": ["Release", "Times", "Of the budget", "Noise"], "rows": cells, "note": note})
 
     cohort = cohort_size(job, clients)
-    sentences = [f"The budget is a Rényi cost of {plan.budget.whole:.4g} at order {plan.budget.order:g}."]
-    if plan.noise == "distributed":
-        sentences.append(f"In a cohort of {cohort}, each client adds 1/{plan.sharers(cohort)} of the noise's variance.")
-    whole = math.sqrt(plan.noises(cohort, cohort))
+    sentences = [f"The budget is a Rényi cost of {contract.budget.whole:.4g} at order {contract.budget.order:g}."]
+    if job.privacy.noise == "distributed":
+        sentences.append(f"In a cohort of {cohort}, each client adds 1/{sharers(job, cohort)} of the noise's variance.")
+    whole = math.sqrt(next(iter(contract.clauses.values())).pipeline.noises(cohort, cohort))
     sentences.append(f"With all {cohort} present, a sum has {whole:.3g} times the noise in the table.")
-    if plan.trains and plan.turns < job.rounds:
-        sentences.append(f"A client trains in at most {plan.turns} of the {job.rounds} rounds.")
-    if plan.trains:
-        ratio = forecast.noise_to_clip(plan, clients, units)
+    if training and training.times < job.rounds:
+        sentences.append(f"A client trains in at most {training.times} of the {job.rounds} rounds.")
+    if training:
+        ratio = forecast.noise_to_clip(contract, clients, units)
         sentences.append(f"Averaged over the run, the noise in a step is {ratio:.3g} times the clip.")
     show("\n" + "\n".join(sentences))
-    if warning := forecast.too_small(plan, clients, units):
+    if warning := forecast.too_small(contract, clients, units):
         show(f"\nWarning: {warning}", "yellow")
 
 
@@ -66,5 +68,5 @@ def _size(job: Job, clients: int | None, rows: int | None) -> tuple[int, int]:
     units = clients if by_client or rows is None else rows
     if problem := too_few(job, clients) or loose_delta(job, units):
         raise InputError(problem)
-    trained_on = 1 - job.app.test_fraction if job.task == "train" and not by_client else 1
+    trained_on = 1 - held_out(job) if job.task == "train" and not by_client else 1
     return clients, max(round(units * trained_on), 1)

@@ -8,8 +8,8 @@ from rich import box
 from rich.table import Table
 
 from fedcore.cli.console import out, plain, show
-from fedcore.privacy.disclosure import quoted
-from fedcore.privacy.notation import rounded_up
+from fedcore.trusted.disclosure import quoted
+from fedcore.trusted.privacy.notation import rounded_up
 
 _KINDS = {
     "statistics": "sums over training rows",

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from fedcore.cli.console import out, plain
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.status import Status, read
-from fedcore.privacy.notation import rounded_up
+from fedcore.trusted.privacy.notation import rounded_up
 
 _LISTED = 50
 _EXAMPLES = 3

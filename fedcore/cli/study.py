@@ -16,15 +16,15 @@ from fedcore.cli.console import log_with_times, out, say, show
 from fedcore.cli.predict import read_trained
 from fedcore.cli.report import point_to_report
 from fedcore.cli.simulate import following, load_job
-from fedcore.engine.findings import of_model
+from fedcore.disk.homes import JOB, Home
+from fedcore.results.exhibits import of_model
+from fedcore.results.scoring import score
 from fedcore.simulation.run import run
-from fedcore.storage.homes import Home
-from fedcore.storage.runs import EXHIBITS, JOB
-from fedcore.training import examples
-from fedcore.training.scoring import score
+from fedcore.storage.runs import EXHIBITS
+from fedcore.trusted import examples
 
 if TYPE_CHECKING:
-    from fedcore.network.client.home import ClientHome
+    from fedcore.trusted.owner.home import ClientHome
 
 _OF_THE_DATA = ("reading", "missing", "patient")
 """The keys of `[app]` that concern the clients' files, and not the model."""
@@ -52,10 +52,10 @@ def evaluate(
     """The model's own app reads the data, whatever app the job names: with other columns the weights mean nothing."""
     for assignment in assignments or []:
         table, key, *_ = [*assignment.partition("=")[0].strip().split("."), ""]
-        if table == "seed" or (table == "app" and key not in _OF_THE_DATA):
+        if table in ("seed", "algorithm") or (table == "app" and key not in _OF_THE_DATA):
             cure = "Of [app], only reading, missing and patient may be set."
             raise InputError(
-                f'--set "{assignment}": the model keeps the app and the seed that it was trained with.\n{cure}'
+                f'--set "{assignment}": the model keeps the app, algorithm and seed that it was trained with.\n{cure}'
             )
     trained_job, model = read_trained(trained)
     origin, given = (
@@ -65,6 +65,7 @@ def evaluate(
     own = given["app"] if isinstance(given.get("app"), dict) else {}
     app = origin["app"] | {key: own[key] for key in _OF_THE_DATA if key in own}
     fixed = {"task": "evaluate", "app": app, "seed": origin.get("seed", 0), "strategy": {}}
+    fixed["algorithm"] = origin.get("algorithm")
     loaded = _load(job or trained / JOB, assignments, fixed)
     if server is None:
         options = loaded.simulation or Simulation()
@@ -116,9 +117,9 @@ def _score(job: Job, model: nn.Module, rows: examples.Examples, data: Path, clie
         raise InputError(f"{data}: there are no rows to score.\nCheck that the rows have labels.")
     scores, totals = score(job, model, rows, client)
     show(f"\n{job.name}, on {data}", "bold")
-    findings = of_model(job.app, model, totals, scores, {})
-    closing.print_scores(scores, findings.intervals, round(totals.rows))
-    _print_results(findings.exhibits, job, model)
+    results = of_model(job, model, totals, scores)
+    closing.print_scores(scores, results.intervals, round(totals.rows))
+    _print_results(results.exhibits, job, model)
     out.print("Computed on this machine, without noise. Nothing was sent.")
 
 
@@ -146,7 +147,7 @@ def _warn_if_trained_on(trained: Path, files: Iterable[Path]) -> None:
 
 def _print_results(exhibits: list[dict[str, Any]], job: Job, model: nn.Module) -> None:
     """The tables that come from the rows scored. Those of the model alone, such as its weights, are in the report."""
-    of_the_model = of_model(job.app, model, None, {}, {}).exhibits
+    of_the_model = of_model(job, model, None, {}).exhibits
     for exhibit in exhibits:
         if exhibit["kind"] == "table" and exhibit not in of_the_model:
             closing.print_table(exhibit)

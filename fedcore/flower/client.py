@@ -21,7 +21,7 @@ from fedcore.flower.internals import recorddict_compat as older
 from fedcore.flower.node import Node
 from fedcore.flower.options import FirstMessage
 from fedcore.flower.project import Config
-from fedcore.privacy.noise import Noise
+from fedcore.trusted.privacy.noise import Noise
 
 _OLDER_KEY = "fitins.parameters"
 _WEIGHTS = ("num-examples", "num_examples")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from fedcore.api.errors import InputError
-from fedcore.merge.likeness import Likeness
 from fedcore.merge.lineup import Lineup
 from fedcore.merge.sidefiles import ADAPTER, VOCABULARY
+from fedcore.merge.similarity import Similarity
 from fedcore.merge.sources import Source
 
 FACTOR = re.compile(r"lora_(?:embedding_)?(?:(a|down)|b|up)\b", re.IGNORECASE)
@@ -37,9 +37,9 @@ def require_same_meaning(lineup: Lineup) -> None:
             raise InputError(f"{source.path}: {problem}\n{_FOLD}.")
 
 
-def require_one_factor(likeness: dict[str, Likeness]) -> None:
+def require_one_factor(similarity: dict[str, Similarity]) -> None:
     """LoRA changes a layer by α·B·A, which is linear in either factor if the rest is shared."""
-    varying = [name for name in sorted(likeness) if any(likeness[name].differs)]
+    varying = [name for name in sorted(similarity) if any(similarity[name].differs)]
     factors = [(name, match) for name in varying if (match := FACTOR.search(name))]
     layers_with_b = {FACTOR.sub("", name) for name, match in factors if not match[1]}
     for name, match in factors:
@@ -48,7 +48,7 @@ def require_one_factor(likeness: dict[str, Likeness]) -> None:
                 f'These LoRA adapters differ in both factors, as at "{name}". Merging A and B apart does not merge '
                 f"their product, which is what changes the model.\n{_FOLD}, or train the adapters with one frozen A."
             )
-    alphas = {f"{name[: match.start()]}alpha" for name in likeness if (match := FACTOR.search(name))}
+    alphas = {f"{name[: match.start()]}alpha" for name in similarity if (match := FACTOR.search(name))}
     if differing := alphas.intersection(varying):
         raise InputError(f'These LoRA adapters differ in their scaling, as at "{min(differing)}".\n{_FOLD}.')
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from fedcore.api.errors import InputError
 from fedcore.merge import tensorfiles
-from fedcore.merge.doubts import doubts
-from fedcore.merge.likeness import likeness_of
 from fedcore.merge.lineup import Lineup
 from fedcore.merge.meaning import require_one_factor, require_same_meaning
 from fedcore.merge.methods import combine
 from fedcore.merge.recipe import Recipe
+from fedcore.merge.similarity import similarity_of
 from fedcore.merge.sources import NAMES, open_source
 from fedcore.merge.trimming import find_cuts
+from fedcore.merge.warnings import warnings
 
 log = logging.getLogger("fedcore")
 
@@ -27,10 +27,10 @@ def merge(recipe: Recipe, out: Path, track: Track = lambda names, _: names) -> L
     lineup = Lineup([open_source(path) for path in recipe.models], open_source(recipe.base) if recipe.base else None)
     _check_out(out, lineup)
     require_same_meaning(lineup)
-    likeness = likeness_of(lineup, track(sorted(lineup.tensors), "Checking"))
-    require_one_factor(likeness)
-    for doubt in doubts(lineup, likeness):
-        log.warning("Warning: %s", doubt)
+    similarity = similarity_of(lineup, track(sorted(lineup.tensors), "Checking"))
+    require_one_factor(similarity)
+    for warning in warnings(lineup, similarity):
+        log.warning("Warning: %s", warning)
     if recipe.method == "average" and recipe.base:
         log.info("An average only checks the models against --base. Other methods merge their changes from it.")
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
+from fedcore.disk.homes import JOB
 from fedcore.merge.tensorfiles import unreadable
-from fedcore.storage.runs import JOB
 
 Settings = dict[str, Any]
 

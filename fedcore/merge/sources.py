@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedcore.api.errors import InputError
+from fedcore.disk.homes import JOB
 from fedcore.merge.sidefiles import Settings, read_json, settings_in
 from fedcore.merge.tensorfiles import PICKLE_CURE, Stored, read_header, unreadable
 from fedcore.storage import models
-from fedcore.storage.runs import JOB, MODEL, PERSONAL_MODEL
+from fedcore.storage.runs import MODEL, PERSONAL_MODEL
 
 _INDEX = ".safetensors.index.json"
 NAMES = (PERSONAL_MODEL, MODEL, "model" + _INDEX, "adapter_model.safetensors")

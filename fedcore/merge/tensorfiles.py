@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedcore.api.errors import InputError
-from fedcore.engine.tensorfile import Entry, header, raw
-from fedcore.storage.files import replacing, writing
+from fedcore.codecs.tensorfile import Entry, header, raw
+from fedcore.disk.files import replacing, writing
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 INTEGERS = {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}

@@ -1,12 +1,11 @@
 """Addresses, and the gRPC settings of both ends."""
 
-import ipaddress
 import re
-from dataclasses import dataclass
 
 import grpc
 
 from fedcore.api.errors import InputError
+from fedcore.tls.certificates import Credentials, ip_of
 
 KEEPALIVE_SECONDS = 20.0
 CHUNK = 1 << 20
@@ -17,27 +16,11 @@ _SMALLEST_CHUNK = 1 << 16
 Settings = list[tuple[str, int | str]]
 
 
-@dataclass(frozen=True)
-class Credentials:
-    """In PEM."""
-
-    authority: bytes
-    key: bytes
-    certificate: bytes
-
-
 def host_of(address: str, option: str = "address") -> str:
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_][A-Za-z0-9_.-]{0,252})):([0-9]{1,5})", address)
     if match is None or not 0 < int(match[3]) < 2**16 or (match[1] and not ip_of(match[1])):
         raise InputError(f'{option}: "{address}" is not HOST:PORT.\nWrite it as in fl.example.org:8443 or [::1]:8443.')
     return match[1] or match[2]
-
-
-def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
 
 
 def is_loopback(host: str) -> bool:

@@ -12,7 +12,7 @@ from fedcore.network import wire_pb2 as wire
 from fedcore.network.channels import chunk_size
 
 if TYPE_CHECKING:
-    from fedcore.engine.codec import Encoded
+    from fedcore.codecs.codec import Encoded
 
 PROTOCOL = 2
 SERVICE = "fedcore.v1.Federation"
@@ -61,7 +61,7 @@ class Staging:
 
     def take(self, *, mapped: bool = False) -> "Encoded":
         """The whole message, once. With `mapped`, a large one's tensors stay in the file, and take no memory."""
-        from fedcore.engine.codec import Encoded  # It loads torch, which `client join` should not wait for.
+        from fedcore.codecs.codec import Encoded  # It loads torch, which `client join` should not wait for.
 
         with self._file as file:
             file.seek(self._start)

@@ -17,8 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedcore.api.errors import InputError
-from fedcore.network.certificates import Key, load, pem
-from fedcore.network.channels import Credentials
+from fedcore.tls.certificates import Credentials, Key, load, pem
 
 _PREFIX = "fedcore1-"
 _LONGEST = 4096

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
-from fedcore.report.grids import Grid, grid
 from fedcore.report.records import RunRecord
+from fedcore.report.tables import TextTable, text_table
 
 _MOST_BLOCKS = 50
 
@@ -29,7 +29,7 @@ def charts(run: RunRecord) -> list[Chart]:
     return found
 
 
-def blocks(run: RunRecord) -> Grid | None:
+def blocks(run: RunRecord) -> TextTable | None:
     counts: dict[str, list[int]] = defaultdict(list)
     for line in run.history:
         for block, clients in line.blocks.items():
@@ -37,7 +37,7 @@ def blocks(run: RunRecord) -> Grid | None:
     rows = [[block, *map(write.number, (len(each), min(each), max(each)))] for block, each in counts.items()]
     note = f"And {len(rows) - _MOST_BLOCKS:,} more." if len(rows) > _MOST_BLOCKS else ""
     columns = ["Block", "Rounds trained", "Fewest clients", "Most clients"]
-    return grid("Blocks", columns, rows[:_MOST_BLOCKS], note=note) if rows else None
+    return text_table("Blocks", columns, rows[:_MOST_BLOCKS], note=note) if rows else None
 
 
 def _compression(run: RunRecord) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcore.api.errors import InputError
-from fedcore.storage.files import writing
+from fedcore.disk.files import writing
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import RunFolder
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from string import ascii_uppercase
 
-from fedcore.privacy.notation import rounded_up
 from fedcore.report import guarantees, results
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
 from fedcore.report.formats import Curve
-from fedcore.report.grids import Grid, grid
 from fedcore.report.overview import STATUSES, TASKS, Caution
 from fedcore.report.records import RunRecord
+from fedcore.report.tables import TextTable, text_table
+from fedcore.trusted.privacy.notation import rounded_up
 
 Points = list[tuple[float, float]]
 
@@ -56,7 +56,7 @@ class Comparison:
             found.append(Caution("These runs may be scored on different rows.", text))
         return found + [Caution(f"Run {key}:", gap, True) for key, run in self.runs.items() for gap in run.gaps]
 
-    def roster(self) -> Grid:
+    def roster(self) -> TextTable:
         rows = [
             [
                 self._labels[key],
@@ -68,9 +68,9 @@ class Comparison:
             ]
             for key, run in self.runs.items()
         ]
-        return grid("", ["Run", "Job", "Task", "Status", "Clients", "Rounds"], rows, (0, 1, 2, 3))
+        return text_table("", ["Run", "Job", "Task", "Status", "Clients", "Rounds"], rows, (0, 1, 2, 3))
 
-    def scores(self) -> Grid | None:
+    def scores(self) -> TextTable | None:
         if not self._metrics:
             return None
         rows = [[write.metric(name), *(_score(run, name) for run in self.runs.values())] for name in self._metrics]
@@ -78,9 +78,9 @@ class Comparison:
         note = "Ranges are 95% intervals. " * any(run.summary.intervals for run in self.runs.values())
         if any(run.summary.privacy for run in self.runs.values()):
             note += "Under differential privacy scores carry noise; ± is about one standard deviation of it."
-        return grid("", ["Measure", *self._labels.values()], rows, note=note)
+        return text_table("", ["Measure", *self._labels.values()], rows, note=note)
 
-    def costs(self) -> Grid:
+    def costs(self) -> TextTable:
         rows = []
         for key, run in self.runs.items():
             spent, traffic = run.summary.privacy, run.summary.traffic
@@ -96,7 +96,9 @@ class Comparison:
             " the same data add up, and one run without it leaves that data with no guarantee."
             " Each run's own report says what is and is not covered."
         )
-        return grid("", ["Run", "Secure aggregation", "ε", "δ", "To the server", "To the clients"], rows, (0, 1), note)
+        return text_table(
+            "", ["Run", "Secure aggregation", "ε", "δ", "To the server", "To the clients"], rows, (0, 1), note
+        )
 
     def curves(self) -> list[Chart]:
         """The client apps' curves, those with the same title and axes together."""
@@ -121,13 +123,13 @@ class Comparison:
                 charts.append(Chart(title, "Round", y_label, shown, by_round=True, from_zero=points is _spending))
         return charts
 
-    def options(self) -> Grid | None:
+    def options(self) -> TextTable | None:
         jobs, rows = [run.options for run in self.runs.values()], []
         for key in self._differing():
             shown = [write.option(key, job[key]) if key in job else "not set" if job else "unknown" for job in jobs]
             # Files of one name differ only in their folders.
             rows.append([key, *(shown if len(set(shown)) > 1 else [str(job[key]) for job in jobs])])
-        return grid("", ["Option", *self._labels.values()], rows, range(len(jobs) + 1)) if rows else None
+        return text_table("", ["Option", *self._labels.values()], rows, range(len(jobs) + 1)) if rows else None
 
     def _differing(self) -> list[str]:
         jobs = [run.options for run in self.runs.values() if run.options]

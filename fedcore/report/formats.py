@@ -27,6 +27,8 @@ class Disclosure(BaseModel):
     leaves: list[str] = []
     smallest_sum: Count | None = None
     shares: dict[str, float] = {}
+    of_test_rows: list[str] = ["evaluation"]
+    unit: str | None = None
 
 
 class Baselines(BaseModel):

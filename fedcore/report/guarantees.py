@@ -2,13 +2,13 @@
 
 import math
 
-from fedcore.privacy.notation import rounded_up
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
 from fedcore.report.formats import Spent
-from fedcore.report.grids import Grid, grid
 from fedcore.report.overview import ROBUST
 from fedcore.report.records import RunRecord
+from fedcore.report.tables import TextTable, text_table
+from fedcore.trusted.privacy.notation import rounded_up
 
 _RELEASES = {
     "count": "The number of rows",
@@ -154,21 +154,25 @@ def budget_sentence(run: RunRecord) -> str:
     return f"A client has spent at most {figure}. A smaller ε means stronger privacy."
 
 
-def budget_grid(run: RunRecord) -> Grid | None:
+def budget_table(run: RunRecord) -> TextTable | None:
     shares, trains = run.summary.disclosure.shares, run.summary.task == "train"
     if not (run.summary.privacy and shares and trains):
         return None
     if not run.counts_rows:
         rows = [[_RELEASES.get(name, name), f"{share:.0%}"] for name, share in shares.items()]
-        return grid(_DIVISION, ["Release", "Share"], rows, note="Shares are of the Rényi budget behind ε.")
+        return text_table(_DIVISION, ["Release", "Share"], rows, note="Shares are of the Rényi budget behind ε.")
     rows = [
-        [_RELEASES.get(name, name), "Test" if name == "evaluation" else "Training", f"{share:.0%}"]
+        [
+            _RELEASES.get(name, name),
+            "Test" if name in run.summary.disclosure.of_test_rows else "Training",
+            f"{share:.0%}",
+        ]
         for name, share in shares.items()
     ]
     note = (
         "Shares are of the Rényi budget behind ε. No record is both a training and a test row, so each side has 100%."
     )
-    return grid(_DIVISION, ["Release", "Rows", "Share"], rows, (0, 1), note)
+    return text_table(_DIVISION, ["Release", "Rows", "Share"], rows, (0, 1), note)
 
 
 def spending(run: RunRecord) -> list[tuple[float, float]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fedcore.aggregation.survey import PERSONAL
+from fedcore.trusted.sums import PERSONAL
 
 LOST = "lost in the noise"
 """Stands in place of a score."""
@@ -99,7 +99,7 @@ def untrained(blocks: Sequence[str], kept_round: int | None) -> str:
 
 def option(key: str, value: Any) -> str:
     """A job option's value. Folders are left out: a report travels, and they say who ran it and where."""
-    is_plugin_file = key in ("app.name", "strategy.name") and ":" in str(value)
+    is_plugin_file = key in ("algorithm.name", "app.name", "strategy.name") and ":" in str(value)
     if is_plugin_file or key in ("start", "simulation.data") or key.startswith("simulation.files."):
         return re.split(r"[/\\]", str(value))[-1]
     return value if isinstance(value, str) and value else _inline(value)

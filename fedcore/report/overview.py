@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fedcore.aggregation.survey import PERSONAL
-from fedcore.privacy.notation import rounded_up
 from fedcore.report import notation as write
 from fedcore.report.records import RunRecord
+from fedcore.trusted.privacy.notation import rounded_up
+from fedcore.trusted.sums import PERSONAL
 
 TASKS = {"train": "Model training", "stats": "Descriptive statistics", "evaluate": "Model evaluation"}
 STATUSES = {"completed": "Completed", "failed": "Failed", "interrupted": "Interrupted", "running": "Unfinished"}

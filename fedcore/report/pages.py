@@ -7,11 +7,11 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fedcore.report import adaptations, conduct, guarantees, notation, overview, partition, results
+from fedcore.report import adaptations, guarantees, notation, overview, participation, partition, results
 from fedcore.report.comparison import Comparison
-from fedcore.report.easel import Easel
-from fedcore.report.grids import exhibit_grid
+from fedcore.report.plots import Plots
 from fedcore.report.records import RunRecord
+from fedcore.report.tables import exhibit_grid
 
 
 def run_page(run: RunRecord) -> str:
@@ -22,7 +22,7 @@ def run_page(run: RunRecord) -> str:
         overview=overview,
         results=results,
         guarantees=guarantees,
-        conduct=conduct,
+        participation=participation,
         adaptations=adaptations,
         partition=partition.picture(run),
         curves=[results.exhibit_chart(curve) for curve in run.curves],
@@ -35,7 +35,7 @@ def comparison_page(runs: Sequence[RunRecord]) -> str:
 
 
 def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values, easel=Easel())
+    return _environment().get_template(template).render(values, plots=Plots())
 
 
 @cache

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
-from fedcore.privacy.disclosure import name_unit
+from fedcore.disk.homes import JOB, SUMMARY
 from fedcore.report.formats import Curve, Exhibits, Round, Summary, Table
-from fedcore.storage.runs import EXHIBITS, FORMAT, JOB, METRICS, SUMMARY
+from fedcore.storage.runs import EXHIBITS, FORMAT, METRICS
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class RunRecord:
     def unit(self) -> str:
         """What ε protects one of, in a run with DP."""
         assert self.summary.privacy is not None
-        return name_unit(self.summary.privacy.unit, self.options.get("app.name"), self.options.get("app.patient"))
+        return self.summary.disclosure.unit or self.summary.privacy.unit
 
     @property
     def keeps_layers(self) -> bool:

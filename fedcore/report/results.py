@@ -1,19 +1,19 @@
 """A run's scores, baselines and curves."""
 
-from fedcore.aggregation.survey import PERSONAL
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
 from fedcore.report.formats import Curve, Scores
-from fedcore.report.grids import Grid, grid
 from fedcore.report.overview import ROBUST, rows_scored
 from fedcore.report.records import RunRecord
+from fedcore.report.tables import TextTable, text_table
+from fedcore.trusted.sums import PERSONAL
 
 MOST_CURVES = 3
 """How many metrics get a learning curve, besides the loss."""
 _MOST_MEASURES = 6
 
 
-def scores(run: RunRecord) -> Grid | None:
+def scores(run: RunRecord) -> TextTable | None:
     summary = run.summary
     if not (summary.metrics or summary.lost_in_noise):
         return None
@@ -42,14 +42,14 @@ def scores(run: RunRecord) -> Grid | None:
     if summary.intervals:
         notes.append(f"Intervals allow for the sampling of these rows{' and for the noise' * bool(summary.privacy)}.")
     columns = ["Measure", "Score", "95% interval", "Noise"]
-    return grid(f"Scores on {rows_scored(run)}", columns, rows, note=" ".join(notes))
+    return text_table(f"Scores on {rows_scored(run)}", columns, rows, note=" ".join(notes))
 
 
 def has_personal(run: RunRecord) -> bool:
     return any(name.startswith(PERSONAL) for name in run.summary.metrics)
 
 
-def baselines(run: RunRecord) -> list[Grid]:
+def baselines(run: RunRecord) -> list[TextTable]:
     if (given := run.summary.baselines) is None:
         return []
     models = {
@@ -62,10 +62,10 @@ def baselines(run: RunRecord) -> list[Grid]:
     return grids + [_by_model("Each client's own model", "Trained only at", given.alone_by_client)] * bool(given.alone)
 
 
-def _by_model(title: str, heading: str, models: dict[str, Scores]) -> Grid:
+def _by_model(title: str, heading: str, models: dict[str, Scores]) -> TextTable:
     names = list(dict.fromkeys(name for each in models.values() for name in each))
     rows = [[label, *(write.number(each.get(name)) for name in names)] for label, each in models.items() if each]
-    return grid(title, [heading, *map(write.metric, names)], rows)
+    return text_table(title, [heading, *map(write.metric, names)], rows)
 
 
 def exhibit_chart(curve: Curve, lines: list[Line] | None = None) -> Chart:

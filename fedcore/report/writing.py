@@ -6,9 +6,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedcore.api.errors import FedcoreError, InputError
+from fedcore.disk.files import replace_file
+from fedcore.disk.homes import SUMMARY
 from fedcore.report.records import RunRecord, read_run
-from fedcore.storage.files import replace_file
-from fedcore.storage.runs import REPORT, SUMMARY
+from fedcore.storage.runs import REPORT
 
 log = logging.getLogger("fedcore")
 

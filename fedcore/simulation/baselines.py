@@ -5,16 +5,17 @@ import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fedcore.aggregation import survey
+from fedcore.api.algorithms import scorer_of
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job
 from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import first_state
+from fedcore.results.scores import is_too_few
+from fedcore.results.scoring import score
 from fedcore.simulation import pooled_fit
 from fedcore.simulation.clock import TimedFederation
 from fedcore.simulation.devices import is_timed
@@ -23,9 +24,9 @@ from fedcore.simulation.pooling import with_patients
 from fedcore.simulation.population import Population
 from fedcore.storage import start
 from fedcore.storage.runs import Traffic
-from fedcore.training import tally
-from fedcore.training.examples import Examples, Split
-from fedcore.training.scoring import score
+from fedcore.trusted.examples import Examples, Split
+from fedcore.trusted.sums import declare
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -40,7 +41,7 @@ def check(job: Job, population: Population, key: str = "--baselines") -> None:
         raise InputError(f"{key}: the client app keeps its data to itself, so none can be pooled.\nLeave it out.")
     if not any(len(data.test) for data in population.values()):
         raise InputError(f"{key}: there are no test rows to compare models on.\nRaise app.test_fraction.")
-    if survey.declare(job.app, "metrics", private=False) is None:
+    if not declare(scorer_of(job), "metrics", private=False):
         raise InputError(f"{key}: the client app has no metrics to compare models by.\nDefine its `metrics`.")
 
 
@@ -59,7 +60,7 @@ def compare(job: Job, population: Population, model: Tensors, advance: Callable[
         if data.train.unit_count >= max(job.stats.min_cell, 1):
             fits["alone", name] = partial(_last_model, alone, {name: data})
 
-    scoring = Plan(alone.model_copy(update={"stats": job.stats}))
+    scoring = Workspace(alone.model_copy(update={"stats": job.stats}))
     results: dict[str, Any] = {"alone_by_client": {}}
     if not (job.personal and job.personal.keeps_layers):
         results["federated"] = _shared_scores(scoring, model, test)
@@ -80,13 +81,16 @@ def compare(job: Job, population: Population, model: Tensors, advance: Callable[
 
 
 def _without_privacy(job: Job) -> dict[str, Any]:
-    """The same job with plain sums, no dropouts, and no metrics on the way."""
-    options = {name: getattr(job, name) for name in ("rounds", "seed", "start", "app", "train", "strategy", "cohort")}
+    """The same job with plain sums, and no dropouts."""
+    options = {
+        name: getattr(job, name)
+        for name in ("rounds", "seed", "start", "app", "algorithm", "train", "strategy", "cohort")
+    }
     if job.privacy and job.privacy.unit == "record":
         # Settings chosen for noisy, clipped gradients would sell the baselines short.
         options["train"] = {}
     # Nobody sees a baseline's model, so it may rest on any number of patients.
-    return options | {"aggregation": {"method": "mean"}, "evaluation": {"every": job.rounds}, "stats": {"min_cell": 0}}
+    return options | {"aggregation": {"method": "mean"}, "stats": {"min_cell": 0}}
 
 
 def _circumstances(job: Job) -> dict[str, Any]:
@@ -97,10 +101,10 @@ def _circumstances(job: Job) -> dict[str, Any]:
 
 def _train(job: Job, population: Population) -> Iterator[Tensors]:
     """The model after each round."""
-    plan = Plan(job)
-    plan.surveys.pop("convergence", None)
-    state = first_state(plan, start.read(job))
-    federation = (TimedFederation if is_timed(job) else Federation)(plan, population, state, {}, Traffic())
+    workspace = Workspace(job)
+    steps = {name: clause for name, clause in workspace.contract.clauses.items() if not clause.query.optional}
+    workspace.contract, state = replace(workspace.contract, clauses=steps), start.first(workspace)
+    federation = (TimedFederation if is_timed(job) else Federation)(workspace, population, state, {}, Traffic())
     return (ended.state.model for ended in federation.rounds() if ended.record.round)
 
 
@@ -112,17 +116,14 @@ def _last_model(job: Job, population: Population) -> Tensors:
     return deque(_train(job, population), maxlen=1)[0]
 
 
-def _shared_scores(plan: Plan, model: Tensors, test: Examples) -> Scores:
+def _shared_scores(workspace: Workspace, model: Tensors, test: Examples) -> Scores:
     """Those that keep to `min_cell`."""
-    plan.weights.load(model | plan.first_local)
-    app, metrics = plan.job.app, plan.surveys["evaluation"]
-    totals = metrics.totals(tally.exact(app, "metrics", metrics, test, plan.model.eval()), noises=0)
-    return {} if survey.is_too_few(totals) else survey.summarize(app, totals)
+    scores, totals = score(workspace.job, workspace.load(model), test, min_cell=workspace.job.stats.min_cell)
+    return {} if is_too_few(totals) else scores
 
 
-def score_model(plan: Plan, model: Tensors, test: Examples) -> Scores:
-    plan.weights.load(model | plan.first_local)
-    return score(plan.job, plan.model, test)[0]
+def score_model(workspace: Workspace, model: Tensors, test: Examples) -> Scores:
+    return score(workspace.job, workspace.load(model), test)[0]
 
 
 @contextmanager

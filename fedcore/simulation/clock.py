@@ -10,15 +10,18 @@ from collections.abc import Collection, Generator, Iterator, Mapping, MutableMap
 from dataclasses import dataclass, replace
 from itertools import count
 
-from fedcore.engine import messages as m
-from fedcore.engine.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
-from fedcore.engine.effects import RoundEnded, Send, ServerEffect, Wait, Work
-from fedcore.engine.plan import Plan
-from fedcore.engine.state import ClientState, Outcome, ServerState
+from fedcore.server.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
+from fedcore.server.effects import RoundEnded, Send, ServerEffect, Wait
+from fedcore.server.state import ServerState
 from fedcore.simulation.devices import device_of
 from fedcore.simulation.federation import Federation
 from fedcore.simulation.population import Population
 from fedcore.storage.runs import Traffic
+from fedcore.trusted import messages as m
+from fedcore.trusted.client.effects import Work
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.outcome import Outcome
+from fedcore.trusted.work.workspace import Workspace
 
 Process = Iterator[float]
 
@@ -36,7 +39,7 @@ class TimedFederation(Federation):
 
     def __init__(
         self,
-        plan: Plan,
+        workspace: Workspace,
         population: Population,
         server: ServerState,
         states: MutableMapping[str, ClientState],
@@ -44,9 +47,11 @@ class TimedFederation(Federation):
         faulty: Collection[str] = (),
         now: float = 0.0,
     ) -> None:
-        super().__init__(plan, population, server, states, traffic, faulty=faulty)
-        self._devices = {name: device_of(plan.job, name) for name in population}
-        self._grace = min(OPEN_GRACE_SECONDS if plan.job.cohort.open else GRACE_SECONDS, plan.job.cohort.timeout)
+        super().__init__(workspace, population, server, states, traffic, faulty=faulty)
+        self._devices = {name: device_of(workspace.job, name) for name in population}
+        self._grace = min(
+            OPEN_GRACE_SECONDS if workspace.job.cohort.open else GRACE_SECONDS, workspace.job.cohort.timeout
+        )
         self._now, self._deadline = now, math.inf
         self._effects: deque[ServerEffect] = deque()
         self._due: list[tuple[float, int, Process]] = []
@@ -141,7 +146,7 @@ class TimedFederation(Federation):
     def _work(self, name: str, invite: m.Request, work: Work) -> Generator[float, None, Outcome]:
         """It pauses while the device is off. It is computed only at its end, and not at all if it is too late."""
         device = self._devices[name]
-        left = device.seconds_for(self._job, work.task, self._population[name])
+        left = device.seconds_for(self._job, self._workspace.contract.clauses[work.query], self._population[name])
         while (off := device.presence.next_change(self._now)) <= self._now + left:
             left = max(left - (off - self._now), 0)
             yield device.presence.next_change(off)
@@ -174,7 +179,7 @@ class TimedFederation(Federation):
             self._take_attendance()
 
     def _has_enough(self) -> bool:
-        return len(self._devices) - len(self._away) >= self._plan.smallest
+        return len(self._devices) - len(self._away) >= self._workspace.contract.smallest
 
     def _take_attendance(self) -> None:
         if not self._job.cohort.open:

@@ -14,13 +14,13 @@ from torch.utils.data import TensorDataset
 
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import Job
-from fedcore.engine.effects import Work
-from fedcore.engine.plan import Plan
-from fedcore.engine.state import ClientState
+from fedcore.simulation.batching.stacks import Mapped
 from fedcore.simulation.population import Population
 from fedcore.simulation.shard import Partial, Shard
-from fedcore.training.batching.stacks import Mapped
-from fedcore.training.examples import Examples, Split
+from fedcore.trusted.client.effects import Work
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.examples import Examples, Split
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -165,7 +165,7 @@ def _packed(load: _Load) -> bytes:
     """Packed here and opened inside the task: a worker that failed to open a message from Dask would hang the run."""
     import cloudpickle
 
-    for plugin in (load.job.app, load.job.strategy):
+    for plugin in (load.job.app, load.job.strategy, load.job.algorithm):
         if type(plugin).__module__.startswith("fedcore_plugin_"):  # From a file, which a worker cannot import.
             cloudpickle.register_pickle_by_value(sys.modules[type(plugin).__module__])
     try:
@@ -192,7 +192,7 @@ def _perform(task: _Task) -> tuple[str, Partial] | None:
         if packed:
             try:
                 load = cloudpickle.loads(packed)
-                _shards[key] = Shard(Plan(load.job), load.population, load.faulty, load.batching)
+                _shards[key] = Shard(Workspace(load.job), load.population, load.faulty, load.batching)
             except Exception as error:
                 cure = "Install the same fedcore and plugins on every worker, and resume."
                 raise RunError(f"A worker cannot load the job ({error}).\n{cure}") from None

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
 from fedcore.api.simulation import Devices, Spread
-from fedcore.engine.messages import Task
-from fedcore.engine.plan import Plan
-from fedcore.privacy.schedule import LARGEST_DEFAULT_BATCH, SAMPLE_RATE
 from fedcore.simulation.population import Population
-from fedcore.training.examples import Split
 from fedcore.training.loop import BATCH_SIZE
+from fedcore.trusted.contract import Clause, Contract
+from fedcore.trusted.examples import Split
+from fedcore.trusted.privacy.schedule import LARGEST_DEFAULT_BATCH, SAMPLE_RATE
 
 log = logging.getLogger("fedcore")
 
@@ -63,8 +62,8 @@ class Device:
     def seconds_down(self, size: int) -> float:
         return self.latency + size / (self.download * _BYTES_IN_A_MEGABIT)
 
-    def seconds_for(self, job: Job, task: Task, data: Split) -> float:
-        return _examples(job, task, data) / self.speed
+    def seconds_for(self, job: Job, clause: Clause, data: Split) -> float:
+        return _examples(job, clause, data) / self.speed
 
 
 def is_timed(job: Job) -> bool:
@@ -90,13 +89,15 @@ def device_of(job: Job, client: str) -> Device:
     return Device(draw("speed"), draw("upload"), draw("download"), draw("latency"), memory, presence)
 
 
-def warn_of_late_devices(plan: Plan, population: Population) -> None:
+def warn_of_late_devices(contract: Contract, population: Population) -> None:
     """A deadline and asynchronous rounds are meant to do without the slowest, so there it takes too few on time."""
-    job, cohort = plan.job, plan.job.cohort
+    job, cohort = contract.job, contract.job.cohort
+    if contract.training is None:
+        return
     key, limit = ("deadline", cohort.deadline) if cohort.deadline else ("timeout", cohort.timeout)
-    needs = [device_of(job, name).seconds_for(job, "update", data) for name, data in population.items()]
+    needs = [device_of(job, name).seconds_for(job, contract.training, data) for name, data in population.items()]
     late = sum(seconds > limit for seconds in needs)
-    if late > (len(needs) - plan.smallest if cohort.deadline or cohort.asynchronous else 0):
+    if late > (len(needs) - contract.smallest if cohort.deadline or cohort.asynchronous else 0):
         log.warning(
             "%d of the %d devices cannot train within cohort.%s, which is %g virtual seconds. The slowest needs %s."
             "\nRaise it, or raise simulation.devices.speed.",
@@ -104,16 +105,14 @@ def warn_of_late_devices(plan: Plan, population: Population) -> None:
         )
 
 
-def _examples(job: Job, task: Task, data: Split) -> float:
-    """How many training examples take as long as the task."""
+def _examples(job: Job, clause: Clause, data: Split) -> float:
+    """How many training examples take as long as the query."""
     rows, train = len(data.train), job.train
-    if task == "statistics":
+    if not clause.trains and clause.query.rows == "train":
         return rows * _FORWARD_SHARE
-    if task == "convergence":
-        return rows
-    if task != "update":
+    if not clause.trains:
         return len(data.test) * _FORWARD_SHARE + rows * (job.personal.fine_tune if job.personal else 0)
-    if not train.steps or (job.privacy and job.privacy.is_pooled_gradient):
+    if not train.steps or (job.privacy and job.privacy.allows_no_local_step):
         return rows * (train.epochs or 1)
     is_private = job.privacy and job.privacy.unit == "record"
     batch = train.batch_size or (min(SAMPLE_RATE * rows, LARGEST_DEFAULT_BATCH) if is_private else BATCH_SIZE)

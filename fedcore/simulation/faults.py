@@ -1,27 +1,40 @@
 """What goes wrong on purpose in a simulation: clients that vanish, and clients that send faulty updates."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import torch
 
-from fedcore.aggregation.updates import HAS_LOSS, LOSS
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
-from fedcore.engine import messages as m
-from fedcore.engine.state import Outcome
+from fedcore.trusted import messages as m
+from fedcore.trusted.outcome import Outcome
+from fedcore.trusted.updates import HAS_LOSS, LOSS
 
-STAGES = (m.Ready, m.Keys, m.Shares, m.Upload, m.Confirmation, m.Reveal)
+STEPS = (m.Ready, m.Keys, m.Shares, m.Upload, m.Confirmation, m.Reveal)
 
 
-def fate(job: Job, tag: m.Tag, client: str) -> tuple[type | None, bool]:
-    """The answer from which on a client says nothing in this cohort, if any, and whether that starts in a scale sum."""
+def vanishing(job: Job, tag: m.Tag, clients: Iterable[str]) -> list[str]:
+    """Those who fall silent somewhere in this attempt."""
+    return [name for name in clients if _fate(job, tag, name)] if job.simulation and job.simulation.dropout else []
+
+
+def is_silent(job: Job, tag: m.Tag, client: str, reply: type) -> bool:
+    """Whether the client has vanished before this answer."""
+    if reply not in STEPS or (fate := _fate(job, tag, client)) is None:
+        return False
+    step, in_scale = fate
+    return STEPS.index(reply) >= step and (in_scale or tag.sum != m.SCALE)
+
+
+def _fate(job: Job, tag: m.Tag, client: str) -> tuple[int, bool] | None:
+    """The step from which on a client says nothing in this attempt, and whether that starts in a scale sum."""
     if not (job.simulation and job.simulation.dropout):
-        return None, False
+        return None
     draw = random.Random(derive_seed(job.seed, "dropout", tag.round, tag.attempt, client))
-    vanishes, stage, in_scale = draw.random() < job.simulation.dropout, draw.choice(STAGES), draw.random() < 0.5
-    return stage if vanishes else None, in_scale
+    vanishes, step, in_scale = draw.random() < job.simulation.dropout, draw.randrange(len(STEPS)), draw.random() < 0.5
+    return (step, in_scale) if vanishes else None
 
 
 def faulty_clients(job: Job, clients: Collection[str]) -> list[str]:

@@ -1,36 +1,31 @@
-"""Drives a server and its clients in one process: by real keys and messages in their wire form, or by a shortcut."""
+"""Drives a server and its clients in one process: by real keys and messages in their wire form, or in memory."""
 
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from functools import partial
 
 from fedcore.api.errors import RunError
 from fedcore.api.randomness import Entropy
-from fedcore.engine import messages as m
-from fedcore.engine.client import Client
-from fedcore.engine.effects import (
-    Answer,
-    ClientEffect,
-    KeepModel,
-    Notice,
-    RoundEnded,
-    RunEnded,
-    Send,
-    ServerEffect,
-    Work,
-)
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server
-from fedcore.engine.state import ClientState, Outcome, ServerState
-from fedcore.secagg.keys import Identity
+from fedcore.server.aggregators import for_the_wire
+from fedcore.server.effects import RoundEnded, RunEnded, Send, ServerEffect
+from fedcore.server.machine import Server
+from fedcore.server.state import ServerState
 from fedcore.simulation import faults
 from fedcore.simulation.entropy import entropy_for, simulated_entropy
+from fedcore.simulation.in_memory import Clients, InMemory, Perform
 from fedcore.simulation.population import Population
-from fedcore.simulation.shortcut import Perform, Shortcut
 from fedcore.simulation.versions import Versions
 from fedcore.storage.runs import Traffic
-from fedcore.training.worker import Worker
+from fedcore.trusted import messages as m
+from fedcore.trusted.client.effects import Answer, ClientEffect, KeepModel, Notice, Work
+from fedcore.trusted.client.machine import Client
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.outcome import Outcome
+from fedcore.trusted.secagg.keys import Identity
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -43,34 +38,33 @@ class Federation:
 
     def __init__(
         self,
-        plan: Plan,
+        workspace: Workspace,
         population: Population,
         server: ServerState,
         states: MutableMapping[str, ClientState],
         traffic: Traffic,
-        make_server: Callable[..., Server] = Server,
-        make_client: Callable[..., Client] = Client,
         perform: Perform | None = None,
         faulty: Collection[str] = (),
     ) -> None:
         """`states` is kept up to date. With `perform` there are no messages, keys or masks."""
         self.traffic = traffic
-        self._plan, self._job, self._population, self._states = plan, plan.job, population, states
+        self._workspace, self._job, self._population, self._states = workspace, workspace.job, population, states
         self._faulty = set(faulty)
         self._complaints: dict[str, Exception] = {}
-        self._run, self._make_client = os.urandom(32), make_client
+        self._run = os.urandom(32)
         self._clients: dict[str, Client] = {}
-        self._versions = Versions(plan)
+        self._versions = Versions(workspace.contract)
         self._identities = {} if perform else {name: Identity.generate() for name in population}
         keys = {name: identity.public_key().public_bytes_raw() for name, identity in self._identities.items()}
         self._roster = dict.fromkeys(population, b"") | keys
-        self._shortcut = Shortcut(plan, perform, states, traffic, self._complain) if perform else None
-        self._server = make_server(plan, self._run, self._roster, server, self._central_entropy, self._shortcut)
+        self._sends_messages = perform is None
+        aggregator = partial(InMemory, Clients(perform, states, traffic, self._complain)) if perform else for_the_wire
+        self._server = Server(workspace.contract, self._run, self._roster, server, self._central_entropy, aggregator)
 
     def rounds(self) -> Iterator[RoundEnded]:
         """Each round as it ends. Raises `RunError` if the run fails."""
         said = None
-        for effect in self._server.unaided() if self._shortcut else self._converse():
+        for effect in self._converse() if self._sends_messages else self._server.unaided():
             match effect:
                 case Notice():
                     # Every retry of a hopeless round has the same story.
@@ -105,8 +99,15 @@ class Federation:
     def _client(self, name: str) -> Client:
         if name not in self._clients:
             state, identity = self._states.get(name, ClientState()), self._identities[name]
-            self._clients[name] = self._make_client(
-                self._plan, self._run, name, identity, self._roster, os.urandom, state, self._versions.of(name)
+            self._clients[name] = Client(
+                self._workspace.contract,
+                self._run,
+                name,
+                identity,
+                self._roster,
+                os.urandom,
+                state,
+                self._versions.of(name),
             )
         return self._clients[name]
 
@@ -139,9 +140,9 @@ class Federation:
         return None
 
     def _perform(self, name: str, work: Work, memory: float | None = None) -> Outcome:
-        worker = Worker(self._plan, name, self._population[name], memory=memory)
+        worker = Worker(self._workspace, name, self._population[name], memory=memory)
         outcome = worker.perform(work, self._entropy(name, work), lambda error: self._complain(name, error))
-        if work.task == "update" and name in self._faulty:
+        if name in self._faulty and self._workspace.contract.clauses[work.query].trains:
             return faults.spoil(self._job, outcome, name, work.round)
         return outcome
 
@@ -155,7 +156,9 @@ class Federation:
 
     def _central_entropy(self, count: int) -> bytes:
         state = self._server.state
-        return simulated_entropy(self._job, "central noise", state.record.round, state.done)(count)
+        return simulated_entropy(
+            self._job, "central noise", state.record.round, state.progress.groups, *state.progress.done
+        )(count)
 
     def _complain(self, name: str, error: Exception) -> None:
         if str(error) not in self._complaints:
@@ -163,7 +166,4 @@ class Federation:
             log.warning("%s: %s", name, error)
 
     def _has_vanished(self, name: str, reply: m.Reply) -> bool:
-        stage, in_scale = faults.fate(self._job, reply.tag, name)
-        if stage is None or isinstance(reply, m.Decline | m.Lacks) or (reply.tag.sum == "scale" and not in_scale):
-            return False
-        return isinstance(reply, faults.STAGES[faults.STAGES.index(stage) :])
+        return faults.is_silent(self._job, reply.tag, name, type(reply))

@@ -13,7 +13,7 @@ from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
 from fedcore.api.simulation import Simulation
 from fedcore.simulation.pooling import with_patients
-from fedcore.training.examples import Examples, Split
+from fedcore.trusted.examples import Examples, Split
 
 CLIENTS = 5
 _QUANTILES = 10

@@ -9,13 +9,13 @@ from typing import Any
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.simulation import Simulation
-from fedcore.engine.plan import Plan
 from fedcore.simulation import cluster
+from fedcore.simulation.batching import choice
 from fedcore.simulation.devices import is_timed
+from fedcore.simulation.in_memory import Perform
 from fedcore.simulation.population import Population
 from fedcore.simulation.shard import Shard
-from fedcore.simulation.shortcut import Perform
-from fedcore.training.batching import choice
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -38,18 +38,20 @@ def check(job: Job) -> None:
 
 
 @contextmanager
-def chosen(plan: Plan, population: Population, faulty: Collection[str]) -> Iterator[ChosenPath]:
-    job, options = plan.job, plan.job.simulation or Simulation()
+def chosen(workspace: Workspace, population: Population, faulty: Collection[str]) -> Iterator[ChosenPath]:
+    job, options = workspace.job, workspace.job.simulation or Simulation()
     is_spread = bool(options.workers or options.scheduler)
-    batches = options.batching and plan.trains and (job.cohort.size or len(population)) >= FEWEST_BATCHED
+    batches = (
+        options.batching and workspace.contract.training and (job.cohort.size or len(population)) >= FEWEST_BATCHED
+    )
     if feature := _needs_messages(job):
-        if plan.secure and not options.masks:
+        if workspace.contract.is_secure and not options.masks:
             log.info(
                 'A job with %s sends every message, masks included. aggregation.method = "mean" has none.', feature
             )
         yield ChosenPath(None, {"batching": None})
         return
-    if not (is_spread or not options.masks or (batches and not plan.secure)):
+    if not (is_spread or not options.masks or (batches and not workspace.contract.is_secure)):
         if batches:
             log.info("Clients train one at a time, for the masks' sake. simulation.masks = false is much faster.")
         yield ChosenPath(None, {"batching": None})
@@ -58,15 +60,17 @@ def chosen(plan: Plan, population: Population, faulty: Collection[str]) -> Itera
     batching = None
     if batches:
         try:
-            batching = choice.choose(plan, [data.train for data in population.values()])
+            batching = choice.choose(workspace, [data.train for data in population.values()])
         except choice.Unsuitable as reason:
             log.info("Clients train one at a time, because %s.", reason)
-    summary = {"batching": batching.name if batching else None} | ({"masks_skipped": True} if plan.secure else {})
+    summary = {"batching": batching.name if batching else None} | (
+        {"masks_skipped": True} if workspace.contract.is_secure else {}
+    )
     if is_spread:
         with cluster.connected(job, population, set(faulty), batching) as workers:
             yield ChosenPath(workers.perform, summary)
     else:
-        yield ChosenPath(Shard(plan, population, set(faulty), batching).perform, summary)
+        yield ChosenPath(Shard(workspace, population, set(faulty), batching).perform, summary)
 
 
 def _needs_messages(job: Job) -> str | None:

@@ -8,17 +8,17 @@ from torch import nn
 from fedcore.api.errors import InputError
 from fedcore.api.options import suggest
 from fedcore.api.tensors import Tensors
-from fedcore.engine.plan import Plan
-from fedcore.engine.state import ClientState
 from fedcore.simulation.population import Population
-from fedcore.training.worker import Worker
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 
 
 def personal_model(
-    plan: Plan, clients: Population, model: Tensors, states: Mapping[str, ClientState], name: str
+    workspace: Workspace, clients: Population, model: Tensors, states: Mapping[str, ClientState], name: str
 ) -> nn.Module:
-    if not (plan.job.personal and plan.trains):
+    if not (workspace.job.personal and workspace.job.task == "train"):
         raise InputError("This job makes no personal models.\nAdd a [personal] table to it, or use `model`.")
     if name not in clients:
         raise InputError(f'There is no client "{name}".\n{suggest(name, clients)}')
-    return copy.deepcopy(Worker(plan, name, clients[name]).personal_model(model, states.get(name, ClientState())))
+    return copy.deepcopy(Worker(workspace, name, clients[name]).personal_model(model, states.get(name, ClientState())))

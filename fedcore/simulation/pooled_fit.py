@@ -8,15 +8,14 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from fedcore.aggregation import convergence
-from fedcore.aggregation.weights import Weights, snapshot
 from fedcore.api.app import ClientApp
 from fedcore.api.job import Job
 from fedcore.api.randomness import derive_seed
-from fedcore.api.tensors import Tensors
-from fedcore.engine.plan import Plan
-from fedcore.training import curvature
-from fedcore.training.examples import Examples
+from fedcore.api.tensors import Tensors, snapshot
+from fedcore.training import curvature, newton
+from fedcore.training.weights import Weights
+from fedcore.trusted.examples import Examples
+from fedcore.trusted.work.workspace import Workspace
 
 Train = Callable[[Job, Examples], Iterator[Tensors]]
 """Gives the model after each of a job's rounds."""
@@ -30,15 +29,17 @@ _LONGER, _PATIENCE = 4, 10
 
 
 def fit(job: Job, rows: Examples, train: Train) -> Tensors:
-    plan = Plan(job)
-    if "convergence" in plan.surveys:
+    workspace = Workspace(job)
+    if workspace.contract.training is None:
+        return _last(train(job, rows))
+    if newton.is_convex(job, sum(param.numel() for param in workspace.weights.trainable.values())):
         [first] = train(job.model_copy(update={"rounds": 1}), rows)
-        plan.weights.load(first | plan.first_local)
-        model = curvature.in_float64(plan.model)
+        workspace.load(first)
+        model = curvature.in_float64(workspace.model)
         fitted = _by_newton(job.app, model, rows, _FIRM if _overfits(job, model, rows) else _SLIGHT)
         return first | {name: weight.to(first[name].dtype) for name, weight in fitted.items()}
     if job.train.schedule == "constant" and rows.unit_count * _HELD_OUT >= _FEWEST_HELD_OUT:
-        return _by_early_stopping(plan, rows, train)
+        return _by_early_stopping(workspace, rows, train)
     # A schedule ends by settling down, and a few rows cannot tell one round from another.
     return _last(train(job, rows))
 
@@ -67,13 +68,13 @@ def _by_newton(app: ClientApp, model: nn.Module, rows: Examples, penalty: float)
     current = {name: torch.zeros_like(param) for name, param in params.items()}
     loss = objective(current)
     for _ in range(_NEWTON_STEPS):
-        gradient, hessian = curvature.derivatives(app, model, rows)
+        gradient, hessian = curvature.derivatives(app, model, rows.batches(curvature.BATCH))
         gradient += penalty * torch.cat([weight.ravel() for weight in current.values()])
-        step = convergence.newton(gradient, hessian + penalty * torch.eye(len(hessian))).step
+        step = newton.newton(gradient, hessian + penalty * torch.eye(len(hessian))).step
         if -gradient @ step < 1e-8:
             break
         for halvings in range(_HALVINGS):
-            tried = convergence.moved(current, step / 2**halvings)
+            tried = newton.moved(current, step / 2**halvings)
             if (lower := objective(tried)) < loss:
                 break
         else:
@@ -82,15 +83,15 @@ def _by_newton(app: ClientApp, model: nn.Module, rows: Examples, penalty: float)
     return current
 
 
-def _by_early_stopping(plan: Plan, rows: Examples, train: Train) -> Tensors:
+def _by_early_stopping(workspace: Workspace, rows: Examples, train: Train) -> Tensors:
     """A network can overfit, so some of the training patients choose its round. The test rows have no say."""
-    job = plan.job
+    job = workspace.job
     held, rest = _parted(rows, _shuffled(job, rows) < _HELD_OUT * rows.unit_count)
     best: Tensors = {}
     least, best_round = math.inf, 0
     for number, model in enumerate(train(job.model_copy(update={"rounds": _LONGER * job.rounds}), rest), 1):
-        plan.weights.load(model | plan.first_local)
-        if (loss := curvature.total_loss(job.app, plan.model.eval(), held)) < least or not best:
+        workspace.load(model)
+        if (loss := curvature.total_loss(job.app, workspace.model.eval(), held)) < least or not best:
             best, least, best_round = snapshot(model), loss, number
         elif number - best_round >= _PATIENCE:
             break

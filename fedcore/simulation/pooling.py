@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedcore.training.examples import Examples, pooled
+from fedcore.trusted.examples import Examples, pooled
 
 
 def with_patients(parts: Sequence[Examples]) -> Examples:

@@ -10,25 +10,24 @@ from typing import Any
 
 import torch
 
-from fedcore.aggregation import hooks
-from fedcore.aggregation.finiteness import NotFinite
 from fedcore.api.app import Data
 from fedcore.api.errors import InputError, PluginError, blame
 from fedcore.api.job import Job, cohort_size, held_out, loose_delta, too_few
 from fedcore.api.options import overrides
 from fedcore.api.randomness import expand
 from fedcore.api.simulation import Simulation
-from fedcore.engine import cohorts
-from fedcore.engine.effects import Work
-from fedcore.engine.plan import Plan
-from fedcore.engine.state import Record, ServerState
+from fedcore.server import algorithm, cohorts
+from fedcore.server.state import Record, ServerState
 from fedcore.simulation.partition import CLIENTS, deal
-from fedcore.training import examples
-from fedcore.training.examples import Examples, Split
-from fedcore.training.examples.loading import AUGMENT_CURE, Loaded
+from fedcore.training.finiteness import NotFinite
 from fedcore.training.loop import explain_nan
-from fedcore.training.own_loop import TooFewRows
-from fedcore.training.worker import Worker
+from fedcore.trusted import examples
+from fedcore.trusted.examples import Examples, Split
+from fedcore.trusted.examples.loading import AUGMENT_CURE, Loaded
+from fedcore.trusted.work.own_loop import TooFewRows
+from fedcore.trusted.work.rehearsal import works_on
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -102,39 +101,39 @@ def fingerprint(population: Population) -> bytes:
     return state.digest()
 
 
-def rehearse(plan: Plan, population: Population, state: ServerState) -> None:
-    """Tries each task on a few rows and throws the result away, so that a plugin's mistake shows as bad input."""
-    used = {name: data.train if plan.trains else data.test for name, data in population.items()}
+def rehearse(workspace: Workspace, population: Population, state: ServerState) -> None:
+    """Tries each query on a few rows and throws the result away, so that a plugin's mistake shows as bad input."""
+    job, contract = workspace.job, workspace.contract
+    used = {name: data.train if job.task == "train" else data.test for name, data in population.items()}
     name, rows = max(used.items(), key=lambda item: len(item[1]))
     few = rows.select(torch.arange(min(len(rows), _REHEARSAL_ROWS)))
-    strategy = hooks.init(plan.job.strategy, plan.updates.params(state.model))
-    shared = hooks.share(plan.job.strategy, strategy)
-    if plan.trains:
-        draw = cohorts.Draw(plan, replace(state, strategy=strategy, record=Record(1)))
-        draw.trainers(list(population), cohort_size(plan.job, len(population)))
-    bases = plan.updates.sketch.first_bases(plan.job.seed)
+    if job.task == "train":
+        first = algorithm.init(contract.algorithms[0], state.model)
+        for clause in contract.clauses.values():
+            algorithm.ask(clause, first)
+        if contract.training:
+            draw = cohorts.Draw(contract, replace(state, extra=first.extra, record=Record(1)))
+            draw.trainers(list(population), cohort_size(job, len(population)))
 
     def complain(error: Exception) -> None:
         if type(error) not in (NotFinite, TooFewRows):
             raise error
 
-    for task in (*plan.tasks(0), *plan.tasks(plan.job.rounds)):
-        work = Work(
-            task, 1, state.model, shared, memory=None, count=1.0 if plan.noise == "local" else None, bases=bases
-        )
-        Worker(plan, name, Split(few, few)).perform(work, expand(bytes(32)), complain)
+    for work in works_on(contract, state.model):
+        Worker(workspace, name, Split(few, few)).perform(work, expand(bytes(32)), complain)
     # DP-SGD counts a gradient of NaN as zero, so a loss that is always NaN would train on noise alone.
-    if plan.trains and plan.job.privacy and plan.job.privacy.unit == "record":
-        plan.weights.load(state.model)
+    if contract.training and job.privacy and job.privacy.unit == "record":
+        workspace.load(state.model)
         try:
             with torch.random.fork_rng(devices=[]):
-                explain_nan(plan.job.app, plan.model.eval(), *few.batch(torch.arange(len(few))))
+                explain_nan(job.app, workspace.model.eval(), *few.batch(torch.arange(len(few))))
         except NotFinite as error:
             complain(error)
             log.warning("%s: %s", name, error)
     # Without DP a failure is loud and costs no budget, so the real rows have been proof enough.
-    if plan.job.privacy:
-        Worker(plan, name, population[name]).rehearse()
+    if job.privacy:
+        workspace.load(state.model)
+        Worker(workspace, name, population[name]).rehearse()
 
 
 def _options(job: Job) -> Simulation:

@@ -4,12 +4,13 @@ import logging
 from dataclasses import dataclass, field, replace
 
 from fedcore.api.errors import InputError
-from fedcore.api.job import Job
-from fedcore.engine import stopping
-from fedcore.engine.state import ClientState, ServerState
+from fedcore.server import stopping
+from fedcore.server.state import ServerState
 from fedcore.simulation.target import Timing
 from fedcore.storage.runs import RunFolder, Traffic, require_same_job
-from fedcore.training.examples import SPLIT_VERSION
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.examples import SPLIT_VERSION
 
 log = logging.getLogger("fedcore")
 
@@ -35,9 +36,9 @@ def split_version(folder: RunFolder | None) -> int:
     return saved.split if saved else SPLIT_VERSION
 
 
-def carry_on(folder: RunFolder, job: Job, fresh: Checkpoint, resume: bool) -> Checkpoint:
+def carry_on(folder: RunFolder, contract: Contract, fresh: Checkpoint, resume: bool) -> Checkpoint:
     """The folder's checkpoint. If it has none, it is given `fresh`."""
-    saved = folder.read_checkpoint(Checkpoint)
+    job, saved = contract.job, folder.read_checkpoint(Checkpoint)
     if saved is None:
         if resume:
             log.warning("%s holds no run to resume, so this one starts from the beginning.", folder.path)
@@ -48,7 +49,7 @@ def carry_on(folder: RunFolder, job: Job, fresh: Checkpoint, resume: bool) -> Ch
     if saved.data != fresh.data:
         cure = "Restore the data, or choose another --out."
         raise InputError(f"{folder.path}: the clients' data has changed since this run began.\n{cure}")
-    folder.require_fit(saved.server.model, fresh.server.model)
+    folder.require_fit(saved.server.model, contract.network)
     folder.history()  # A damaged line is refused here, before anything is said about resuming.
     if not stopping.is_over(job, saved.server):
         log.warning("Resuming after round %d of %d.", rounds_done, job.rounds)

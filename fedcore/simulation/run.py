@@ -14,13 +14,11 @@ from torch import nn
 
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job, checked, fitted_to
-from fedcore.engine.forecast import too_small
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import first_state
-from fedcore.engine.state import ServerState
 from fedcore.report import reporting
+from fedcore.server.forecast import too_small
+from fedcore.server.state import ServerState
 from fedcore.simulation import baselines as comparison
-from fedcore.simulation import devices, marks, paths, population
+from fedcore.simulation import devices, metadata, paths, population
 from fedcore.simulation.clock import TimedFederation
 from fedcore.simulation.faults import faulty_clients
 from fedcore.simulation.federation import Federation
@@ -32,6 +30,7 @@ from fedcore.storage import start
 from fedcore.storage.journal import Journal, Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options
 from fedcore.storage.states import ClientStates
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -91,33 +90,33 @@ def run(
         folder.check_free(resume)
     paths.check(job)
     split = split_version(folder if resume else None)
-    plan, clients, first = _prepare(job, data, trained, split)
-    job, faulty = plan.job, faulty_clients(plan.job, clients)
+    workspace, clients, first = _prepare(job, data, trained, split)
+    job, faulty = workspace.job, faulty_clients(workspace.job, clients)
     if baselines:
         comparison.check(job, clients)
-    goal = job.simulation.target if job.simulation and plan.trains else None
-    target = Target(plan, clients, first.model, goal) if goal else None
-    extras = marks.made_up(job, clients, faulty)
+    goal = job.simulation.target if job.simulation and job.task == "train" else None
+    target = Target(workspace, clients, first.model, goal) if goal else None
+    extras = metadata.made_up(job, clients, faulty)
     digest = population.fingerprint(clients) if folder else b""
     fresh = Checkpoint(job_options(job), digest, first, {}, Traffic(), split=split)
 
     with ExitStack() as stack:
         # A new run makes no folder until its cluster is there. A resumed one starts none until its checkpoint fits.
-        choice, saved = paths.chosen(plan, clients, faulty), fresh
+        choice, saved = paths.chosen(workspace, clients, faulty), fresh
         path = None if resume else stack.enter_context(choice)
         if folder:
             stack.enter_context(folder.claim(resume))
             stack.enter_context(reporting(out))
-            saved = carry_on(folder, job, fresh, resume)
+            saved = carry_on(folder, workspace.contract, fresh, resume)
         path = path or stack.enter_context(choice)
         states, traffic = ClientStates(out, saved.clients, saved.spilled), replace(saved.traffic)
-        parts, watch = (plan, clients, saved.server, states, traffic), Stopwatch(target, saved.timing)
+        parts, watch = (workspace, clients, saved.server, states, traffic), Stopwatch(target, saved.timing)
         federation: Federation
         if devices.is_timed(job):
             federation, extras["clock"] = TimedFederation(*parts, faulty, saved.timing.seconds), watch.summary
         else:
             federation = Federation(*parts, perform=path.perform, faulty=faulty)
-        with Journal(plan, folder, saved, len(clients), traffic, progress, extras | path.summary) as journal:
+        with Journal(workspace, folder, saved, len(clients), traffic, progress, extras | path.summary) as journal:
             for ended in federation.rounds():
                 kept = ended.state, states.held, traffic
                 timing = watch.record(ended)
@@ -131,35 +130,35 @@ def run(
                 folder.write_checkpoint(saved)
         if saved.baselines:
             journal.add("baselines", json.loads(saved.baselines))
-        personal = partial(personal_model, plan, clients, saved.server.kept().model, states)
-        if folder and job.personal and plan.trains:
+        personal = partial(personal_model, workspace, clients, saved.server.kept().model, states)
+        if folder and job.personal and job.task == "train":
             for name in clients:
                 folder.write_personal(name, job, personal(name))
     return Run(
-        # The plan's model is working space, which a personal model would overwrite.
+        # A personal model would overwrite the workspace's.
         model=copy.deepcopy(journal.model()) if job.personal else journal.model(),
         history=journal.history,
         summary=journal.summary,
-        exhibits=journal.conclusion.findings.exhibits,
+        exhibits=journal.results.exhibits,
         _personal=personal,
     )
 
 
-def _prepare(job: Job, data: Any, trained: nn.Module | None, split: int) -> tuple[Plan, Population, ServerState]:
+def _prepare(job: Job, data: Any, trained: nn.Module | None, split: int) -> tuple[Workspace, Population, ServerState]:
     """Reads the data, and says what is wrong with it or with the job."""
     if split == 1:
         job = job.model_copy(update={"app": job.app._for_first_split()})
-    plan = Plan(population.complete(job) if data is None else job)
-    clients = population.load(plan.job, data, split)
-    if (job := fitted_to(plan.job, len(clients))) is not plan.job:
-        plan = Plan(job)
-    first = first_state(plan, start.read(job) if trained is None else trained)
-    population.rehearse(plan, clients, first)
-    if warning := too_small(plan, len(clients), population.training_units(job, clients)):
+    workspace = Workspace(population.complete(job) if data is None else job)
+    clients = population.load(workspace.job, data, split)
+    if (job := fitted_to(workspace.job, len(clients))) is not workspace.job:
+        workspace = Workspace(job)
+    first = start.first(workspace, trained)
+    population.rehearse(workspace, clients, first)
+    if warning := too_small(workspace.contract, len(clients), population.training_units(job, clients)):
         log.warning("%s", warning)
     if devices.is_timed(job):
-        devices.warn_of_late_devices(plan, clients)
-    return plan, clients, first
+        devices.warn_of_late_devices(workspace.contract, clients)
+    return workspace, clients, first
 
 
 def _compare(job: Job, clients: Population, state: ServerState, progress: Progress) -> str:

@@ -1,4 +1,4 @@
-"""Does a task for some of the simulated clients, and adds up their results."""
+"""Does a query for some of the simulated clients, and adds up their results."""
 
 import math
 import os
@@ -9,27 +9,31 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from fedcore.aggregation import robust
-from fedcore.aggregation.updates import LOSS, delta_slot
 from fedcore.api.options import overrides
+from fedcore.api.queries import ClientQuery, LocalTraining, Query
 from fedcore.api.simulation import Simulation
 from fedcore.api.tensors import Tensors
 from fedcore.api.turns import Result
-from fedcore.engine.effects import Work
-from fedcore.engine.messages import as_tensor
-from fedcore.engine.plan import Plan
-from fedcore.engine.state import ClientState, Outcome
 from fedcore.simulation import faults
+from fedcore.simulation.batching.batches import in_one_table
+from fedcore.simulation.batching.stacks import Mapped
+from fedcore.simulation.batching.trainer import Trainer
+from fedcore.simulation.channels_last import allows_channels_last, channels_last
 from fedcore.simulation.entropy import entropy_for
 from fedcore.simulation.pooling import with_patients
 from fedcore.simulation.population import Population
-from fedcore.training.batching.batches import in_one_table
-from fedcore.training.batching.stacks import Mapped
-from fedcore.training.batching.trainer import Trainer
-from fedcore.training.channels_last import allows_channels_last, channels_last
-from fedcore.training.examples import Examples, Split
-from fedcore.training.updating import Stepped
-from fedcore.training.worker import Worker
+from fedcore.trusted.client.effects import Work
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.examples import Examples, Split
+from fedcore.trusted.messages import as_tensor
+from fedcore.trusted.outcome import Outcome
+from fedcore.trusted.stages.encoding import Encoding, as_floats
+from fedcore.trusted.stages.stage import Sealed
+from fedcore.trusted.stages.weight import Weight
+from fedcore.trusted.updates import LOSS, delta_slot
+from fedcore.trusted.work.updating import Stepped
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 
 
 @dataclass
@@ -63,17 +67,23 @@ class Partial:
 class Shard:
     """`batching` is how many clients take a step at once, if they can."""
 
-    def __init__(self, plan: Plan, population: Population, faulty: set[str], batching: type[Mapped] | None) -> None:
-        self._plan, self._job, self._population, self._faulty = plan, plan.job, population, faulty
-        self._trainer = Trainer(plan, batching) if batching else None
+    def __init__(
+        self, workspace: Workspace, population: Population, faulty: set[str], batching: type[Mapped] | None
+    ) -> None:
+        self._workspace, self._job, self._population, self._faulty = workspace, workspace.job, population, faulty
+        self._trainer = Trainer(workspace, batching) if batching else None
         self._rows = (
             in_one_table({n: data.train for n, data in population.items() if len(data.train)}) if batching else {}
         )
         largest = max((data.train for data in population.values()), key=len)
-        may_differ = (plan.job.simulation or Simulation()).batching and not batching
-        self._reorders = may_differ and allows_channels_last(plan, largest)
-        remembers = overrides(plan.job.strategy, "report") or overrides(plan.job.strategy, "first_memory")
-        self._needs_each = bool(remembers or plan.job.privacy or plan.is_robust("update") or faulty)
+        may_differ = (workspace.job.simulation or Simulation()).batching and not batching
+        self._reorders = may_differ and allows_channels_last(workspace, largest)
+        remembers = overrides(workspace.job.strategy, "report") or overrides(workspace.job.strategy, "first_memory")
+        stages = workspace.contract.training.pipeline.stages if workspace.contract.training else ()
+        is_plain = (
+            all(isinstance(stage, Weight | Encoding) for stage in stages) and not workspace.job.aggregation.is_robust
+        )
+        self._needs_each = bool(remembers or faulty or not is_plain)
 
     def perform(self, work: Work, names: list[str], states: Mapping[str, ClientState]) -> Partial:
         """`work` is what all have in common. `states` has those of the clients that have any."""
@@ -81,7 +91,7 @@ class Shard:
         for name, stepped in self._left_over(work, names, states, total):
             state = states.get(name) or ClientState()
             own = replace(work, memory=state.memory, count=state.count)
-            worker = Worker(self._plan, name, self._population[name], stepped=stepped)
+            worker = Worker(self._workspace, name, self._population[name], stepped=stepped)
             outcome, errors = self._outcome(worker, own)
             total.complaints += [(name, error) for error in errors]
             if outcome.failure:
@@ -95,7 +105,7 @@ class Shard:
     def _outcome(self, worker: Worker, work: Work) -> tuple[Outcome, list[Exception]]:
         errors: list[Exception] = []
         if self._reorders:
-            with channels_last(self._plan.model):
+            with channels_last(self._workspace.model):
                 outcome = worker.perform(work, entropy_for(self._job, worker.name, work), errors.append)
             if not errors:
                 return outcome, errors
@@ -113,11 +123,17 @@ class Shard:
         Whatever goes wrong for a group is done again for each of its clients, which finds whose fault it is.
         """
         clients = {name: self._rows[name] for name in names if name in self._rows}
-        if self._trainer and work.task == "update":
+        query = self._workspace.contract.clauses[work.query].query
+        is_poolable = (
+            isinstance(query, Query)
+            and not isinstance(query, ClientQuery)
+            and not (self._job.privacy or self._job.personal)
+        )
+        if self._trainer and isinstance(query, LocalTraining):
             memories = {name: state.memory.strategy for name, state in states.items() if state.memory}
             for group in self._trainer.groups(clients):
                 yield from self._train(work, {name: clients[name] for name in group}, memories, total)
-        elif self._job.privacy or self._job.personal or not (clients and self._survey(work, clients, total)):
+        elif not (is_poolable and clients and self._pool(work, query.rows, clients, total)):
             clients = {}
         yield from ((name, None) for name in names if name not in clients)
 
@@ -149,22 +165,22 @@ class Shard:
         else:
             yield from ((name, None) for name in clients)
 
-    def _survey(self, work: Work, clients: Mapping[str, Examples], total: Partial) -> bool:
+    def _pool(self, work: Work, side: str, clients: Mapping[str, Examples], total: Partial) -> bool:
         """A sum over examples does not depend on whose they are."""
         parts = [self._population[name] for name in clients]
-        rows = with_patients([part.test if work.task == self._plan.closing else part.train for part in parts])
-        outcome = Worker(self._plan, "", Split(rows, rows)).perform(work, os.urandom, lambda _: None)
+        rows = with_patients([part.test if side == "test" else part.train for part in parts])
+        outcome = Worker(self._workspace, "", Split(rows, rows)).perform(work, os.urandom, lambda _: None)
         if not outcome.failure:
             total.add(outcome.values, len(clients))
         return not outcome.failure
 
     def _add(self, total: Partial, work: Work, name: str, outcome: Outcome) -> None:
-        if work.task == "update" and name in self._faulty:
+        clause = self._workspace.contract.clauses[work.query]
+        if clause.trains and name in self._faulty:
             outcome = faults.spoil(self._job, outcome, name, work.round)
-        if self._plan.is_robust(work.task):
-            vector = robust.pack(outcome.values, self._plan.layout(work.task).grid(1))
-            total.singles[name] = as_tensor(vector.words())
-        elif noisy := self._plan.noisy.get(work.task):
-            total.add(noisy.to_grid(outcome.values), 1.0)
+        pipeline = clause.pipeline
+        outcome = pipeline.encode(outcome, Sealed(payload=pipeline.payload))
+        if pipeline.layout.floats:
+            total.singles[name] = as_tensor(as_floats(outcome.values, pipeline.layout.encoding(1)).words())
         else:
             total.add(outcome.values, outcome.weight, factor=outcome.weight)

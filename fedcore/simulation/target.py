@@ -8,11 +8,12 @@ from typing import Any
 from fedcore.api.errors import InputError
 from fedcore.api.options import suggest
 from fedcore.api.tensors import Tensors
-from fedcore.engine.effects import RoundEnded
-from fedcore.engine.plan import Plan
+from fedcore.server import algorithm
+from fedcore.server.effects import RoundEnded
 from fedcore.simulation import baselines
 from fedcore.simulation.population import Population
-from fedcore.training.examples import pooled
+from fedcore.trusted.examples import pooled
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -29,15 +30,15 @@ class Timing:
 
 
 class Target:
-    def __init__(self, plan: Plan, population: Population, first: Tensors, goal: dict[str, float]) -> None:
+    def __init__(self, workspace: Workspace, population: Population, first: Tensors, goal: dict[str, float]) -> None:
         """Refuses a target that cannot be scored."""
-        baselines.check(plan.job, population, "simulation.target")
-        if plan.personal:
+        baselines.check(workspace.job, population, "simulation.target")
+        if workspace.job.personal and workspace.job.personal.keeps_layers:
             raise InputError("simulation.target: with personal layers there is no one model to score.\nLeave it out.")
         [(self._metric, self._value)] = goal.items()
-        self._plan, self._test = plan, pooled([data.test for data in population.values()])
+        self._workspace, self._test = workspace, pooled([data.test for data in population.values()])
         self._sign = -1 if _FALLING.intersection(re.split(r"[\W_]+", self._metric.lower())) else 1
-        scores = self._scores(first)
+        scores = self._scores(algorithm.init(workspace.contract.algorithms[0], first).model)
         if self._metric not in scores:
             problem = f'the client app has no score "{self._metric}".'
             raise InputError(f"simulation.target: {problem}\n{suggest(self._metric, scores)}")
@@ -60,7 +61,7 @@ class Target:
         return {"metric": self._metric, "value": self._value, "round": round, "seconds": seconds, "best": timing.best}
 
     def _scores(self, model: Tensors) -> dict[str, float]:
-        return baselines.score_model(self._plan, model, self._test)
+        return baselines.score_model(self._workspace, model, self._test)
 
     def _is_met(self, score: float) -> bool:
         return self._sign * score >= self._sign * self._value

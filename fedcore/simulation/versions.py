@@ -1,18 +1,18 @@
 """The models that simulated clients keep between rounds. Those who hold the same one share a copy."""
 
-from fedcore.aggregation.weights import Weights, build_model
-from fedcore.engine.downloads import Version
-from fedcore.engine.plan import Plan
+from fedcore.training.weights import Weights, build_model
+from fedcore.trusted.client.downloads import Version
+from fedcore.trusted.contract import Contract
 
 HELD_BYTES = 256 * 2**20
 """Past this the oldest are forgotten, and their holders download more than real ones would."""
 
 
 class Versions:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, contract: Contract) -> None:
         self._first: Version | None = None
-        if plan.keeps_model:
-            first = Weights.of(build_model(plan.job.app, plan.job.seed)).shared
+        if contract.keeps_model:
+            first = Weights.of(build_model(contract.job.app, contract.job.seed)).shared
             self._first = Version.of({name: tensor.detach() for name, tensor in first.items()})
         self._digests: dict[str, bytes] = {}
         self._versions: dict[bytes, Version] = {}

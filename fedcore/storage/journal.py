@@ -10,15 +10,18 @@ from torch import nn
 
 from fedcore.api.errors import PluginError, RunError, blame
 from fedcore.api.job import what_is_predicted
-from fedcore.engine import stopping
-from fedcore.engine.conclusion import Conclusion, conclude
-from fedcore.engine.effects import RoundEnded
-from fedcore.engine.plan import Plan
-from fedcore.engine.state import ServerState
-from fedcore.privacy.disclosure import what_leaves
+from fedcore.disk.files import replace_file
+from fedcore.results.exhibits import Results
+from fedcore.server import stopping
+from fedcore.server.conclusion import conclude, dumps
+from fedcore.server.effects import RoundEnded
+from fedcore.server.state import ServerState
 from fedcore.storage import contributions
-from fedcore.storage.files import replace_file
 from fedcore.storage.runs import FORMAT, RunFolder, Traffic
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.disclosure import unit_of, what_leaves
+from fedcore.trusted.privacy.budget import COUNT
+from fedcore.trusted.work.workspace import Workspace
 
 Status = Literal["running", "completed", "interrupted", "failed"]
 
@@ -52,7 +55,7 @@ class Journal(Generic[Checkpoint]):
 
     def __init__(
         self,
-        plan: Plan,
+        workspace: Workspace,
         folder: RunFolder | None,
         saved: Checkpoint,
         clients: int,
@@ -60,16 +63,17 @@ class Journal(Generic[Checkpoint]):
         progress: Progress,
         extras: dict[str, Any],
     ) -> None:
-        self._plan, self._folder, self.saved, self._progress = plan, folder, saved, progress
+        self._workspace, self._contract = workspace, workspace.contract
+        self._folder, self.saved, self._progress = folder, saved, progress
         self.clients, self._traffic, self._extras = clients, traffic, dict(extras)
         self._status: Status = "running"
-        self._disclosure, self._outcome = _disclosure(plan), what_is_predicted(plan.job)
-        self.conclusion = Conclusion()
-        self.history = folder.begin(plan.job, self._rounds_done) if folder else []
+        self._disclosure, self._outcome = _disclosure(self._contract), what_is_predicted(workspace.job)
+        self.results = Results()
+        self.history = folder.begin(workspace.job, self._rounds_done) if folder else []
 
     def __enter__(self) -> Self:
         self._write_summary()
-        self._progress.rounds(self._rounds_done, self._plan.job.rounds, None)
+        self._progress.rounds(self._rounds_done, self._contract.job.rounds, None)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -79,7 +83,7 @@ class Journal(Generic[Checkpoint]):
         self.history = [line for line in self.history if line["round"] <= self._rounds_done]
         # If the disk is what stopped the run, the first error says so already.
         with suppress(*([RunError] if error else [])):
-            has_model = self._state.updates or self._plan.job.task == "evaluate"
+            has_model = self._state.participation.updates or self._contract.job.task == "evaluate"
             if self._folder and has_model:
                 self._folder.write_model(self.model())
             self._write_summary()
@@ -98,32 +102,33 @@ class Journal(Generic[Checkpoint]):
         if self._folder:
             self._folder.write_checkpoint(checkpoint)
         self.saved = checkpoint
-        self._progress.rounds(self._rounds_done, self._plan.job.rounds, line)
+        self._progress.rounds(self._rounds_done, self._contract.job.rounds, line)
 
     def add(self, key: str, value: Any) -> None:
         self._extras[key] = value
         self._write_summary()
 
     def model(self) -> nn.Module:
-        self._plan.weights.load(self._state.kept().model | self._plan.first_local)
-        return self._plan.model.eval()
+        return self._workspace.load(self._state.kept().model).eval()
 
     @property
     def summary(self) -> dict[str, Any]:
-        job = self._plan.job
+        job = self._contract.job
         # Scores describe the saved model only if no later round has changed it.
-        latest = (line for line in reversed(self.history) if line["metrics"] or line["status"] != "skipped")
+        latest = (
+            line for line in reversed(self.history) if line["metrics"] or line["status"] not in ("skipped", "finished")
+        )
         best = self._state.best if job.evaluation.keep == "best" else None
         scored: dict[str, Any] = next((line for line in latest if not best or line["round"] == best.round), {})
         is_over = stopping.is_over(job, self._state)
-        played = [line for line in self.history if line["status"] != "spent"]
-        spent = len(played) < len(self.history)
-        rounds = (played[-1]["round"] if played else 0) if spent else self._rounds_done
+        played = [line for line in self.history if line["status"] not in ("spent", "finished")]
+        spent = any(line["status"] == "spent" for line in self.history)
+        rounds = (played[-1]["round"] if played else 0) if len(played) < len(self.history) else self._rounds_done
         privacy = None
         if job.privacy:
             # Where a run stops early depends on the data, so the ε of that round would be no guarantee. And a round
             # that was cut short may have released something.
-            epsilon = self._plan.epsilon(job.rounds if is_over else self._state.record.round)
+            epsilon = self._contract.epsilon(job.rounds if is_over else self._state.record.round)
             privacy = {
                 "unit": job.privacy.unit,
                 "noise": job.privacy.noise,
@@ -140,15 +145,15 @@ class Journal(Generic[Checkpoint]):
             "budget_ran_out": spent,
             "stopped_early": is_over and self._rounds_done < job.rounds,
             "kept_round": min(best.round, rounds) if best else None,
-            "skipped_rounds": rounds - self._state.updates if self._plan.trains else 0,
+            "skipped_rounds": rounds - self._state.participation.updates if job.task == "train" else 0,
             "untrained_blocks": self._untrained_blocks(best.round if best else rounds),
             "clients": self.clients,
             "aggregation": job.aggregation.method,
             "metrics": scored.get("metrics", {}),
             "metrics_noise": scored.get("metrics_noise", {}),
             "lost_in_noise": scored.get("lost_in_noise", []),
-            "intervals": self.conclusion.findings.intervals,
-            "withheld": self.conclusion.withheld,
+            "intervals": self.results.intervals,
+            "withheld": self.results.withheld,
             "test_rows": scored.get("test_rows", 0),
             "test_clients": scored.get("test_clients", 0),
             "privacy": privacy,
@@ -165,28 +170,28 @@ class Journal(Generic[Checkpoint]):
         return max(self._state.record.round - 1, 0)
 
     def _untrained_blocks(self, kept_round: int) -> list[str]:
-        if not (self._plan.blocks and self._status == "completed"):
+        if not (self._workspace.blocks and self._status == "completed"):
             return []
         trained = {block for line in self.history if line["round"] <= kept_round for block in line.get("blocks", ())}
-        return [block for block in self._plan.blocks.names if block not in trained]
+        return [block for block in self._workspace.blocks.names if block not in trained]
 
     def _conclude(self) -> None:
         try:
             state, model = self._state.kept(), self.model()
-            self.conclusion = conclude(self._plan, state, model, self.summary)
+            self.results = conclude(self._contract, state, model, self.summary)
         except PluginError as error:
             raise RunError(f"The run is complete, but its report is not. {error}") from error
-        self.saved = replace(self.saved, server=self._state.concluded(self.conclusion.dumps()))
+        self.saved = replace(self.saved, server=self._state.concluded(dumps(self.results)))
         if self._folder:
             if not state.conclusion:
                 self._folder.write_checkpoint(self.saved)
-            self._folder.write_exhibits(self.conclusion.findings.exhibits)
+            self._folder.write_exhibits(self.results.exhibits)
         self._write_summary()
         if self._folder:
-            self._folder.write_export(self._plan.job, model)
+            self._folder.write_export(self._contract.job, model)
 
     def _write_contributors(self) -> None:
-        if self._folder and self._plan.trains:
+        if self._folder and self._contract.job.task == "train":
             # With the mark, a spreadsheet reads the names as UTF-8.
             table = contributions.Contributions(self.history).as_csv().encode("utf-8-sig", "backslashreplace")
             replace_file(self._folder.path / contributions.FILE, table)
@@ -196,36 +201,34 @@ class Journal(Generic[Checkpoint]):
             self._folder.write_summary(self.summary)
 
 
-def _disclosure(plan: Plan) -> dict[str, Any]:
+def _disclosure(contract: Contract) -> dict[str, Any]:
     """What the report must say and cannot work out later, because it runs no plugin."""
-    with blame(plan.job.app, "reads"):
-        columns = [str(name) for name in plan.job.app.reads() or ()]
+    with blame(contract.job.app, "reads"):
+        columns = [str(name) for name in contract.job.app.reads() or ()]
     return {
         "columns": columns[:_NAMED_COLUMNS],
         "more_columns": len(columns[_NAMED_COLUMNS:]),
-        "leaves": what_leaves(plan.job),
-        "smallest_sum": plan.smallest,
-        "shares": _shares(plan),
-        "outside_epsilon": _outside_epsilon(plan),
+        "leaves": what_leaves(contract.job),
+        "smallest_sum": contract.smallest,
+        "shares": _shares(contract),
+        "of_test_rows": [name for name, clause in contract.clauses.items() if clause.query.rows == "test"],
+        "unit": unit_of(contract.job) if contract.job.privacy else None,
+        "outside_epsilon": _outside_epsilon(contract),
     }
 
 
-def _outside_epsilon(plan: Plan) -> list[str]:
-    job = plan.job
-    if not (job.privacy and plan.trains):
+def _outside_epsilon(contract: Contract) -> list[str]:
+    job = contract.job
+    if not (job.privacy and job.task == "train"):
         return []
     return ["start"] * bool(job.start) + ["personal"] * bool(job.personal and job.privacy.unit == "client")
 
 
-def _shares(plan: Plan) -> dict[str, float]:
-    """Each release's part of the budget. The training rows and the test rows each have the whole of it."""
-    if plan.budget is None:
+def _shares(contract: Contract) -> dict[str, float]:
+    """Each release's part of the budget. For records, the training and the test rows each have the whole of it."""
+    if (budget := contract.budget) is None:
         return {}
-    costs = {"count": plan.budget.count.train, "statistics": plan.budget.statistics.train}
-    costs["update"] = plan.budget.update.train * plan.turns
-    if plan.job.privacy and plan.job.privacy.unit == "client":
-        # Test rows and training rows are then one unit, with one budget.
-        costs = {name: cost / plan.budget.whole for name, cost in costs.items() if cost and plan.trains}
-        return costs | ({plan.closing: 1 - sum(costs.values())} if plan.closing in plan.surveys else {})
-    shares = {name: round(cost / sum(costs.values()), 6) for name, cost in costs.items() if cost and plan.trains}
-    return shares | ({plan.closing: 1.0} if plan.closing in plan.surveys else {})
+    costs = {COUNT: budget.count} | {
+        name: budget.costs[name] * clause.times for name, clause in contract.clauses.items()
+    }
+    return {name: round(share, 6) for name, cost in costs.items() if (share := (cost.train + cost.test) / budget.whole)}

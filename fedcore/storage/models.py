@@ -8,12 +8,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from fedcore.api.algorithms import trains_network
 from fedcore.api.errors import InputError, RunError, blame
 from fedcore.api.job import Job
 from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
-from fedcore.engine.codec import to_safetensors
-from fedcore.storage.files import PARTIAL, replace_file, writing
+from fedcore.codecs.codec import to_safetensors
+from fedcore.disk.files import PARTIAL, replace_file, writing
 
 FORMAT = 1
 EXPORT = "export"
@@ -59,7 +60,7 @@ def require_format(path: Path, metadata: dict[str, str]) -> None:
 
 
 def exports(job: Job) -> bool:
-    return job.task == "train" and overrides(job.app, "export")
+    return trains_network(job) and overrides(job.app, "export")
 
 
 def export(run: Path, job: Job, model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedcore.api.errors import InputError
 from fedcore.api.options import suggest
-from fedcore.storage.database import Database
+from fedcore.disk.database import Database
 
 FORMAT = 1
 

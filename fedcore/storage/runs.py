@@ -10,26 +10,23 @@ from urllib.parse import quote
 
 from torch import nn
 
-from fedcore.aggregation.weights import build_model, outline
-from fedcore.api import jobfile
+from fedcore.api import jobfile, plugins
+from fedcore.api.algorithm import Architecture
 from fedcore.api.comparison import as_table, differences, reorderings
 from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.job import Job
-from fedcore.api.tensors import Tensors
-from fedcore.engine.codec import Malformed, T, validate
-from fedcore.engine.state import Record
-from fedcore.storage import checkpoint, models
-from fedcore.storage.files import PARTIAL, append_line, replace_file, writing
-from fedcore.storage.locks import LOCK, locked
+from fedcore.api.tensors import Tensors, outline
+from fedcore.codecs.codec import Malformed, T, validate
+from fedcore.disk import checkpoint
+from fedcore.disk.files import PARTIAL, append_line, replace_file, writing
+from fedcore.disk.homes import JOB, SUMMARY
+from fedcore.disk.locks import LOCK, locked
+from fedcore.server.state import Record
+from fedcore.storage import models
+from fedcore.training.models import first_model
 
 FORMAT = 1
-JOB, CHECKPOINT, METRICS, MODEL, SUMMARY = (
-    "job.toml",
-    "checkpoint",
-    "metrics.jsonl",
-    "model.safetensors",
-    "summary.json",
-)
+CHECKPOINT, METRICS, MODEL = "checkpoint", "metrics.jsonl", "model.safetensors"
 EXHIBITS, REPORT = "exhibits.json", "report.html"
 PERSONAL_MODEL, PERSONAL_FOLDER = "personal.safetensors", "personal"
 _IN_USE = "this folder is in use by another run.\nWait for it to end, or choose another --out."
@@ -72,8 +69,8 @@ class RunFolder:
         cure = "Restore it from a backup, or start the run afresh in another folder. Nothing has been changed."
         return checkpoint.read(self.path / CHECKPOINT, kind, cure)
 
-    def require_fit(self, saved: Tensors, built: Tensors) -> None:
-        if outline(saved) != outline(built):
+    def require_fit(self, saved: Tensors, network: Architecture | None) -> None:
+        if network and outline(saved) != outline(network.trainable | network.buffers):
             cure = "Restore the client app's code, or choose another --out."
             raise InputError(f"{self.path}: the model's layers have changed since this run began.\n{cure}")
 
@@ -168,7 +165,7 @@ class RunFolder:
                 f"{self.path}: each client trained some layers for itself, so the shared model is not whole.\n"
                 f"Give one of the folders in {self.path / PERSONAL_FOLDER}, or a client's own folder for the run."
             )
-        model = build_model(job.app, job.seed)
+        model = first_model(job)
         models.read_into(self.path / (PERSONAL_MODEL if is_personal else MODEL), model)
         return model.eval()
 
@@ -226,7 +223,7 @@ def _changes(before: dict[str, Any], job: Job) -> Iterator[tuple[str, Any, Any]]
 
 def _without_folder(key: str, value: Any) -> Any:
     """A file may have moved with its folder."""
-    return Path(value).name if value and key in ("app.name", "strategy.name", "start") else value
+    return Path(value).name if value and key in ("start", *(f"{table}.name" for table in plugins.KEYS)) else value
 
 
 def _shown(value: Any) -> str:

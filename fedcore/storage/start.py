@@ -1,4 +1,4 @@
-"""The earlier model that a job's `start` names."""
+"""What a run starts from: a new model, the one to evaluate, or the earlier one that a job's `start` names."""
 
 import logging
 from pathlib import Path
@@ -6,23 +6,41 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api import jobfile
+from fedcore.api.algorithms import has_network
 from fedcore.api.comparison import differences, reorderings
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.tensors import Tensors
+from fedcore.disk.homes import JOB
+from fedcore.server.machine import first_state
+from fedcore.server.state import ServerState
 from fedcore.storage import models
-from fedcore.storage.runs import JOB, MODEL
+from fedcore.storage.runs import MODEL
+from fedcore.training.models import first_model
+from fedcore.training.weights import Weights
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
+
+
+def first(workspace: Workspace, trained: nn.Module | None = None, *, copy: bool = True) -> ServerState:
+    """Call it before the workspace is used. A server that never works on the model can spare the copy."""
+    if workspace.job.task == "evaluate" and trained is None:
+        raise InputError('task: "evaluate" needs a trained model.\nRun `fedcore evaluate RUN JOB` instead.')
+    given = read(workspace.job) if trained is None else trained
+    return first_state(workspace.contract, workspace.model if given is None else given, copy=copy)
 
 
 def read(job: Job) -> nn.Module | None:
     if job.start is None or job.task != "train":
         return None
     path = job.start / MODEL if job.start.is_dir() else job.start
-    given, model = _tensors(path), build_model(job.app, job.seed)
+    given, model = _tensors(path), first_model(job)
+    if not has_network(job):
+        model.load_state_dict(given)
+        _warn(job, job.start)
+        return model
     weights, state = Weights.of(model), model.state_dict(keep_vars=True)
     cure = "Give the job the [app] table that this model was trained with."
     if strangers := given.keys() - state.keys():

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 
-from fedcore.engine.state import ClientState
-from fedcore.storage import checkpoint
-from fedcore.storage.files import writing
+from fedcore.disk import checkpoint
+from fedcore.disk.files import writing
+from fedcore.trusted.client.state import ClientState
 
 FOLDER = "clients"
 HELD_BYTES = 128 * 2**20
@@ -80,6 +80,8 @@ class ClientStates(MutableMapping[str, ClientState]):
 def _size(state: ClientState) -> int:
     memories = [memory for memory in (state.memory, state.next_memory) if memory]
     parts = [part for each in memories for part in (*each.strategy.values(), *each.app.values())]
-    parts += [part for each in memories for part in (each.buffers, each.residual, each.rounding)]
+    parts += [
+        part for each in memories for part in (each.buffers, *(p for own in each.stages.values() for p in own.values()))
+    ]
     names = sum(len(receipt.names) for receipt in (state.receipt, state.next_receipt) if receipt)
     return sum(tensor.nbytes for part in parts for tensor in part.values()) + _NAME_BYTES * names

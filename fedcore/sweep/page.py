@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
-from fedcore.report.easel import ticks
-from fedcore.report.grids import grid
 from fedcore.report.overview import Caution
 from fedcore.report.pages import render
+from fedcore.report.plots import ticks
 from fedcore.report.results import metric_by_round
+from fedcore.report.tables import text_table
 from fedcore.sweep.results import Results, Row
 
 _MOST_PLOTS = 3
@@ -41,8 +41,8 @@ def sweep_page(results: Results) -> str:
         "sweep.html",
         results=results,
         cautions=_cautions(results),
-        table=grid("", columns, rows, range(len(results.keys)), " ".join(results.notes())),
-        plots=[_plot(results, metric) for metric in plotted],
+        table=text_table("", columns, rows, range(len(results.keys)), " ".join(results.notes())),
+        spreads=[_plot(results, metric) for metric in plotted],
         curves=[chart for metric in plotted[:2] if (chart := _curves(results, metric))],
     )
 

@@ -7,12 +7,12 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedcore.privacy.notation import rounded_up
+from fedcore.disk.homes import SUMMARY
 from fedcore.report import notation as write
 from fedcore.report.records import RunRecord, read_run
-from fedcore.storage.runs import SUMMARY
 from fedcore.storage.spreadsheets import as_text
 from fedcore.sweep.grid import Setting, Trial
+from fedcore.trusted.privacy.notation import rounded_up
 
 
 @dataclass(frozen=True)

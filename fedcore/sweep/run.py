@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from fedcore.api.errors import InputError, RunError
+from fedcore.disk.files import PARTIAL, replace_file, writing
+from fedcore.disk.locks import LOCK, locked
 from fedcore.report.board import charting, require_tensorboard
 from fedcore.report.notation import count
 from fedcore.simulation.run import run
-from fedcore.storage.files import PARTIAL, replace_file, writing
 from fedcore.storage.journal import Progress
-from fedcore.storage.locks import LOCK, locked
 from fedcore.storage.runs import CHECKPOINT, REPORT, RunFolder
 from fedcore.sweep.grid import Trial, naming
 from fedcore.sweep.results import Results, collect

@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 
 from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.job import Job
-from fedcore.engine.plan import Plan
-from fedcore.privacy.accounting import to_epsilon
-from fedcore.privacy.notation import rounded_up
+from fedcore.disk.files import replace_file
 from fedcore.report import notation as write
-from fedcore.storage.files import replace_file
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.privacy.accounting import to_epsilon
+from fedcore.trusted.privacy.notation import rounded_up
 
 FORMAT = 1
 
@@ -104,7 +104,7 @@ class Account(BaseModel):
 def cost_of(job: Job) -> Cost | None:
     if job.privacy is None:
         return None
-    budget, source = Plan(job).budget, job.simulation
+    budget, source = Contract.of(job).budget, job.simulation
     assert budget is not None and source is not None
     unit, dealt = str(job.privacy.unit), None
     if unit == "record" and (patient := getattr(job.app, "patient", None)):

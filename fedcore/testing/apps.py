@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from fedcore.aggregation.weights import build_model
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError
 from fedcore.api.job import Job
 from fedcore.simulation import population
 from fedcore.testing.runs import completed, require_repeatable, results_of
 from fedcore.testing.values import difference
+from fedcore.training.weights import build_model
 
 
 def check_app(app: ClientApp, data: Any) -> None:

@@ -5,20 +5,21 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from fedcore.aggregation.finiteness import NotFinite
-from fedcore.aggregation.weights import Weights
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import Job
 from fedcore.api.sections import Aggregation
-from fedcore.engine import codec
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import first_state
-from fedcore.engine.state import ClientState, ServerState
+from fedcore.codecs import codec
+from fedcore.server.state import ServerState
 from fedcore.simulation import population
 from fedcore.simulation.federation import Federation
 from fedcore.simulation.run import simulate
+from fedcore.storage import start
 from fedcore.storage.runs import Traffic
 from fedcore.testing.values import difference
+from fedcore.training.finiteness import NotFinite
+from fedcore.training.models import shared_tensors
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -57,7 +58,7 @@ def results_of(job: Job, data: Any = None) -> Results:
         log.setLevel(level)
     if errors:
         raise InputError(str(errors[0])) from errors[0]
-    return {"model": Weights.of(run.model).shared, "metrics": [line["metrics"] for line in run.history]}
+    return {"model": shared_tensors(run.model), "metrics": [line["metrics"] for line in run.history]}
 
 
 def require_repeatable(plugin: object, job: Job, secure: Results, data: Any = None) -> None:
@@ -81,9 +82,9 @@ def _restarting(job: Job, data: Any) -> Results:
     """Builds everything anew after each round, from the bytes that a checkpoint would hold."""
     job = completed(job, data)
     clients, metrics = population.load(job, data), []
-    saved = _Saved(first_state(Plan(deepcopy(job))), {})
+    saved = _Saved(start.first(Workspace(deepcopy(job))), {})
     while saved.server.record.round <= job.rounds:
-        ended = next(Federation(Plan(deepcopy(job)), clients, saved.server, saved.clients, Traffic()).rounds())
+        ended = next(Federation(Workspace(deepcopy(job)), clients, saved.server, saved.clients, Traffic()).rounds())
         saved = codec.decode(codec.encode(_Saved(ended.state, saved.clients)), _Saved)
         if ended.record.round:
             metrics.append(ended.record.metrics)

@@ -1,1 +1,1 @@
-"""What a client computes on its own data."""
+"""Training as anyone would do it. It decides nothing about what leaves a client: `trusted` bounds what it gives."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fedcore.aggregation.weights import Weights
 from fedcore.api.app import ClientApp
-from fedcore.training.examples.forms import Form
+from fedcore.training.forms import Form
 from fedcore.training.loop import losses
+from fedcore.training.weights import Weights
 
 
 @dataclass(frozen=True)

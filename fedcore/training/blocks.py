@@ -1,95 +1,75 @@
-"""Chooses the blocks that a client trains in a round, and holds the rest of the model still."""
+"""`[blocks]`: the parts of a model that a client can train without the rest, and who adds to which."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping
 
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from fedcore.api.job import Job, fewest_in_block
+from fedcore.api.randomness import derive_seed
 
-from fedcore.aggregation.blocks import Blocks, Held
-from fedcore.api.tensors import Tensors
-from fedcore.engine.plan import Plan
-from fedcore.training.examples import Examples
-from fedcore.training.room import NoRoom, Room, room_for
+Held = tuple[int, ...]
+"""Some blocks, by their numbers, in order."""
 
 
-def choose_blocks(plan: Plan, round: int, examples: Examples, own_limit: float | None) -> Held:
-    """Empty for a job without blocks. Raises `NoRoom` if there is nothing that the client could train."""
-    blocks, options = plan.blocks, plan.job.blocks
-    limits = own_limit, options.memory if options else None
-    limit = min((each for each in limits if each is not None), default=None)
-    if not (blocks and options):
-        if limit is not None:
-            _require_room_for_all(plan, room_for(plan, examples), limit)
-        return ()
-    if limit is None:
-        return tuple(sorted(blocks.in_turn(round)[: options.most]))
+class Blocks:
+    """A block is one item of a numbered list of layers, such as "transformer.h.0", or else one layer."""
 
-    room = room_for(plan, examples)
-    fitting = _fitting(blocks, room, limit)
-    if not fitting:
-        least = min(room.need(names, names) for names in (blocks.tensors([block]) for block in blocks.in_turn(round)))
-        which = "this client's own limit" if limit == own_limit else "blocks.memory"
-        raise NoRoom(
-            f"No block fits in {limit:,g} MB of memory: the smallest needs about {least:,} MB.\n"
-            f"Raise {which}, or lower train.batch_size."
-        )
-    chosen: list[int] = []
-    for block in blocks.in_turn(round):
-        if block in fitting and room.need(blocks.tensors([*chosen, block]), blocks.tensors(fitting)) <= limit:
-            chosen.append(block)
-    return tuple(sorted(chosen[: options.most]))
-
-
-def _fitting(blocks: Blocks, room: Room, limit: float) -> set[int]:
-    """With compression each block that is ever trained leaves a residual, so dropping one makes room for others."""
-    left = set(range(len(blocks.names)))
-    while left:
-        ever = blocks.tensors(left)
-        need, costliest = max((room.need(blocks.tensors([block]), ever), block) for block in left)
-        if need <= limit:
-            break
-        left.remove(costliest)
-    return left
-
-
-def _require_room_for_all(plan: Plan, room: Room, limit: float) -> None:
-    names = plan.weights.trainable
-    if (need := room.need(names, names)) > limit:
-        cure = "Raise the limit" + (", or ask for a job with [blocks] or a lower train.batch_size" * plan.trains)
-        raise NoRoom(f"The job needs about {need:,} MB of memory, and this client's limit is {limit:,g} MB.\n{cure}.")
-
-
-@contextmanager
-def only(plan: Plan, blocks: Held, start: Tensors) -> Iterator[None]:
-    """Meanwhile `plan.weights.trainable` has just these blocks, and training them leaves `start` as it is."""
-    if not (plan.blocks and blocks):
-        yield
-        return
-    trainable, names = plan.weights.trainable, set(plan.blocks.tensors(blocks))
-    lent = {name: trainable[name].data for name in names if trainable[name].data_ptr() == start[name].data_ptr()}
-    hook = plan.model.register_forward_hook(_keep_differentiable)
-    try:
-        for name, param in trainable.items():
-            param.requires_grad_(name in names)
-        for name, tensor in lent.items():
-            trainable[name].data = tensor.clone()
-        yield
-    finally:
-        hook.remove()
+    def __init__(self, job: Job, trainable: Iterable[str]) -> None:
+        self.fewest = fewest_in_block(job)
+        groups: dict[str, list[str]] = {}
         for name in trainable:
-            # Looked up again, since a move to another device may have replaced it.
-            param = plan.model.get_parameter(name).requires_grad_(True)
-            param.data = lent.get(name, param.data)
+            numbered = re.match(r"(.*?\.)??\d+(?=\.)", name)
+            groups.setdefault(numbered[0] if numbered else name.rpartition(".")[0] or name, []).append(name)
+        self._seed = job.seed
+        self.names = tuple(groups)
+        self._tensors = tuple(groups.values())
+
+    def in_turn(self, round: int) -> list[int]:
+        """The order in which clients take blocks. It is the same for all, so that they meet in the first ones.
+
+        Each block comes first once in a cycle. A block that does not fit gives its turn to the next, so the order
+        changes from cycle to cycle, lest that always be the same one.
+        """
+        cycle, place = divmod(round - 1, len(self.names))
+        top, *rest = reversed(range(len(self.names)))
+        if cycle:
+            rest.sort(key=lambda block: derive_seed(self._seed, "blocks", cycle, block))
+        ring = [top, *rest]
+        return ring[place:] + ring[:place]
+
+    def tensors(self, blocks: Iterable[int]) -> list[str]:
+        return [name for block in sorted(blocks) for name in self._tensors[block]]
+
+    def is_valid(self, held: Held) -> bool:
+        return bool(held) and list(held) == sorted(set(held)) and 0 <= held[0] <= held[-1] < len(self.names)
+
+    def assign(self, trained: Mapping[str, Held]) -> dict[str, Held]:
+        """Which of its blocks each client adds to. Every set of blocks gets `fewest` clients, or none.
+
+        It is not enough that each block has so many: the sums of two could still differ by a single client.
+        """
+        groups: list[tuple[Held, list[str]]] = []
+        for name in sorted(trained, key=lambda name: (-len(trained[name]), trained[name], name)):
+            held = trained[name]
+            if groups and (groups[-1][0] == held or len(groups[-1][1]) < self.fewest):
+                self._join(groups, held, [name])
+            else:
+                groups.append((held, [name]))
+        groups = [group for group in groups[:-1] if len(group[1]) >= self.fewest] + groups[-1:]
+        if len(groups) > 1 and (lacking := self.fewest - len(groups[-1][1])) > 0:
+            # The smallest clients need company, which the next larger ones give up blocks to keep.
+            (held, larger), smallest = groups[-2], groups.pop()
+            if _common(held, smallest[0]) and len(larger) - lacking >= self.fewest:
+                groups[-1:] = [(held, larger[:-lacking]), (held, larger[-lacking:])]
+            self._join(groups, *smallest)
+        return dict(sorted((name, held) for held, names in groups if len(names) >= self.fewest for name in names))
+
+    @staticmethod
+    def _join(groups: list[tuple[Held, list[str]]], held: Held, names: list[str]) -> None:
+        if shared := _common(groups[-1][0], held):
+            groups[-1] = (shared, groups[-1][1] + names)
+        else:
+            groups.append((held, names))
 
 
-def _keep_differentiable(_: object, __: object, outputs: Any) -> Any:
-    """The outputs may depend on none of the chosen blocks. Their gradient is then zero, and not an error."""
-
-    def attach(output: Tensor) -> Tensor:
-        is_cut_off = output.is_floating_point() and not output.requires_grad
-        return output.detach().requires_grad_().clone() if is_cut_off else output
-
-    return tree_map_only(Tensor, attach, outputs) if torch.is_grad_enabled() else outputs
+def _common(first: Held, second: Held) -> Held:
+    return tuple(block for block in first if block in second)

@@ -1,17 +1,18 @@
 """The loss over some examples, with its gradient and Hessian in the trainable weights."""
 
 import copy
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from fedcore.aggregation.weights import Weights
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import blame
-from fedcore.training.examples import Examples
+from fedcore.training.forms import Batch, Rows
 from fedcore.training.loop import losses
+from fedcore.training.weights import Weights
 
-_BATCH = 2048
+BATCH = 2048
 
 
 def in_float64(model: nn.Module) -> nn.Module:
@@ -20,17 +21,17 @@ def in_float64(model: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def total_loss(app: ClientApp, model: nn.Module, examples: Examples) -> float:
-    return sum(float(_loss(app, model, *batch)) for batch in examples.batches(_BATCH))
+def total_loss(app: ClientApp, model: nn.Module, examples: Rows) -> float:
+    return sum(float(_loss(app, model, *batch)) for batch in examples.batches(BATCH))
 
 
 @torch.enable_grad()
-def derivatives(app: ClientApp, model: nn.Module, examples: Examples) -> tuple[Tensor, Tensor]:
+def derivatives(app: ClientApp, model: nn.Module, batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
     """Of the summed loss. `model` is in float64."""
     params = list(Weights.of(model).trainable.values())
     axes = torch.eye(sum(param.numel() for param in params), dtype=torch.float64)
     gradient, hessian = axes.new_zeros(len(axes)), torch.zeros_like(axes)
-    for batch in examples.batches(_BATCH):
+    for batch in batches:
         loss = _loss(app, model, *batch)
         with blame(app, "loss"):
             slopes = torch.cat([part.ravel() for part in torch.autograd.grad(loss, params, create_graph=True)])

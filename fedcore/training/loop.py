@@ -9,16 +9,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
-from fedcore.aggregation import hooks, optimizers
-from fedcore.aggregation.finiteness import MadeNotFinite, NotFinite, require_finite_from
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
 from fedcore.api.job import Job
 from fedcore.api.options import overrides
 from fedcore.api.strategy import Local
 from fedcore.api.tensors import Tensors
-from fedcore.privacy.schedule import count_steps
-from fedcore.training.examples import Examples
+from fedcore.training import hooks, optimizers
+from fedcore.training.finiteness import MadeNotFinite, NotFinite, require_finite_from
+from fedcore.training.forms import Rows
 
 BATCH_SIZE = 32
 
@@ -79,12 +78,12 @@ def explain_nan(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tenso
 class PlainGradients:
     """The mean gradient of each batch in turn. Batches are shuffled by torch's generator."""
 
-    def __init__(self, job: Job, model: nn.Module, params: Tensors, examples: Examples, epochs: int = 0) -> None:
+    def __init__(self, job: Job, model: nn.Module, params: Tensors, examples: Rows, epochs: int = 0) -> None:
         """`epochs` takes the place of the job's epochs or steps."""
         self._app, self._model, self._params, self._examples = job.app, model, params, examples
         self._batch_size = job.train.batch_size or BATCH_SIZE
         self._count = math.ceil(len(examples) / self._batch_size)
-        self.steps = epochs * self._count or count_steps(job.train, len(examples), self._batch_size)
+        self.steps = epochs * self._count or optimizers.count_steps(job.train, len(examples), self._batch_size)
         self._loss, self._seen = 0.0, 0
         self._norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
 

@@ -77,13 +77,17 @@ def test_an_edited_plugin_file_is_read_again(load, tmp_path):
         ("strategy", "mine.py:Note", "is not a subclass of fedcore.Strategy"),
         ("strategy", "mine.py:Misspelt", 'defines "updates" but no hook, so it is FedAvg. Did you mean "update"?'),
         ("strategy", "mine.py:Named", 'has an option "name"'),
-        ("app", "mine.py:Unfinished", "must define model"),
     ],
 )
 def test_a_plugin_that_cannot_serve_is_refused_with_the_reason(load, key, name, message):
     with pytest.raises(InputError) as caught:
         load({f"{key}.name": name})
     assert message in str(caught.value)
+
+
+def test_an_app_needs_a_model_to_train(load):
+    with pytest.raises(InputError, match="Unfinished must define model"):
+        load({"app": {"name": "mine.py:Unfinished"}})
 
 
 def test_a_file_is_never_run_where_only_installed_plugins_are_allowed():

@@ -1,9 +1,9 @@
 """Faults to plant in the real pipeline. Each takes a pytest `MonkeyPatch`."""
 
 from fedcore.api.randomness import expand
-from fedcore.privacy.noise import Noise
-from fedcore.secagg.keys import digest
 from fedcore.simulation.federation import Federation
+from fedcore.trusted.privacy.noise import Noise
+from fedcore.trusted.secagg.keys import digest
 
 MODES = {
     "record/local": {"unit": "record", "noise": "local"},
@@ -14,7 +14,7 @@ MODES = {
 
 
 def no_clipping(patch):
-    for module in ("fedcore.training.dpsgd", "fedcore.aggregation.client_level"):
+    for module in ("fedcore.trusted.work.dpsgd", "fedcore.trusted.stages.clip"):
         patch.setattr(f"{module}.clip_rows", lambda parts, bound: [part.double() for part in parts])
 
 

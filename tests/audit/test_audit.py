@@ -5,7 +5,7 @@ from torch import nn
 from fedcore.api import InputError, Result, Strategy
 from fedcore.audit.canaries import plant
 from fedcore.audit.run import audit
-from fedcore.training.examples import Examples
+from fedcore.trusted.examples import Examples
 from tests.audit import faults
 from tests.audit.faults import MODES
 from tests.support.toy import Toy, toy_job, toy_rows

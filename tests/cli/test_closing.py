@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file
 
 from fedcore import Job
-from fedcore.aggregation.weights import build_model
+from fedcore.training.weights import build_model
 from tests.support.commands import fedcore
 
 

@@ -315,7 +315,8 @@ def test_two_spellings_of_a_value_and_results_beyond_a_limit_are_pointed_out(fra
     assert 'if "F", "Female" mean the same' in Path("study/job.toml").read_text()
 
 
-def test_one_bad_byte_is_not_blamed_on_a_code_page():
+def test_one_bad_byte_is_not_blamed_on_a_code_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Path("export.csv").write_bytes("age,town,outcome\n61,Zürich,0\n72,Genève,1\n".encode() + b"55,Li\xe8ge,1\n")
     result = fedcore("new", "study", "--from", "export.csv", "--label", "outcome")
     assert result.status == 2 and "line 4" in result.err and "--set" not in result.err

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from fedcore import Job, simulate
-from fedcore.training import examples
+from fedcore.trusted import examples
 from tests.support.commands import fedcore, files_under
 from tests.support.deployment import Federation
 

@@ -17,7 +17,7 @@ def workplace(tmp_path):
         yield
 
 
-@pytest.mark.parametrize("kind", ["strategy", "app"])
+@pytest.mark.parametrize("kind", ["algorithm", "strategy", "app"])
 def test_a_new_package_passes_its_own_tests_one_of_which_runs_its_job(tmp_path, kind):
     assert fedcore("new", "mine", "--template", kind).status == 0
     with on_the_path(tmp_path / "mine"):
@@ -33,6 +33,7 @@ def test_a_new_package_passes_its_own_tests_one_of_which_runs_its_job(tmp_path, 
         ("client app", "app", "client_app", "MyClientApp"),
         ("deep/er/fedcore-Zürich", "app", "zurich", "Zurich"),
         ("2nd $try", "strategy", "2nd_try", "My2ndTry"),
+        ("state", "algorithm", "state", "MyState"),
         ("none", "app", "none", "MyNone"),
         ("test", "app", "test", "MyTest"),
         ("病院", "app", "my_app", "MyApp"),

@@ -10,9 +10,9 @@ from unittest import mock
 import typer
 
 from fedcore.cli.main import app
-from fedcore.network.client.home import ClientHome
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.home import ServerHome
+from fedcore.trusted.owner.home import ClientHome
 from tests.docs import parsing
 from tests.support.commands import fedcore
 from tests.support.deployment import free_port, until

@@ -7,8 +7,8 @@ import tomli_w
 from fedcore import Job
 from fedcore.api import Schema
 from fedcore.flower.node import NodeFile
-from fedcore.network.client import schemas
-from fedcore.privacy.policy import Policy
+from fedcore.trusted.owner import schemas
+from fedcore.trusted.owner.policy import Policy
 from fedcore_clients.tables.sidecar import Sidecar
 
 _DATA = {"path": "patients.csv", "name": "patients", "ledger": "ledger.sqlite"}

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from fedcore.privacy.policy import Policy
+from fedcore.trusted.owner.policy import Policy
 from tests.docs import manual, parsing
 from tests.docs.manual import ROOT
 

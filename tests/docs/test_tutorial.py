@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from fedcore import Job, simulate
-from fedcore.aggregation.weights import build_model
 from fedcore.report import writing
+from fedcore.training.weights import build_model
 from tests.docs import manual
 from tests.docs.deploying import succeed
 from tests.support.commands import fedcore

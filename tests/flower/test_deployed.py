@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from fedcore.api import InputError, Job, jobfile
 from fedcore.api.turns import Turn
 from fedcore.flower.client import seeded
-from fedcore.privacy.disclosure import what_is_read
+from fedcore.trusted.disclosure import what_is_read
 from tests.flower.projects import expected, flower_job, run_weights, write_project
 from tests.support.deployment import Federation
 

@@ -6,11 +6,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedcore.api import InputError
-from fedcore.network import certificates, keyfiles
-from fedcore.network.client.home import Trust
+from fedcore.disk.homes import Home
 from fedcore.network.server.home import ServerHome, init
 from fedcore.network.tokens import Invitation
-from fedcore.storage.homes import Home
+from fedcore.tls import certificates, keyfiles
+from fedcore.trusted.owner.home import Trust
 
 
 @pytest.fixture

@@ -11,14 +11,15 @@ import grpc
 import pytest
 
 from fedcore.api.errors import InputError, RunError
-from fedcore.network import certificates, channels
+from fedcore.network import channels
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import joining, link
 from fedcore.network.frames import PROTOCOL
 from fedcore.network.server import gateway as gateway_module
 from fedcore.network.tokens import Invitation
-from fedcore.secagg.keys import Identity, digest
 from fedcore.storage.registry import Denied
+from fedcore.tls import certificates
+from fedcore.trusted.secagg.keys import Identity, digest
 from tests.support.commands import fedcore, files_under
 from tests.support.deployment import Federation, until
 from tests.support.mock_client import MockClient, hello

@@ -6,12 +6,12 @@ import pytest
 
 from fedcore import simulate
 from fedcore.api.errors import InputError
-from fedcore.engine import messages as m
-from fedcore.engine.downloads import Downloads
-from fedcore.network.client import last_model
-from fedcore.network.client.participation import Participation
 from fedcore.network.server import driver, gathering, hosting
-from fedcore.network.server.lobby import Lobby
+from fedcore.network.server.connections import ConnectionRegistry
+from fedcore.server.downloads import Downloads
+from fedcore.trusted import messages as m
+from fedcore.trusted.owner import last_model
+from fedcore.trusted.owner.participation import Participation
 from tests.support.deployment import APP, PATIENCE, Pause, until
 
 OPEN = {"jobs.allow_open": True}
@@ -41,11 +41,11 @@ def volunteer(federation, token, *folders):
 def test_a_secure_run_finishes_although_every_original_client_is_replaced(federation, monkeypatch):
     introduced = []
 
-    def introduce(lobby, name, peers, real=Lobby.introduce):
-        introduced.append(size := real(lobby, name, peers))
+    def introduce(connections, name, peers, real=ConnectionRegistry.introduce):
+        introduced.append(size := real(connections, name, peers))
         return size
 
-    monkeypatch.setattr(Lobby, "introduce", introduce)
+    monkeypatch.setattr(ConnectionRegistry, "introduce", introduce)
     token, pause = federation.invite("v", uses=100), Pause(1)
     server = federation.serve(federation.job(rounds=3, cohort={"open": True}), progress=pause)
     originals = volunteer(federation, token, "a", "b", "c")

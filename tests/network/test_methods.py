@@ -4,10 +4,10 @@ import pytest
 
 from fedcore import simulate
 from fedcore.api import Job
+from fedcore.disk.homes import Home
 from fedcore.network.client import results
-from fedcore.network.client.home import PROBLEM
-from fedcore.network.client.withdrawal import WITHDRAWN
-from fedcore.storage.homes import Home
+from fedcore.trusted.owner.home import PROBLEM
+from fedcore.trusted.owner.withdrawal import WITHDRAWN
 from tests.support.deployment import APP
 
 NAMES = ("a", "b", "c")

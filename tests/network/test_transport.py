@@ -13,7 +13,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedcore.api.errors import InputError
-from fedcore.engine.codec import Encoded
+from fedcore.codecs.codec import Encoded
 from fedcore.network import channels, frames
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import link

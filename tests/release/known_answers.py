@@ -5,17 +5,17 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedcore.api.randomness import derive_seed
-from fedcore.engine import messages as m
-from fedcore.engine.offers import run_id
-from fedcore.secagg import manifest, ring
-from fedcore.secagg.grid import Grid, Slot
+from fedcore.trusted import messages as m
+from fedcore.trusted.offers import run_id
+from fedcore.trusted.secagg import manifest, ring
+from fedcore.trusted.secagg.fixed_point import FixedPoint, Slot
 
 
 def known_answers():
     tag = m.Tag(run_id('name = "job"\n', b"nonce"), 1, 2, "update")
     invite = m.Invite(tag, {"w": torch.arange(3.0)}, {"c": {"w": torch.ones(3)}}, b"frozen", {"a": 1})
     sent = m.hash_sent(invite, m.hash_inputs(invite))
-    signed = manifest.Manifest(tag.run, 1, 2, "update", ("a", "b"), 2, Grid((Slot("w", (3,), 0.5),), 2), sent)
+    signed = manifest.Manifest(tag.run, 1, 2, "update", ("a", "b"), 2, FixedPoint((Slot("w", (3,), 0.5),), 2), sent)
     own, other = (X25519PrivateKey.from_private_bytes(bytes([byte]) * 32) for byte in (1, 2))
     theirs = manifest.RoundKeys(b"channel", other.public_key().public_bytes_raw(), manifest.commit(b"seed"), b"")
     transcript = manifest.transcript(signed, {"b": theirs})

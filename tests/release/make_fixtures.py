@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 
 from fedcore import Job
 from fedcore.api import jobfile
-from fedcore.network import certificates
 from fedcore.storage.journal import Journal
+from fedcore.tls import certificates
 from tests.release import study
 from tests.support.commands import fedcore
 from tests.support.deployment import APP, Federation, Pause, write_table

@@ -6,7 +6,7 @@ import json
 from unittest import mock
 
 from fedcore.audit.run import Audit
-from fedcore.network.client.home import ClientHome
+from fedcore.trusted.owner.home import ClientHome
 from tests.release import make_fixtures, study
 from tests.support.commands import fedcore
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.certificates import pem
 from fedcore.network.server.rounds import Checkpoint
 from fedcore.storage.runs import RunFolder
+from fedcore.tls.certificates import pem
 
 RELEASES = sorted(path for path in Path(__file__).parent.glob("[0-9]*") if path.is_dir())
 CLIENTS = ("a", "b", "c")

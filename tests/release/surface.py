@@ -13,18 +13,23 @@ from typing import Literal, get_args, get_origin, get_type_hints
 import typer
 from pydantic import BaseModel
 
-from fedcore.api import ClientApp, Job, Options, Schema, Strategy
+from fedcore.api import Algorithm, ClientApp, Job, Options, Schema, Strategy
+from fedcore.api.scores import Scores
 from fedcore.cli.main import app
-from fedcore.engine import messages, state
+from fedcore.disk import checkpoint, homes
 from fedcore.network import frames, tokens, wire_pb2
-from fedcore.network.client import home as client_home
-from fedcore.network.client import peers
 from fedcore.network.server import home as server_home
 from fedcore.network.server import rounds, status
-from fedcore.privacy.policy import REFUSALS, Policy
+from fedcore.server.state import Record, ServerState
 from fedcore.simulation import resuming
-from fedcore.storage import checkpoint, homes, journal, kept, ledger, models, registry, runs
+from fedcore.storage import journal, models, registry, runs
 from fedcore.sweep import spending
+from fedcore.trusted import messages
+from fedcore.trusted.client import state
+from fedcore.trusted.outcome import Memory
+from fedcore.trusted.owner import home as client_home
+from fedcore.trusted.owner import last_model, ledger, peers
+from fedcore.trusted.owner.policy import REFUSALS, Policy
 from fedcore_clients.tables.sidecar import Sidecar
 from tests.release.known_answers import known_answers
 
@@ -34,13 +39,13 @@ PACKAGES = [REPOSITORY / path for path in ("fedcore", "strategies/fedcore_strate
 
 _SIGNATURES = {"calls", "commands", "keys", "stored"}
 _FIXED = {"hooks", "wire", "versions", "exit_statuses"}
-_GROUPS = {ClientApp: "fedcore.apps", Strategy: "fedcore.strategies"}
+_GROUPS = {Algorithm: "fedcore.algorithms", ClientApp: "fedcore.apps", Strategy: "fedcore.strategies"}
 _STORED = {
     "simulation checkpoint": resuming.Checkpoint,
     "server checkpoint": rounds.Checkpoint,
-    "server state": state.ServerState,
+    "server state": ServerState,
     "client state": state.ClientState,
-    "client memory": state.Memory,
+    "client memory": Memory,
     "server.json": server_home.Settings,
     "status.json": status.Status,
     "client.json": client_home.Settings,
@@ -106,7 +111,7 @@ def declared():
         "keys": {table: ["*", *(key + _default(f) for key, f in _fields(kind).items())] for table, kind in tables},
         "choices": choices
         | {"refusal codes": list(REFUSALS), "summary.json: status": _literals(journal.Status)}
-        | {"metrics.jsonl: status": _literals(get_type_hints(state.Record)["status"])},
+        | {"metrics.jsonl: status": _literals(get_type_hints(Record)["status"])},
         "ranges": {key: ends for key, field in fields.items() if (ends := _range(field)) != [-math.inf, math.inf]},
         "versions": _versions(),
         "stored": {path: ["*", *names] for root, kind in _STORED.items() for path, names in _layout(root, kind)},
@@ -162,9 +167,11 @@ def _members(public):
 
 
 def _hooks(base):
-    return {name for name in vars(base) if name[0] != "_" and inspect.isroutine(getattr(base, name))} - set(
-        dir(Options)
-    )
+    return {
+        name
+        for name in {*vars(base), *(vars(Scores) if issubclass(base, Scores) else ())}
+        if name[0] != "_" and inspect.isroutine(getattr(base, name))
+    } - set(dir(Options))
 
 
 def _attributes(kind):
@@ -293,7 +300,7 @@ def _versions():
         "checkpoint": checkpoint,
         "ledger": ledger,
         "registry": registry,
-        "last-model": kept,
+        "last-model": last_model,
         "sweep.json": spending,
     }
     return (

@@ -7,11 +7,11 @@ from contextlib import closing
 import pytest
 
 from fedcore.api.errors import InputError
-from fedcore.network.client.admission import admit
-from fedcore.network.client.consent import Proposal
-from fedcore.network.client.home import ClientHome, OwnersAnswer, Pending
-from fedcore.network.client.peers import Peers
-from fedcore.privacy.policy import Refusal
+from fedcore.trusted.owner.admission import admit
+from fedcore.trusted.owner.consent import Proposal
+from fedcore.trusted.owner.home import ClientHome, OwnersAnswer, Pending
+from fedcore.trusted.owner.peers import Peers
+from fedcore.trusted.owner.policy import Refusal
 from tests.release import study
 from tests.support.commands import fedcore, files_under
 

@@ -9,15 +9,15 @@ import fedcore_clients.tabular
 from fedcore import Job, simulate
 from fedcore.api import InputError, Options
 from fedcore.api.sections import Cohort, Train
-from fedcore.engine import offers
-from fedcore.engine.offers import as_offered
-from fedcore.engine.plan import Plan
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client import consent
-from fedcore.network.client.admission import admit
-from fedcore.network.client.home import ClientHome
-from fedcore.network.client.upgrade import upgrade as upgrade_folder
-from fedcore.privacy.policy import Refusal
+from fedcore.trusted import offers
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.offers import as_offered
+from fedcore.trusted.owner import consent
+from fedcore.trusted.owner.admission import admit
+from fedcore.trusted.owner.home import ClientHome
+from fedcore.trusted.owner.policy import Refusal
+from fedcore.trusted.owner.upgrade import upgrade as upgrade_folder
 from fedcore_clients.tables import Column
 from fedcore_clients.tabular import Tabular
 from tests.release import study
@@ -74,7 +74,7 @@ def take(folder, offer):
 
 def offer_of(job, folder):
     roster = study.stored_offer(folder).roster
-    return wire.Offer(run=Plan(job).run_id(b"nonce"), nonce=b"nonce", job=as_offered(job), roster=roster)
+    return wire.Offer(run=Contract.of(job).run_id(b"nonce"), nonce=b"nonce", job=as_offered(job), roster=roster)
 
 
 @pytest.mark.parametrize("run", ["interrupted", "interrupted-private"])

@@ -5,7 +5,7 @@ import pytest
 
 from fedcore import Strategy, api, simulate
 from fedcore.api.sections import Train
-from fedcore.engine import state
+from fedcore.server import state
 from tests.release import outputs, surface
 from tests.release.surface import LISTED, REPOSITORY, additions, breaks
 
@@ -98,4 +98,5 @@ def test_the_manual_lists_every_public_name_and_hook():
     page = (REPOSITORY / "docs/plugins.md").read_text(encoding="utf-8")
     rows = re.findall(r"(?m)^\| `([\w.]+)` \| (.*) \|$", page.partition("## Public names")[2])
     assert {module: sorted(re.findall(r"\w+", names)) for module, names in rows} == LISTED["exports"]
+    page += (REPOSITORY / "docs/algorithms.md").read_text(encoding="utf-8")
     assert not [hook for hook in LISTED["hooks"] if "." in hook and f"`{hook.partition('.')[2]}(" not in page]

@@ -8,13 +8,13 @@ import pytest
 import tomli_w
 
 from fedcore.api import jobfile
-from fedcore.engine.offers import run_id
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client.admission import admit
-from fedcore.network.client.consent import Proposal
-from fedcore.network.client.home import APPROVAL, Approval, ClientHome
-from fedcore.network.client.upgrade import upgrade
-from fedcore.privacy.policy import Refusal
+from fedcore.trusted.offers import run_id
+from fedcore.trusted.owner.admission import admit
+from fedcore.trusted.owner.consent import Proposal
+from fedcore.trusted.owner.home import APPROVAL, Approval, ClientHome
+from fedcore.trusted.owner.policy import Refusal
+from fedcore.trusted.owner.upgrade import upgrade
 from tests.release import study
 
 

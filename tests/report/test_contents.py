@@ -4,10 +4,10 @@ import matplotlib
 import pytest
 
 from fedcore import simulate
-from fedcore.privacy.notation import rounded_up
 from fedcore.report import write_report
 from fedcore.simulation.run import run
 from fedcore.storage.journal import Progress
+from fedcore.trusted.privacy.notation import rounded_up
 from tests.report.study import FORMULA, IMAGE, MATHS, SCRIPT, Page, Study, copy, study_job, summary
 
 

@@ -12,7 +12,7 @@ from fedcore.cli.closing import print_closing
 from fedcore.network.server import driver
 from fedcore.simulation import cluster
 from fedcore.simulation.devices import device_of
-from fedcore.training.worker import Worker
+from fedcore.trusted.work.worker import Worker
 from tests.support.toy import Deep, Toy, toy_job
 
 INSTANT = {"speed": 1e12, "upload": 1e12, "download": 1e12, "latency": 0}

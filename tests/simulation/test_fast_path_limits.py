@@ -6,9 +6,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedcore import Job, Strategy, simulate
-from fedcore.secagg import graph
 from fedcore.simulation import cluster
-from fedcore.training.examples import Examples, Split
+from fedcore.trusted.examples import Examples, Split
+from fedcore.trusted.secagg import graph
 from tests.simulation.test_fast_paths import App, both, clients
 
 

@@ -10,10 +10,10 @@ from torch.utils.data import TensorDataset
 
 from fedcore import ClientApp, Job, Strategy, simulate
 from fedcore.api import Histogram, Total
+from fedcore.simulation.batching import trainer
+from fedcore.simulation.batching.matmuls import Matmuls
 from fedcore.storage import states
-from fedcore.training import updating
-from fedcore.training.batching import trainer
-from fedcore.training.batching.matmuls import Matmuls
+from fedcore.trusted.work import updating
 
 
 class Custom(nn.Module):

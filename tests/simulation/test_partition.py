@@ -4,7 +4,7 @@ from torch.utils.data import TensorDataset
 
 from fedcore.api.simulation import Simulation
 from fedcore.simulation.partition import deal
-from fedcore.training.examples import Examples
+from fedcore.trusted.examples import Examples
 
 LABELS = torch.arange(1000) % 10
 KINDS = ["iid", "dirichlet", "shards"]

@@ -6,10 +6,10 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedcore import Strategy, simulate
-from fedcore.aggregation.weights import build_model
 from fedcore.api import InputError
-from fedcore.engine.plan import Plan
 from fedcore.storage.runs import RunFolder
+from fedcore.training.weights import build_model
+from fedcore.trusted.contract import Contract
 from tests.support.toy import WIDTH, Toy, toy_job, toy_rows
 
 FULL_BATCH = {"batch_size": 1000, "lr": 0.1}
@@ -53,7 +53,11 @@ def test_personal_tensors_have_no_place_in_an_upload_or_a_strategy(tmp_path):
             return grads
 
     job = toy_job(tmp_path, app=Headed(norm=True), strategy=Looks(), personal={"layers": ["he*"], "batch_norm": True})
-    assert sorted(Plan(job).layout("update").wide) == ["'delta'/body.bias", "'delta'/body.weight", "loss"]
+    assert sorted(Contract.of(job).training.pipeline.layout.wide) == [
+        "'delta'/body.bias",
+        "'delta'/body.weight",
+        "loss",
+    ]
     run = simulate(job)
     one, other = (run.personal_model(name).norm for name in ("c0", "c1"))
     assert not torch.equal(one.running_mean, other.running_mean) and not torch.equal(one.weight, other.weight)

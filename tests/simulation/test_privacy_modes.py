@@ -5,9 +5,9 @@ import torch
 
 import fedcore.simulation.run
 from fedcore import simulate
-from fedcore.aggregation.weights import build_model
-from fedcore.privacy.noise import Noise
 from fedcore.storage.journal import Progress
+from fedcore.training.weights import build_model
+from fedcore.trusted.privacy.noise import Noise
 from fedcore_strategies.fedprox import FedProx
 from tests.support.noisy import MODES
 from tests.support.toy import Toy, toy_job, toy_rows

@@ -7,15 +7,15 @@ import torch
 from safetensors.torch import save_file
 
 from fedcore import Job
-from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api import InputError, RunError
-from fedcore.engine.effects import Charge, Release
-from fedcore.privacy.budget import Cost
-from fedcore.privacy.composition import Spend
+from fedcore.disk.homes import SUMMARY, Home
 from fedcore.storage import models, start
-from fedcore.storage.homes import Home
 from fedcore.storage.registry import Places, Registry
-from fedcore.storage.runs import METRICS, SUMMARY, RunFolder
+from fedcore.storage.runs import METRICS, RunFolder
+from fedcore.training.weights import Weights, build_model
+from fedcore.trusted.client.effects import Charge, Release
+from fedcore.trusted.privacy.budget import Cost
+from fedcore.trusted.privacy.composition import Spend
 from fedcore_clients.tabular import Tabular
 from tests.support.ledgers import open_ledger
 from tests.support.toy import Toy

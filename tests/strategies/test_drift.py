@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from fedcore import simulate
-from fedcore.aggregation.weights import build_model
 from fedcore.api import InputError
-from fedcore.engine import folding
 from fedcore.report import writing
+from fedcore.server.updates import ServerUpdate
+from fedcore.training.weights import build_model
 from fedcore_strategies import FedAvg, FedNova, Scaffold
 from tests.support.toy import WIDTH, Toy, toy_job
 
@@ -76,13 +76,14 @@ def optimum(clients):
 @pytest.fixture
 def counted(monkeypatch):
     """The numbers of the clients in each update that the server took, which no run's history names."""
-    cohorts, with_update = [], folding.with_update
+    cohorts, take = [], ServerUpdate.take
 
-    def spy(plan, state, total, survivors, *arguments, **options):
-        cohorts.append([int(name[1:]) for name in survivors])
-        return with_update(plan, state, total, survivors, *arguments, **options)
+    def spy(update, clause, opened):
+        if clause.trains:
+            cohorts.append([int(name[1:]) for name in opened.survivors])
+        take(update, clause, opened)
 
-    monkeypatch.setattr(folding, "with_update", spy)
+    monkeypatch.setattr(ServerUpdate, "take", spy)
     monkeypatch.setattr(writing, "write_report", lambda run: None)
     return cohorts
 

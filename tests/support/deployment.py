@@ -25,16 +25,18 @@ from unittest import mock
 import tomli_w
 
 from fedcore.api.job import Job
-from fedcore.engine.plan import Plan
 from fedcore.network.client import joining, link
-from fedcore.network.client.home import ClientHome
 from fedcore.network.client.service import Service
 from fedcore.network.server import home, hosting, status
+from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.gateway import Gateway
-from fedcore.network.server.lobby import Lobby
+from fedcore.server import algorithm
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import RunFolder
-from fedcore.training.worker import Worker
+from fedcore.trusted import contract
+from fedcore.trusted.owner.home import ClientHome
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 from tests.support.forks import Fork
 
 PATIENCE = 120
@@ -153,11 +155,13 @@ class Federation:
         # Seeding goes through torch's one global generator, which the threads would otherwise share.
         turns = threading.RLock()
         for owner, name, wrap in (
-            (Lobby, "next", _stoppable),
+            (ConnectionRegistry, "next", _stoppable),
             (link.Link, "__init__", _stoppable),
             (link.Link, "receive", _stoppable),
-            (Plan, "__init__", functools.partial(_in_turn, turns)),
-            *((Worker, name, functools.partial(_in_turn, turns)) for name in ("require_room", "rehearse", "perform")),
+            (Workspace, "__init__", functools.partial(_in_turn, turns)),
+            (contract, "first_model", functools.partial(_in_turn, turns)),
+            (algorithm, "init", functools.partial(_in_turn, turns)),
+            *((Worker, name, functools.partial(_in_turn, turns)) for name in ("require_memory", "rehearse", "perform")),
         ):
             self._stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         self._stack.enter_context(mock.patch.object(link, "_LONGEST_PAUSE", 0.25))

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from fedcore.engine import messages as m
+from fedcore.trusted import messages as m
 
 _MOST_STEPS = 50_000
 

@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from fedcore.engine.effects import Charge, Release
-from fedcore.privacy.budget import Cost
-from fedcore.privacy.policy import Policy, Refusal
-from fedcore.storage.ledger import Ledger
+from fedcore.trusted.client.effects import Charge, Release
+from fedcore.trusted.owner.ledger import Ledger
+from fedcore.trusted.owner.policy import Policy, Refusal
+from fedcore.trusted.privacy.budget import Cost
 
 
 def open_ledger(path, epsilon=None, client="a", dataset="patients"):

@@ -5,10 +5,10 @@ import queue
 import grpc
 import pytest
 
-from fedcore.engine import messages as m
-from fedcore.engine.codec import Encoded
+from fedcore.codecs.codec import Encoded
 from fedcore.network import channels, frames
 from fedcore.network import wire_pb2 as wire
+from fedcore.trusted import messages as m
 from tests.support.deployment import PATIENCE
 
 

@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedcore.api import ClientApp, InputError, Job, Strategy, plugins
-from fedcore.engine.plan import Plan
 from fedcore.simulation import run as simulation
 from fedcore.storage.journal import Progress
+from fedcore.trusted.contract import Contract
 
 AXES = {
     "strategy": {
@@ -73,7 +73,7 @@ def job_for(case):
 def refusal(case):
     """Why a combination is refused before any data is read, or None."""
     try:
-        Plan(job_for(case))
+        Contract.of(job_for(case))
     except ValidationError as error:
         return error.errors()[0]["msg"]
     except InputError as error:

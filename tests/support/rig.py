@@ -10,27 +10,31 @@ from hypothesis import settings
 
 from fedcore.api import Job, Strategy
 from fedcore.api.randomness import derive_seed, expand
-from fedcore.engine import codec
-from fedcore.engine import messages as m
-from fedcore.engine.client import Client
-from fedcore.engine.effects import Answer, Notice, RoundEnded, RunEnded, SaveClient, SaveServer, Send, Work
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server, first_state
-from fedcore.engine.state import ClientState, Memory, Outcome, ServerState
-from fedcore.secagg.keys import Identity, digest
+from fedcore.codecs import codec
+from fedcore.server.effects import RoundEnded, RunEnded, SaveServer, Send
+from fedcore.server.machine import Server, first_state
+from fedcore.server.state import ServerState
+from fedcore.trusted import messages as m
+from fedcore.trusted.client.effects import Answer, Notice, SaveClient, Work
+from fedcore.trusted.client.machine import Client
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.outcome import Memory, Outcome
+from fedcore.trusted.secagg.keys import Identity, digest
+from tests.support.contracts import layout_of
 from tests.support.toy import Toy
 
 SMALL, SCALED = 0, 100
-"""Hidden widths that put the update on the wide grid, and on a scaled one."""
+"""Hidden widths that put the update in wide numbers, and in scaled ones."""
 
-STAGES = (m.Ready, m.Keys, m.Shares, m.Upload, m.Confirmation, m.Reveal)
+STEPS = (m.Ready, m.Keys, m.Shares, m.Upload, m.Confirmation, m.Reveal)
 WEIGHTS = (5, 1_000_000, 20_000, 37, 400_000, 1_200, 50_000, 8, 30_000)
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
 class Exact(Toy):
-    """In float64, so that the model's own rounding does not hide the grid's."""
+    """In float64, so that the model's own rounding does not hide the encoding's."""
 
     def model(self):
         return super().model().double()
@@ -44,7 +48,7 @@ class Remembering(Strategy):
 
 
 @cache
-def make_plan(
+def make_contract(
     hidden=SMALL,
     method="secure",
     strategy=None,
@@ -63,7 +67,7 @@ def make_plan(
         cohort={"min_size": min_size, "retries": retries} | cohort,
         privacy={} if private else None,
     )
-    return Plan(job)
+    return Contract.of(job)
 
 
 def entropy_from(*seed):
@@ -86,28 +90,28 @@ def flat(tensors):
 
 def silent_from(stage, names, sum="update", attempts=(1,)):
     """A rule for `Rig.play`: these clients' replies are lost from that stage of that sum to the end of the attempt."""
-    start = (stage is not m.Ready and sum != "scale", STAGES.index(stage))
+    start = (stage is not m.Ready and sum != "scale", STEPS.index(stage))
 
     def change(name, reply):
-        if name not in names or reply.tag.attempt not in attempts or isinstance(reply, m.Decline | m.Lacks):
+        if name not in names or reply.tag.attempt not in attempts or isinstance(reply, m.Decline | m.ModelRequest):
             return reply
-        place = (not isinstance(reply, m.Ready) and reply.tag.sum != "scale", STAGES.index(type(reply)))
+        place = (not isinstance(reply, m.Ready) and reply.tag.sum != "scale", STEPS.index(type(reply)))
         return None if place >= start else reply
 
     return change
 
 
 class Rig:
-    def __init__(self, plan, clients=5, seed=0, weights=WEIGHTS, fill=None, absent=()):
+    def __init__(self, contract, clients=5, seed=0, weights=WEIGHTS, fill=None, absent=()):
         """`fill` gives each client's one value for every entry, in place of random ones."""
-        self.plan, self.run, self.seed = plan, plan.run_id(b"test"), seed
+        self.contract, self.run, self.seed = contract, contract.run_id(b"test"), seed
         self.identities, self.roster = enrol(clients)
         self.names, self.absent = list(self.roster), absent
         self.weights = dict(zip(self.names, weights, strict=False))
         self.fill = fill and dict(zip(self.names, fill, strict=True))
         self.entropy = entropy_from(seed)
         self.saved = dict.fromkeys(self.names, ClientState())
-        self.saved_server = first_state(plan)
+        self.saved_server = first_state(contract)
         self.start = self.saved_server.model
         self.effects = defaultdict(list)
         self.sent, self.notices, self.ended, self.end = [], [], [], None
@@ -118,15 +122,19 @@ class Rig:
 
     def restart(self, name):
         state = through_codec(self.saved[name], ClientState)
-        self.clients[name] = Client(self.plan, self.run, name, self.identities[name], self.roster, self.entropy, state)
+        self.clients[name] = Client(
+            self.contract, self.run, name, self.identities[name], self.roster, self.entropy, state
+        )
 
     def restart_server(self):
         present = {name: key for name, key in self.roster.items() if name not in self.absent}
-        self.server = Server(self.plan, self.run, present, through_codec(self.saved_server, ServerState))
+        self.server = Server(
+            self.contract, self.run, present, through_codec(self.saved_server, ServerState), self.entropy
+        )
         self.pending = deque(self.server.start())
 
     def values(self, name, round, task="update"):
-        layout = self.plan.layout(task)
+        layout = layout_of(self.contract, task)
         draw = np.random.default_rng(derive_seed(self.seed, name, round, task))
         return {
             slot: torch.from_numpy(np.full(shape, float(self.fill[name])) if self.fill else draw.normal(size=shape))
@@ -142,8 +150,8 @@ class Rig:
         return np.average(deltas, axis=0, weights=[self.weights[name] for name in names])
 
     def outcome(self, name, work):
-        values, count = self.values(name, work.round, work.task), 100.0 if self.plan.budget else None
-        if work.task != "update":
+        values, count = self.values(name, work.round, work.query), 100.0 if self.contract.budget else None
+        if work.query != "update":
             return Outcome(values | {"": torch.tensor([10.0])})
         memory = Memory({"from": {"round": torch.tensor(work.round)}}, {})
         return Outcome(values, float(self.weights[name]), memory, count)

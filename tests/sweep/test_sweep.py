@@ -116,7 +116,7 @@ def test_ctrl_c_leaves_a_table_of_the_runs_that_ended_and_of_no_shorter_ones(job
     record = Journal.record
 
     def interrupt(self, ended, checkpoint):
-        if self._plan.job.seed == 1:
+        if self._contract.job.seed == 1:
             raise KeyboardInterrupt
         record(self, ended, checkpoint)
 

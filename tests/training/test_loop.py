@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support.toy import Toy
-from tests.training.rig import Rig, app_with, delta_of, examples_of, flat, key, toy_examples
+from tests.support.worker import Rig, app_with, delta_of, examples_of, flat, key, toy_examples
 
 
 def recording(batches):
@@ -33,7 +33,7 @@ def test_plain_training_equals_a_torch_loop_with_the_proximal_term_in_its_loss(t
     batches, examples = [], numbered(22)
     options = train | {"optimizer": optimizer.__name__.lower(), "batch_size": 8, "epochs": 2}
     rig = Rig(recording(batches), train=options, strategy={"name": "fedprox", "mu": mu} if mu else {})
-    model = copy.deepcopy(rig.plan.model)
+    model = copy.deepcopy(rig.workspace.model)
     outcome = rig.perform(examples)
 
     start, stepper, total = (

@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from fedcore.engine.state import Outcome
 from fedcore.network.client.joining import join
 from fedcore.network.server import home
+from fedcore.trusted.outcome import Outcome
 from sums import with_fedcore
 from sums.stand_in import PATIENCE, StandIns
 from sums.work import LAYERS, Round
@@ -64,8 +64,8 @@ def deploy(work: Round, rounds: int, dropout: float, updates: Iterable[Outcome])
             tokens = [coordinator.invite(f"c{n}", timedelta(hours=1)).to_token() for n in range(work.clients)]
             clients = [join(folder / f"c{n}", token, job, {}) for n, token in enumerate(tokens)]
         with _serving(folder, port, job.name, "--out", "run") as server:
-            plan = with_fedcore.plan_for(work, dropout=dropout)
-            asyncio.run(StandIns(plan, clients, lambda: busy.append(_usage(server))).attend(updates))
+            contract = with_fedcore.contract_for(work, dropout=dropout)
+            asyncio.run(StandIns(contract, clients, lambda: busy.append(_usage(server))).attend(updates))
             if server.wait(PATIENCE):
                 sys.exit("The server failed.")
         model, lines = load_file(folder / "run/model.safetensors"), (folder / "run/metrics.jsonl").read_text()

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 import grpc
 
-from fedcore.engine import messages as m
-from fedcore.engine.codec import Encoded
-from fedcore.engine.plan import Plan
-from fedcore.engine.state import Outcome
+from fedcore.codecs.codec import Encoded
 from fedcore.network import channels, frames
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client.home import ClientHome
-from fedcore.secagg.member import Member
+from fedcore.trusted import messages as m
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.outcome import Outcome
+from fedcore.trusted.owner.home import ClientHome
+from fedcore.trusted.secagg.member import Member
 
 PATIENCE = 1800
 
@@ -21,9 +21,9 @@ PATIENCE = 1800
 class StandIns:
     """Each has its own connection and keys. They read the model that they are sent only once between them."""
 
-    def __init__(self, plan: Plan, homes: Sequence[ClientHome], at_end: Callable[[], None]) -> None:
+    def __init__(self, contract: Contract, homes: Sequence[ClientHome], at_end: Callable[[], None]) -> None:
         """`at_end` is called when all have the last model, before the server can exit."""
-        self._plan, self._homes, self._at_end = plan, homes, at_end
+        self._contract, self._homes, self._at_end = contract, homes, at_end
         self._invitations: dict[bytes, tuple[m.Tag, bytes] | None] = {}
         self._together = asyncio.Barrier(len(homes))
 
@@ -67,13 +67,13 @@ class StandIns:
                     tag, sent = await self._read_invitation(head, _chunks(call, size))
                     reply = m.encode(m.Ready(tag))
                 case m.Seal():
-                    manifest = self._plan.manifest(request, sent)
+                    manifest = self._contract.manifest(request, sent)
                     member = Member(name, identity, roster, manifest, os.urandom)
                     reply = m.encode(m.Keys(request.tag, member.advertise()))
                 case m.Peers():
                     reply = m.encode(m.Shares(request.tag, member.share(request.keys)))
                 case m.Inbox():
-                    reply = self._upload(request, member, manifest.grid, update)
+                    reply = self._upload(request, member, manifest.encoding, update)
                     # All at once, which is the worst case for the server.
                     await self._together.wait()
                 case m.Survivors():
@@ -94,14 +94,14 @@ class StandIns:
         await self._together.wait()
         return self._invitations[head]
 
-    def _upload(self, inbox: m.Inbox, member: Member, grid, update: Outcome) -> Encoded:
+    def _upload(self, inbox: m.Inbox, member: Member, encoding, update: Outcome) -> Encoded:
         values, weight = update.values, update.weight
         if inbox.tag.sum == "scale":
-            peaks = self._plan.updates.layout.magnitudes(values)
+            peaks = self._contract.training.pipeline.layout.magnitudes(values)
             values, weight = {name: weight * peak for name, peak in peaks.items()}, 1.0
-        vector = grid.encode(values, weight)
+        vector = encoding.encode(values, weight)
         member.mask(inbox.shares, vector, inbox.absent)
-        return m.encode(m.Upload(inbox.tag, m.as_tensor(grid.pack(vector.words()))))
+        return m.encode(m.Upload(inbox.tag, m.as_tensor(encoding.pack(vector.words()))))
 
 
 async def _chunks(call, size: int) -> AsyncIterator[bytes]:

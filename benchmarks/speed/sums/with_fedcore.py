@@ -8,22 +8,24 @@ from unittest import mock
 import numpy as np
 import torch
 
-from fedcore.aggregation.updates import LOSS, delta_slot
 from fedcore.api import Job
-from fedcore.engine import messages as m
-from fedcore.engine.client import Client
-from fedcore.engine.effects import Answer, RunEnded, Send, Work
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server, first_state
-from fedcore.engine.state import ClientState, Outcome
-from fedcore.secagg import keys
+from fedcore.server.effects import RunEnded, Send
+from fedcore.server.machine import Server, first_state
+from fedcore.trusted import messages as m
+from fedcore.trusted.client.effects import Answer, Work
+from fedcore.trusted.client.machine import Client
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.outcome import Outcome
+from fedcore.trusted.secagg import keys
+from fedcore.trusted.updates import LOSS, delta_slot
 from sums.work import Blank, Costs, Round
 
 remembering = keys.verify
 
 
-def plan_for(work: Round, **cohort) -> Plan:
-    return Plan(Job(rounds=1, app=Blank(parameters=work.parameters, test_fraction=0), cohort=cohort))
+def contract_for(work: Round, **cohort) -> Contract:
+    return Contract.of(Job(rounds=1, app=Blank(parameters=work.parameters, test_fraction=0), cohort=cohort))
 
 
 def outcome(work: Round, client: int) -> Outcome:
@@ -33,15 +35,15 @@ def outcome(work: Round, client: int) -> Outcome:
 
 @mock.patch.object(keys, "verify", remembering.__wrapped__)
 def run(work: Round, **cohort) -> tuple[list[np.ndarray], Costs]:
-    plan, costs = plan_for(work, **cohort), Costs()
-    run_id = plan.run_id(os.urandom(16))
+    contract, costs = contract_for(work, **cohort), Costs()
+    run_id = contract.run_id(os.urandom(16))
     identities = {f"client-{number:04}": keys.Identity.generate() for number in range(work.clients)}
     roster = {name: identity.public_key().public_bytes_raw() for name, identity in identities.items()}
     clients = {
-        name: (number, Client(plan, run_id, name, identity, roster, os.urandom, ClientState()))
+        name: (number, Client(contract, run_id, name, identity, roster, os.urandom, ClientState()))
         for number, (name, identity) in enumerate(identities.items())
     }
-    server = Server(plan, run_id, roster, first_state(plan))
+    server = Server(contract, run_id, roster, first_state(contract), os.urandom)
 
     def answer(number, client, encoded):
         # Parties in one process share the work of checking signatures. Only those who are not timed may.

@@ -13,8 +13,8 @@ _OPENING = """\
 # PUBLIC: the server and every client see it, and [privacy] does not cover it. Before you share it, replace them with
 # what is plausible at any hospital."""
 _COLUMNS = """\
-# No other column is used. A number outside its range is moved to the nearer end. Text among numbers, or a category
-# that is not listed, is an error; with others = "missing" it is read as missing instead, and counted."""
+# No other column is used. A number outside its range is moved to the nearer end, unless `clamp` keeps it. Text among
+# numbers, or a category that is not listed, is an error; with others = "missing" it is read as missing, and counted."""
 _READING = """\
 # These hold for every client's table. A setting that suits one table only belongs in its TABLE.fedcore.toml."""
 _PRIVACY = """\

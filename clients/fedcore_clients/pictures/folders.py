@@ -109,7 +109,7 @@ def unlike_patients(pictures: Sequence[Picture]) -> str | None:
 
 def read_all(folder: Path, files: Sequence[Path], shape: Shape, lenient: bool = False) -> Decoded:
     """`lenient` leaves out the files that cannot be read, and sets no limit on their number."""
-    images = pixels.room_for(len(files), shape, None if lenient else folder)
+    images = pixels.estimate_for(len(files), shape, None if lenient else folder)
     digests: dict[Path, bytes] = {}
     problems: list[str] = []
     odd: dict[str, list[Path]] = {}

@@ -64,10 +64,10 @@ def stored(path: Path) -> Bytes:
 
 
 def fitted(images: Bytes, shape: Shape, path: Path | None) -> Bytes:
-    """Stored images in the agreed shape. `path` is as `pixels.room_for` takes it."""
+    """Stored images in the agreed shape. `path` is as `pixels.estimate_for` takes it."""
     if shape == (1, *images.shape[1:]):
         return images[:, None]
-    room = pixels.room_for(len(images), shape, path)
+    room = pixels.estimate_for(len(images), shape, path)
     for place, image in enumerate(images):
         room[place] = pixels.fit(Image.fromarray(image), shape)
     return room

@@ -46,7 +46,7 @@ class Unreadable(Exception):
     """What is wrong with one file."""
 
 
-def room_for(count: int, shape: Shape, path: Path | None) -> Bytes:
+def estimate_for(count: int, shape: Shape, path: Path | None) -> Bytes:
     """With no `path` to blame there is no limit: a DP job was held to the schema's public bound instead."""
     if path and count * shape.values > MAX_BYTES:
         raise InputError(

@@ -156,7 +156,7 @@ class ColumnReader:
             return beyond > 0
         # Just past a range, 99 is more often an age or a stay than a code for "unknown".
         is_code = np.isin(np.abs(values), _NINES) & ((values != 99) | (beyond > high - low))
-        return (beyond > 0) & (is_code | (beyond >= _REACH * (high - low)))
+        return np.asarray((beyond > 0) & (is_code | (beyond >= _REACH * (high - low))))
 
     def note_outside(self, name: str, deed: str, rows: NDArray[np.bool_], where: str) -> None:
         if rows.any():

@@ -25,8 +25,10 @@ Value = Annotated[bool | int | float | str, BeforeValidator(_text_or_number)]
 class Column(Options):
     """A number, with its range if one is agreed, or a category with its values."""
 
-    min: float | None = Field(None, description="A number's least value. Smaller ones are raised to it.")
-    max: float | None = Field(None, description="A number's greatest value. Larger ones are lowered to it.")
+    min: float | None = Field(None, description="A number's least value. Smaller ones are raised to it: see `clamp`.")
+    max: float | None = Field(
+        None, description="A number's greatest value. Larger ones are lowered to it: see `clamp`."
+    )
     values: tuple[Value, ...] | None = Field(
         None, description="A category's values. Any other is an error, unless `others` is set."
     )

@@ -1,8 +1,7 @@
 """The app's options, and its hooks, which join a table, the shared encoding and an objective."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,11 +11,21 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
-from fedcore.api import ClientApp, Curve, Data, Histogram, InputError, Schema, Table, Tensors, Total, Totals, Tuning
+from fedcore.api import (
+    ClientApp,
+    Curve,
+    Data,
+    Feature,
+    InputError,
+    Schema,
+    Table,
+    Tensors,
+    Totals,
+    Tuning,
+)
 from fedcore_clients.drafting import draft_job
 from fedcore_clients.scores.uncertainty import by_patient
 from fedcore_clients.tables import Column, Reading, Value, spell
-from fedcore_clients.tables.columns import ends
 from fedcore_clients.tables.spelling import key, listing, tidy
 from fedcore_clients.tabular import outcome
 from fedcore_clients.tabular.binary import Binary
@@ -125,8 +134,7 @@ class Tabular(ClientApp):
 
     def metrics(self, private: bool) -> Sums:
         objective = self._objective()
-        sums = objective.metrics(private)
-        return self._within_ranges(sums, lambda outputs: outputs) if private else sums | objective.patient_counts()
+        return objective.metrics(private) | ({} if private else objective.patient_counts())
 
     def summarize(self, totals: Totals) -> dict[str, float]:
         objective = self._objective()
@@ -156,8 +164,7 @@ class Tabular(ClientApp):
     def description(self, private: bool) -> Sums:
         if private:
             _require_ranges(self._objective().described() | self._features())
-        sums = self._description(private).sums()
-        return self._within_ranges(sums, self._clamp_inputs) if private else sums
+        return self._description(private).sums()
 
     def tabulate(self, totals: Totals, min_cell: int) -> Sequence[Table]:
         private = any(totals.noise.values())
@@ -171,7 +178,7 @@ class Tabular(ClientApp):
             _require_ranges(self._features())
         objective = self._objective()
         sums = self._encoding().statistics(private) | objective.statistics(private)
-        return self._within_ranges(sums, self._clamp_inputs) if private else sums | objective.patient_counts()
+        return sums if private else sums | objective.patient_counts()
 
     def prepare(self, totals: Totals) -> Tensors:
         if totals.min_cell > 1:
@@ -190,8 +197,20 @@ class Tabular(ClientApp):
     def train_defaults(self, private: bool) -> dict[str, Any]:
         return self._objective().train_defaults(private, len(self._features()), self.hidden)
 
+    def under_dp(self) -> Self:
+        return self if self.clamp else self.model_copy(update={"clamp": True})
+
     def describe_outcome(self) -> str:
         return outcome.describe(self.objective, self.label, self._objective().column, self.time, self.clamp)
+
+    def describe_unit(self) -> str | None:
+        return self.patient and f"patient (all of a client's rows with one {self.patient[:80]!r})"
+
+    def features(self) -> Mapping[str, Feature]:
+        return {
+            name: Feature(range=column.range, values=tuple(map(spell, column.values)) if column.values else None)
+            for name, column in self._features().items()
+        }
 
     def reads(self) -> Sequence[str]:
         return self._loader().names
@@ -239,10 +258,13 @@ class Tabular(ClientApp):
         return draft_job(path, {**job, "app": {"clamp": False} | app} if isinstance(app, dict) else job)
 
     def predict(self, model: nn.Module, path: Path) -> tuple[Mapping[str, Sequence[Any]], Sequence[str]]:
-        inputs, patients, notes = self._loader().unlabelled(path)
+        inputs, patients, notes = self.unlabelled(path)
         with torch.no_grad():
             outputs = torch.cat([model(batch) for batch in inputs.split(_PREDICT_BATCH)])
         return {**patients, **self._objective().predictions(outputs)}, notes
+
+    def unlabelled(self, path: Path) -> tuple[Tensor, Mapping[str, Sequence[Any]], Sequence[str]]:
+        return self._loader().unlabelled(path)
 
     def _for_first_split(self) -> Self:
         earlier = self.model_copy()
@@ -276,20 +298,6 @@ class Tabular(ClientApp):
 
     def _description(self, private: bool) -> Description:
         return Description(self._objective().described(), self._features(), private, self.clamp)
-
-    def _within_ranges(self, sums: Sums, first: Callable[[Tensor], Tensor]) -> Sums:
-        """For DP, since `load` is not told of it in a simulation. `first` takes the inputs or the outputs."""
-        if self.clamp:
-            return sums
-        clamped = self._objective().clamped
-
-        def within(each: Total | Histogram) -> Total | Histogram:
-            return replace(each, of=lambda batch, targets: each.of(first(batch), clamped(targets)))
-
-        return {name: within(each) for name, each in sums.items()}
-
-    def _clamp_inputs(self, inputs: Tensor) -> Tensor:
-        return inputs.clamp(*inputs.new_tensor([ends(column) for column in self._features().values()]).T)
 
     def _loader(self) -> Loader:
         return self._bound or Loader(

@@ -68,10 +68,6 @@ class Objective(ABC):
         """The same, with what the job may leave unsaid filled in."""
         return self.outcomes()
 
-    def clamped(self, targets: Tensor) -> Tensor:
-        """The targets within their declared ranges."""
-        return targets
-
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.loss(outputs, targets)
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fedcore.api import InputError, Tensors, Total, Totals
 from fedcore_clients.scores.uncertainty import MOST_NOISE, Interval, around_bounded, around_positive, positive_limit
 from fedcore_clients.tables import ColumnReader
-from fedcore_clients.tables.columns import ends
 from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.tabular.moments import Estimate, Moments
 from fedcore_clients.tabular.objective import Objective, Sums, entry
@@ -54,9 +53,6 @@ class Regression(Objective):
 
     def targets(self, reader: ColumnReader) -> Tensor:
         return torch.from_numpy(reader.read({self.label: self.column})[self.label]).float() + 0.0
-
-    def clamped(self, targets: Tensor) -> Tensor:
-        return targets.clamp(*ends(self.column))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return ((outputs[:, 0] - targets) / outputs[:, 2]) ** 2 / 2

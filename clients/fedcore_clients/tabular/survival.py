@@ -100,6 +100,7 @@ class Survival(Objective):
             cure = 'Correct the cell, or add it to the column\'s `missing` if it means "unknown".'
             table.findings.problem(problem, cure, int(table.lines[early[0]]), self.time)
         longest = self.time_column.max or math.inf
+        # An event after the longest time had not happened by then.
         beyond, moved = times > longest, reader.moved(times, self.described()[self.time])
         reader.note_outside(self.time, KEPT, beyond & ~moved, f"above {longest:g}")
         if len(late := np.flatnonzero(beyond & moved)):
@@ -110,14 +111,9 @@ class Survival(Objective):
             events[late], times[late] = 0.0, longest
         return torch.stack([events, torch.from_numpy(times).float() + 0.0], 1)
 
-    def clamped(self, targets: Tensor) -> Tensor:
-        # An event after the longest time had not happened by then.
-        (events, times), longest = targets.unbind(1), self.time_column.max or math.inf
-        return torch.stack([events.masked_fill(times > longest, 0.0), times.clamp(max=longest)], 1)
-
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         risk, baseline, ends = outputs.split([1, INTERVALS, INTERVALS], 1)
-        events, times = self._followed(targets, ends).unbind(1)
+        events, times = targets.unbind(1)
         passed = elapsed(times, ends.detach())
         built_up = risk[:, 0] + (passed * baseline.exp()).sum(1).clamp(min=1e-30).log()
         # The exponential's gradient has no bound, so one unlikely row could throw SGD off.
@@ -141,11 +137,7 @@ class Survival(Objective):
 
     def prepare(self, totals: Totals) -> Tensors:
         noise = totals.noise["times"]
-        head = dict(self._timeline(noise > 0).fit(totals.sums["times"], noise, self._least_events(totals)))
-        if not noise and self._stops_at_max(head["ends"]):
-            # Only by chance, which must not censor anyone.
-            head["ends"][-1] *= 1 + 1e-6
-        return head
+        return self._timeline(noise > 0).fit(totals.sums["times"], noise, self._least_events(totals))
 
     def tune(self, totals: Totals | None, noise: float) -> Tuning | None:
         if totals is None:
@@ -157,7 +149,7 @@ class Survival(Objective):
 
     def clip_shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
         risk, baseline, ends = outputs.double().split([1, INTERVALS, INTERVALS], 1)
-        events, times = self._followed(targets, ends).double().unbind(1)
+        events, times = targets.double().unbind(1)
         hazards, interval = (risk + baseline).exp(), (times[:, None] > ends[:, :-1]).sum(1, keepdim=True)
         errors = (elapsed(times, ends) * hazards).scatter_add(1, interval, -events[:, None])
         # The longest gradients are those of an event at once, and of a row that outlasts all the intervals.
@@ -237,13 +229,6 @@ class Survival(Objective):
 
     def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]:
         return {"lr": 0.1 if private else 0.05}
-
-    def _followed(self, targets: Tensor, ends: Tensor) -> Tensor:
-        """Intervals that are made under DP stop at the declared `max`, and a later time is censored there."""
-        return torch.where(self._stops_at_max(ends), self.clamped(targets), targets)
-
-    def _stops_at_max(self, ends: Tensor) -> Tensor:
-        return ends[..., -1:].float() == (self.time_column.max or math.inf)
 
     def _least_events(self, totals: Totals) -> float:
         """How many events `min_cell` patients have, on average."""

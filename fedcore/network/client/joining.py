@@ -14,15 +14,17 @@ from pydantic import ValidationError
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError, RunError
-from fedcore.network import certificates, channels, keyfiles
+from fedcore.disk.homes import Home
+from fedcore.network import channels
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client import home as files
-from fedcore.network.client import link, schemas
+from fedcore.network.client import link
 from fedcore.network.frames import PROTOCOL
 from fedcore.network.tokens import Invitation
-from fedcore.privacy.policy import Policy
-from fedcore.secagg.keys import Identity, digest
-from fedcore.storage.homes import Home
+from fedcore.tls import certificates, keyfiles
+from fedcore.trusted.owner import home as files
+from fedcore.trusted.owner import schemas
+from fedcore.trusted.owner.policy import Policy
+from fedcore.trusted.secagg.keys import Identity, digest
 
 log = logging.getLogger("fedcore")
 

@@ -1,22 +1,15 @@
-"""Holds a client to its owner's limits on threads and on the rate of upload."""
+"""Holds a client to its owner's limit on the rate of upload."""
 
 import time
 from collections.abc import Iterator
 
-import torch
-
-from fedcore.engine.codec import Encoded
+from fedcore.codecs.codec import Encoded
 from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.channels import chunk_size
-from fedcore.privacy.policy import Limits
+from fedcore.trusted.owner.policy import Limits
 
 _BURST_SECONDS = 0.05
-
-
-def limit_threads(limits: Limits) -> None:
-    if limits.threads and torch.get_num_threads() > limits.threads:
-        torch.set_num_threads(limits.threads)
 
 
 def upload(encoded: Encoded, clients: int, limits: Limits) -> Iterator[wire.Frame]:

@@ -3,23 +3,24 @@
 import json
 import logging
 
-from fedcore.aggregation.weights import snapshot
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
-from fedcore.engine.plan import Plan
-from fedcore.engine.state import ClientState
-from fedcore.network.client.consent import job_in
-from fedcore.network.client.home import ClientHome
-from fedcore.network.client.participation import STATE, policy_for
-from fedcore.network.client.reading import Reader
-from fedcore.network.client.withdrawal import WITHDRAWN
-from fedcore.privacy.objections import objections
-from fedcore.privacy.policy import Refusal
-from fedcore.storage import checkpoint, models
-from fedcore.storage.homes import Home
-from fedcore.storage.runs import EXHIBITS, MODEL, PERSONAL_MODEL, SUMMARY, RunFolder
-from fedcore.training.examples import Split, nothing
-from fedcore.training.worker import Worker
+from fedcore.api.tensors import snapshot
+from fedcore.disk import checkpoint
+from fedcore.disk.homes import SUMMARY, Home
+from fedcore.storage import models
+from fedcore.storage.runs import EXHIBITS, MODEL, PERSONAL_MODEL, RunFolder
+from fedcore.trusted.client.state import ClientState
+from fedcore.trusted.examples import Split, nothing
+from fedcore.trusted.owner.consent import job_in
+from fedcore.trusted.owner.home import ClientHome
+from fedcore.trusted.owner.objections import objections
+from fedcore.trusted.owner.participation import STATE, policy_for
+from fedcore.trusted.owner.policy import Refusal
+from fedcore.trusted.owner.reading import Reader
+from fedcore.trusted.owner.withdrawal import WITHDRAWN
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
@@ -50,12 +51,14 @@ def _personalise(home: ClientHome, folder: Home) -> None:
     job, name = job_in(folder), home.settings.name
     if not (job.personal and job.task == "train"):
         return
-    plan = Plan(job)
-    models.read_into(folder.path / MODEL, plan.model)
+    workspace = Workspace(job)
+    models.read_into(folder.path / MODEL, workspace.model)
     state = checkpoint.read(folder.path / STATE, ClientState, "Restore it from a backup.")
     none = nothing()
-    worker = Worker(plan, name, _for_fine_tuning(home, folder, job) if job.personal.fine_tune else Split(none, none))
-    folder.write(PERSONAL_MODEL, models.to_bytes(worker.personal_model(snapshot(plan.weights.shared), state)))
+    worker = Worker(
+        workspace, name, _for_fine_tuning(home, folder, job) if job.personal.fine_tune else Split(none, none)
+    )
+    folder.write(PERSONAL_MODEL, models.to_bytes(worker.personal_model(snapshot(workspace.weights.shared), state)))
 
 
 def _for_fine_tuning(home: ClientHome, folder: Home, job: Job) -> Split:

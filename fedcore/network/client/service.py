@@ -7,20 +7,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedcore.api.errors import FedcoreError, InputError, RunError
-from fedcore.engine import messages as m
-from fedcore.engine.codec import Malformed
-from fedcore.network import certificates, channels, frames
+from fedcore.codecs.codec import Malformed
+from fedcore.disk.homes import JOB
+from fedcore.network import channels, frames
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client import last_model, limits, link, results
-from fedcore.network.client.admission import admit
-from fedcore.network.client.consent import Proposal
-from fedcore.network.client.home import CERTIFICATE, SCHEMA, ClientHome, OwnersAnswer, Pending
+from fedcore.network.client import limits, link, results
 from fedcore.network.client.inbox import Incoming
-from fedcore.network.client.participation import Participation
-from fedcore.network.client.upgrade import upgrade
-from fedcore.privacy.disclosure import quoted
-from fedcore.privacy.policy import Refusal
-from fedcore.storage.runs import JOB
+from fedcore.tls import certificates
+from fedcore.trusted import messages as m
+from fedcore.trusted.disclosure import quoted
+from fedcore.trusted.owner import last_model
+from fedcore.trusted.owner.admission import admit
+from fedcore.trusted.owner.consent import Proposal
+from fedcore.trusted.owner.home import CERTIFICATE, SCHEMA, ClientHome, OwnersAnswer, Pending
+from fedcore.trusted.owner.participation import Participation
+from fedcore.trusted.owner.policy import Refusal
+from fedcore.trusted.owner.upgrade import upgrade
 
 log = logging.getLogger("fedcore")
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from fedcore.api.errors import InputError
-from fedcore.network.client.home import PROBLEM, ClientHome
-from fedcore.privacy.disclosure import unreadable
+from fedcore.trusted.disclosure import unreadable
+from fedcore.trusted.owner.home import PROBLEM, ClientHome
 
 
 def status_of(home: ClientHome) -> dict[str, Any]:

@@ -7,34 +7,38 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from fedcore.api.errors import RunError
-from fedcore.engine import messages as m
-from fedcore.engine.codec import Encoded, Malformed
-from fedcore.engine.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
-from fedcore.engine.effects import Notice, RoundEnded, RunEnded, SaveServer, Send, ServerEffect, Wait
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server
+from fedcore.codecs.codec import Encoded, Malformed
 from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.channels import CHUNK
 from fedcore.network.server import heap
-from fedcore.network.server.lobby import TICK, Lobby
+from fedcore.network.server.connections import TICK, ConnectionRegistry
 from fedcore.network.server.sessions import CannotStage, Connected, Disconnected, Limits
+from fedcore.server.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
+from fedcore.server.effects import RoundEnded, RunEnded, SaveServer, Send, ServerEffect, Wait
+from fedcore.server.machine import Server
 from fedcore.storage.runs import Traffic
+from fedcore.trusted import messages as m
+from fedcore.trusted.client.effects import Notice
+from fedcore.trusted.contract import Contract
 
 log = logging.getLogger("fedcore")
 
 
-def limits_for(plan: Plan, clients: int) -> Limits:
-    """Room for the job's largest honest message, and little more."""
-    layouts = [plan.layout(name) for name in ("update", "scale", *plan.surveys)]  # type: ignore[arg-type]
+def limits_for(contract: Contract, clients: int) -> Limits:
+    """MemoryEstimate for the job's largest honest message, and little more."""
+    layouts = [clause.pipeline.layout for clause in contract.clauses.values()]
+    layouts += [layout.scale() for layout in layouts]
     words = max(layout.words(clients) + 32 for layout in layouts)
     return Limits(head=4096 + 512 * clients, tensors=4096 + 4 * words)
 
 
 class Driver:
-    def __init__(self, lobby: Lobby, plan: Plan, server: Server, clients: list[str], traffic: Traffic) -> None:
-        self._lobby, self._server, self._clients, self._traffic = lobby, server, clients, traffic
-        self._plan, cohort = plan, plan.job.cohort
+    def __init__(
+        self, connections: ConnectionRegistry, contract: Contract, server: Server, clients: list[str], traffic: Traffic
+    ) -> None:
+        self._connections, self._server, self._clients, self._traffic = connections, server, clients, traffic
+        self._contract, cohort = contract, contract.job.cohort
         self._open = cohort.open
         self._grace = min(OPEN_GRACE_SECONDS if cohort.open else GRACE_SECONDS, cohort.timeout)
         self._present: dict[str, bytes] | None = None
@@ -71,11 +75,11 @@ class Driver:
             return self._server.time_out()
         if now >= self._next_review:
             self._next_review = now + TICK
-            self._lobby.update(bytes_up=self._traffic.bytes_up, bytes_down=self._traffic.bytes_down)
+            self._connections.update(bytes_up=self._traffic.bytes_up, bytes_down=self._traffic.bytes_down)
             # In this order, or a retry would call the very clients that it has just given up on.
             if effects := self._take_attendance() or self._stop_waiting_for_the_absent():
                 return effects
-        event = self._lobby.next()
+        event = self._connections.next()
         if event is None:
             return []
         name = event.client
@@ -89,7 +93,7 @@ class Driver:
             case CannotStage(reason):
                 # Going on would blame one client after another, and spend their budgets on rounds that cannot end.
                 cure = "Make room, then resume; what was saved before is intact."
-                raise RunError(f"{self._lobby.home.path}: cannot hold an upload from {name} ({reason}).\n{cure}")
+                raise RunError(f"{self._connections.home.path}: cannot hold an upload from {name} ({reason}).\n{cure}")
             case wire.Decision() if request := self._server.outstanding(name):
                 self._send({name: request})
         return []
@@ -107,43 +111,45 @@ class Driver:
 
     def _send(self, requests: Mapping[str, m.Request]) -> None:
         for name, request in requests.items():
-            if name in self._lobby.ready and not self._lobby.is_out(name):
+            if name in self._connections.ready and not self._connections.is_out(name):
                 if self._open and isinstance(request, m.Seal):
-                    self._traffic.bytes_down += self._lobby.introduce(name, request.members)
+                    self._traffic.bytes_down += self._connections.introduce(name, request.members)
                 if self._encoded is None or self._encoded[0] is not request:
                     self._encoded = request, m.encode(request)
                 self._traffic.bytes_down += self._encoded[1].size
-                self._lobby.gateway.send(name, frames.parcel(self._encoded[1], len(self._clients)), request=True)
+                self._connections.gateway.send(name, frames.parcel(self._encoded[1], len(self._clients)), request=True)
 
     def _take_attendance(self) -> list[ServerEffect]:
         """Tells the engine of an open run who can be called, whenever that changes."""
         if not self._open:
             return []
-        lobby = self._lobby
-        if len(lobby.roster) > len(self._clients):
-            self._clients = sorted(lobby.roster)
-            lobby.gateway.limit(limits_for(self._plan, len(self._clients)))
-        present = {name: lobby.roster[name] for name in lobby.ready if not lobby.is_out(name)}
+        connections = self._connections
+        if len(connections.roster) > len(self._clients):
+            self._clients = sorted(connections.roster)
+            connections.gateway.limit(limits_for(self._contract, len(self._clients)))
+        present = {name: connections.roster[name] for name in connections.ready if not connections.is_out(name)}
         if present == self._present:
             return []
-        was_enough = self._present is not None and len(self._present) >= self._plan.smallest
-        if was_enough and len(present) < self._plan.smallest:
-            log.info("A round needs %d clients, and %d are here. Waiting for more.", self._plan.smallest, len(present))
+        was_enough = self._present is not None and len(self._present) >= self._contract.smallest
+        if was_enough and len(present) < self._contract.smallest:
+            log.info(
+                "A round needs %d clients, and %d are here. Waiting for more.", self._contract.smallest, len(present)
+            )
         self._present = present
         return self._server.attend(present)
 
     def _stop_waiting_for_the_absent(self) -> list[ServerEffect]:
-        lobby = self._lobby
+        connections = self._connections
         # With too few present, giving up early would only burn through the retries. And when an outage ends, the
         # first to come back must not shut out those who are a moment behind.
-        if sum(name in lobby.ready for name in self._clients) < self._plan.smallest:
+        if sum(name in connections.ready for name in self._clients) < self._contract.smallest:
             self._last_short = time.monotonic()
         can_go_on = time.monotonic() - self._last_short > max(self._grace, TICK)
         effects: list[ServerEffect] = []
         for name in self._clients:
-            if lobby.is_out(name):
+            if connections.is_out(name):
                 effects = self._server.give_up(name, "left")
-            elif can_go_on and lobby.away_for(name) > self._grace:
+            elif can_go_on and connections.away_for(name) > self._grace:
                 effects = self._server.give_up(name, "silent")
             if effects:
                 break

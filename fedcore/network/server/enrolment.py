@@ -11,12 +11,12 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from google.protobuf.message import DecodeError
 
 from fedcore.api.errors import FedcoreError
-from fedcore.network import certificates
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import PROTOCOL, BadFrame
 from fedcore.network.server.home import ServerHome
-from fedcore.secagg import keys
 from fedcore.storage.registry import Denied
+from fedcore.tls import certificates
+from fedcore.trusted.secagg import keys
 
 log = logging.getLogger("fedcore")
 

@@ -16,12 +16,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fedcore.api.errors import InputError
-from fedcore.network import certificates, channels
+from fedcore.network import channels
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import SERVICE
 from fedcore.network.server.enrolment import Enrolment
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.sessions import Event, Limits, Sessions
+from fedcore.tls import certificates
 
 _FAREWELL_SECONDS = 1.0
 _OPEN_FILES = (10_240, 1 << 20)

@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import needless_noise
-from fedcore.engine.cohorts import GRACE_SECONDS
-from fedcore.engine.plan import Plan
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.roster import LARGEST_ROSTER, fingerprint
-from fedcore.network.server.lobby import Lobby
+from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.rounds import Checkpoint
+from fedcore.server.cohorts import GRACE_SECONDS
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.secagg.roster import LARGEST_ROSTER, fingerprint
 
 log = logging.getLogger("fedcore")
 
@@ -23,104 +23,121 @@ def some_of(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
 
 
-def draw_up(lobby: Lobby, plan: Plan) -> dict[str, bytes]:
+def draw_up(connections: ConnectionRegistry, contract: Contract) -> dict[str, bytes]:
     """Waits for the invited clients. The roster is all who have enrolled by then."""
 
     def enrolled() -> dict[str, bytes]:
-        return {name: member.identity for name, member in lobby.members.items() if not member.revoked}
+        return {name: member.identity for name, member in connections.members.items() if not member.revoked}
 
     def absent() -> list[str]:
-        fleets = {name: places.uses - places.used for name, places in lobby.invited.items() if places.uses > 1}
-        expected = {*enrolled(), *(lobby.invited.keys() - fleets.keys())}
-        return [*expected - lobby.connected, *(f'{left:,} more to join as "{name}"' for name, left in fleets.items())]
+        fleets = {name: places.uses - places.used for name, places in connections.invited.items() if places.uses > 1}
+        expected = {*enrolled(), *(connections.invited.keys() - fleets.keys())}
+        return [
+            *expected - connections.connected,
+            *(f'{left:,} more to join as "{name}"' for name, left in fleets.items()),
+        ]
 
-    timeout = plan.job.cohort.timeout
+    timeout = contract.job.cohort.timeout
     log.info("Waiting up to %g s for %s.", timeout, some_of(absent()) or "clients to be invited")
-    if any(places.uses > 1 for places in lobby.invited.values()):
+    if any(places.uses > 1 for places in connections.invited.values()):
         log.warning(
             "The run is closed, so it waits for every place of a many-use invitation. To start sooner, set "
             "cohort.open = true, or void the invitation with `fedcore server revoke`."
         )
-    lobby.wait(lambda: not absent() and len(lobby.connected) >= plan.smallest, timeout)
-    if len(lobby.connected) < plan.smallest:
+    connections.wait(lambda: not absent() and len(connections.connected) >= contract.smallest, timeout)
+    if len(connections.connected) < contract.smallest:
         missing = f" Not connected: {some_of(absent())}." if absent() else ""
         raise RunError(
-            f"The run cannot start: {len(lobby.connected)} clients connected in {timeout:g} s, and it needs "
-            f"{plan.smallest}.{missing}\nInvite or start more clients, or raise cohort.timeout."
+            f"The run cannot start: {len(connections.connected)} clients connected in {timeout:g} s, and it needs "
+            f"{contract.smallest}.{missing}\nInvite or start more clients, or raise cohort.timeout."
         )
     return enrolled()
 
 
-def gather(lobby: Lobby, plan: Plan, saved: Checkpoint) -> list[str]:
+def gather(connections: ConnectionRegistry, contract: Contract, saved: Checkpoint) -> list[str]:
     """Offers the job, and returns those who accept it."""
-    terms, timeout = saved.terms, plan.job.cohort.timeout
+    terms, timeout = saved.terms, contract.job.cohort.timeout
     asked = saved.clients or sorted(terms.roster)
-    lobby.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster))
+    connections.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster))
     log.info("Offering the job to %d clients. The roster's fingerprint is %s.", len(asked), fingerprint(terms.roster))
 
     def accepted() -> list[str]:
-        return [name for name in asked if name in lobby.ready and not lobby.is_out(name)]
+        return [name for name in asked if name in connections.ready and not connections.is_out(name)]
 
     def settled() -> bool:
-        unheard = [name for name in asked if name not in lobby.ready and not lobby.is_out(name)]
-        if any(name in lobby.connected or lobby.away_for(name) < GRACE_SECONDS for name in unheard):
+        unheard = [name for name in asked if name not in connections.ready and not connections.is_out(name)]
+        if any(name in connections.connected or connections.away_for(name) < GRACE_SECONDS for name in unheard):
             return False
-        return not len(accepted()) < plan.smallest <= len(accepted()) + len(unheard)
+        return not len(accepted()) < contract.smallest <= len(accepted()) + len(unheard)
 
-    lobby.wait(settled, timeout)
-    if len(accepted()) >= plan.smallest:
+    connections.wait(settled, timeout)
+    if len(accepted()) >= contract.smallest:
         return accepted()
-    raise _call_off(lobby, terms.run, asked, accepted(), plan.smallest)
+    raise _call_off(connections, terms.run, asked, accepted(), contract.smallest)
 
 
-def gather_openly(lobby: Lobby, plan: Plan, saved: Checkpoint) -> None:
+def gather_openly(connections: ConnectionRegistry, contract: Contract, saved: Checkpoint) -> None:
     """Offers the job to all who connect from now on, and waits until enough have accepted it."""
-    terms, job = saved.terms, plan.job
-    needed = plan.fewest_to_start
+    terms, job = saved.terms, contract.job
+    needed = contract.fewest_to_train
     places = LARGEST_ROSTER
     if job.privacy and job.privacy.unit == "client":
         places = min(places, math.ceil(1 / job.privacy.delta) - 1)
-    lobby.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster), places)
+    connections.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster), places)
     if advice := needless_noise(job):
         log.warning("%s", advice)
     log.info("The run is open. Waiting up to %g s for %d clients to accept the job.", job.cohort.timeout, needed)
 
     def accepted() -> list[str]:
-        return [name for name in lobby.ready if not lobby.is_out(name)]
+        return [name for name in connections.ready if not connections.is_out(name)]
 
     def is_hopeless() -> bool:
-        return bool(lobby.refused) and not lobby.invited and sum(not lobby.is_out(n) for n in lobby.members) < needed
+        return (
+            bool(connections.refused)
+            and not connections.invited
+            and sum(not connections.is_out(n) for n in connections.members) < needed
+        )
 
-    lobby.wait(lambda: len(accepted()) >= needed or is_hopeless(), job.cohort.timeout)
+    connections.wait(lambda: len(accepted()) >= needed or is_hopeless(), job.cohort.timeout)
     if len(accepted()) < needed:
-        raise _call_off(lobby, terms.run, {*lobby.connected, *lobby.refused, *lobby.roster}, accepted(), needed)
+        raise _call_off(
+            connections,
+            terms.run,
+            {*connections.connected, *connections.refused, *connections.roster},
+            accepted(),
+            needed,
+        )
     # Those who are still reading their data get a moment, and so do those who alone can open a saved sum.
-    awaited = lobby.connected | set(saved.server.masked.confirmations if saved.server.masked else ())
+    awaited = connections.connected | set(
+        saved.server.progress.masked.confirmations if saved.server.progress.masked else ()
+    )
 
     def has_answered(name: str) -> bool:
-        return name in lobby.ready or name in lobby.undecided or lobby.is_out(name)
+        return name in connections.ready or name in connections.undecided or connections.is_out(name)
 
-    lobby.wait(lambda: all(map(has_answered, awaited)), min(GRACE_SECONDS, job.cohort.timeout))
+    connections.wait(lambda: all(map(has_answered, awaited)), min(GRACE_SECONDS, job.cohort.timeout))
 
 
-def _call_off(lobby: Lobby, run: bytes, asked: Collection[str], accepted: list[str], needed: int) -> Exception:
+def _call_off(
+    connections: ConnectionRegistry, run: bytes, asked: Collection[str], accepted: list[str], needed: int
+) -> Exception:
     lines = [f"The run cannot start: {len(accepted)} clients accepted the job, and it needs {needed}."]
     reasons: dict[str, list[str]] = {}
     for name in sorted(set(asked) - set(accepted)):
-        reasons.setdefault(_why_not(lobby, name), []).append(name)
+        reasons.setdefault(_why_not(connections, name), []).append(name)
     for reason, names in reasons.items():
         lines += [f"  {name} {reason}." for name in names[:_NAMED]]
         if len(names) > _NAMED:
             lines.append(f"  The same goes for {len(names) - _NAMED:,} more.")
-    lobby.end(run, set(asked), "Too few clients accepted the job.")
-    if lobby.refused:
+    connections.end(run, set(asked), "Too few clients accepted the job.")
+    if connections.refused:
         return InputError("\n".join([*lines, "Change the job, or ask those clients' owners."]))
     return RunError("\n".join([*lines, "Start the run again when they are ready, or raise cohort.timeout."]))
 
 
-def _why_not(lobby: Lobby, name: str) -> str:
-    if name in lobby.refused:
-        return f"refused: {lobby.refused[name]}"
-    if lobby.is_out(name):
+def _why_not(connections: ConnectionRegistry, name: str) -> str:
+    if name in connections.refused:
+        return f"refused: {connections.refused[name]}"
+    if connections.is_out(name):
         return "has been revoked, or has a new identity"
-    return "has not approved it yet" if name in lobby.undecided else "did not answer"
+    return "has not approved it yet" if name in connections.undecided else "did not answer"

@@ -6,12 +6,13 @@ from datetime import timedelta
 from pathlib import Path
 
 from fedcore.api.errors import InputError
-from fedcore.network import certificates, channels, keyfiles
-from fedcore.network.certificates import Authority
-from fedcore.network.roster import NAME_RULE, is_name
+from fedcore.disk.homes import Home
+from fedcore.network import channels
 from fedcore.network.tokens import Invitation
-from fedcore.storage.homes import Home
 from fedcore.storage.registry import Registry
+from fedcore.tls import certificates, keyfiles
+from fedcore.tls.certificates import Authority
+from fedcore.trusted.secagg.roster import NAME_RULE, is_name
 
 _SETTINGS, _KEY, _CERTIFICATE, _REGISTRY = "server.json", "ca.key", "ca.crt", "registry.sqlite"
 _RESTORE = "Restore it from a backup, or start a new federation with `fedcore server init`."
@@ -25,7 +26,7 @@ class Settings:
 
 
 def init(path: Path, address: str, bind: str | None) -> None:
-    ip = channels.ip_of(channels.host_of(address, "--address"))
+    ip = certificates.ip_of(channels.host_of(address, "--address"))
     if ip and ip.is_unspecified:
         cure = f"Give the name or address that clients will dial, and add --bind {address}."
         raise InputError(f"--address: no client can dial {address}.\n{cure}")

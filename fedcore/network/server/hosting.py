@@ -17,30 +17,30 @@ from fedcore.api import jobfile, plugins
 from fedcore.api.comparison import as_table, differences
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job, fitted_to, loose_delta
-from fedcore.engine import stopping
-from fedcore.engine.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
-from fedcore.engine.offers import as_offered, as_read
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import first_state
 from fedcore.network.server import status
+from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.driver import limits_for
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.gathering import draw_up, gather, gather_openly, some_of
 from fedcore.network.server.home import ServerHome
-from fedcore.network.server.lobby import Lobby
 from fedcore.network.server.rounds import Checkpoint, Rounds, Terms
+from fedcore.server import stopping
+from fedcore.server.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
 from fedcore.storage import start
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import RunFolder, Traffic, job_options, require_same_job
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.offers import as_offered, as_read
+from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
 
 def enrol_only(home: ServerHome, metrics: str | None) -> None:
     """Serves until it is interrupted."""
-    with _serving(home, metrics) as lobby:
+    with _serving(home, metrics) as connections:
         log.info("There is no job, so the server only enrols clients. Stop it with Ctrl-C.")
-        lobby.wait(lambda: False, math.inf)
+        connections.wait(lambda: False, math.inf)
 
 
 def host(
@@ -58,83 +58,89 @@ def host(
     _require_readable(job)
     folder = RunFolder(out)
     folder.check_free(resume)
-    plan = Plan(job)
-    first = first_state(plan, start.read(job) if trained is None else trained, copy=False)
-    with _serving(home, metrics, job) as lobby, folder.claim(resume):
+    workspace = Workspace(job)
+    contract, first = workspace.contract, start.first(workspace, trained, copy=False)
+    with _serving(home, metrics, job) as connections, folder.claim(resume):
         saved = folder.read_checkpoint(Checkpoint)
-        if saved is None and plan.trains:
+        if saved is None and job.task == "train":
             job.app._vet_options()
         is_open = job.cohort.open
-        roster = saved.terms.roster if saved else {} if is_open else draw_up(lobby, plan)
-        if job.privacy and job.privacy.unit == "client" and (problem := loose_delta(job, len(roster) or plan.smallest)):
+        roster = saved.terms.roster if saved else {} if is_open else draw_up(connections, contract)
+        if (
+            job.privacy
+            and job.privacy.unit == "client"
+            and (problem := loose_delta(job, len(roster) or contract.smallest))
+        ):
             raise InputError(problem)
-        if (job := fitted_to(job, len(roster))) is not plan.job:
-            plan = Plan(job)
+        if (job := fitted_to(job, len(roster))) is not contract.job:
+            contract = (workspace := Workspace(job)).contract
         if saved is None:
             nonce = os.urandom(16)
-            terms = Terms(plan.run_id(nonce), nonce, as_offered(job), roster)
+            terms = Terms(contract.run_id(nonce), nonce, as_offered(job), roster)
             saved = Checkpoint(job_options(job), terms, [], first, Traffic())
         else:
-            _resume(lobby, plan, folder, saved)
-        lobby.gateway.limit(limits_for(plan, len(saved.terms.roster)))
+            _resume(connections, contract, folder, saved)
+        connections.gateway.limit(limits_for(contract, len(saved.terms.roster)))
         if is_open and not stopping.is_over(job, saved.server):
-            gather_openly(lobby, plan, saved)
-            saved = replace(saved, terms=replace(saved.terms, roster=dict(lobby.roster)), clients=sorted(lobby.roster))
-            lobby.gateway.limit(limits_for(plan, len(saved.clients)))
+            gather_openly(connections, contract, saved)
+            saved = replace(
+                saved, terms=replace(saved.terms, roster=dict(connections.roster)), clients=sorted(connections.roster)
+            )
+            connections.gateway.limit(limits_for(contract, len(saved.clients)))
             folder.write_checkpoint(saved)
         elif not stopping.is_over(job, saved.server):
-            accepted = gather(lobby, plan, saved)
+            accepted = gather(connections, contract, saved)
             if not saved.clients:
-                saved = replace(saved, clients=accepted, refused=dict(lobby.refused))
+                saved = replace(saved, clients=accepted, refused=dict(connections.refused))
                 folder.write_checkpoint(saved)
-                lobby.admit_only(accepted)
-        rounds = Rounds(lobby, plan, folder, saved, progress)
+                connections.admit_only(accepted)
+        rounds = Rounds(connections, workspace, folder, saved, progress)
         # The first model must not outlive the first round.
         del first, saved
         summary = rounds.run()
-        _hand_out(lobby, plan, folder, rounds.saved)
+        _hand_out(connections, contract, folder, rounds.saved)
     return summary
 
 
 @contextmanager
-def _serving(home: ServerHome, metrics: str | None, job: Job | None = None) -> Iterator[Lobby]:
+def _serving(home: ServerHome, metrics: str | None, job: Job | None = None) -> Iterator[ConnectionRegistry]:
     gateway = Gateway(home)
-    lobby = Lobby(home, gateway)
+    connections = ConnectionRegistry(home, gateway)
     if job:
-        lobby.update(phase="waiting", job=job.name, rounds=job.rounds)
+        connections.update(phase="waiting", job=job.name, rounds=job.rounds)
     with ExitStack() as stack:
         stack.enter_context(home.running("server"))
         if metrics:
-            stack.enter_context(status.exporting(metrics, lambda: lobby.status))
+            stack.enter_context(status.exporting(metrics, lambda: connections.status))
         stack.enter_context(gateway.listening())
-        stack.callback(lobby.refresh)
+        stack.callback(connections.refresh)
         log.info("Listening on %s.", home.settings.bind)
         try:
-            yield lobby
+            yield connections
         except BaseException as error:
             if job:
-                lobby.update(phase="failed" if isinstance(error, Exception) else "interrupted")
+                connections.update(phase="failed" if isinstance(error, Exception) else "interrupted")
             raise
 
 
-def _resume(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) -> None:
+def _resume(connections: ConnectionRegistry, contract: Contract, folder: RunFolder, saved: Checkpoint) -> None:
     """Refuses a job other than the one that the clients accepted."""
-    job = plan.job
+    job = contract.job
     if (agreed := json.loads(saved.job)["rounds"]) != job.rounds:
         cure = f"Resume with --set rounds={agreed}, or choose another --out."
         raise InputError(f"{folder.path}: the clients agreed to {agreed} rounds, and the job has {job.rounds}.\n{cure}")
     require_same_job(folder.path, saved.job, job, 0)
-    folder.require_fit(saved.server.model, plan.weights.shared)
-    lobby.refused |= saved.refused
+    folder.require_fit(saved.server.model, contract.network)
+    connections.refused |= saved.refused
     if not job.cohort.open:
-        lobby.admit_only(saved.clients)
-    lobby.update(round=max(saved.server.record.round - 1, 0))
-    log.info("Resuming after round %d of %d.", lobby.status.round, job.rounds)
+        connections.admit_only(saved.clients)
+    connections.update(round=max(saved.server.record.round - 1, 0))
+    log.info("Resuming after round %d of %d.", connections.status.round, job.rounds)
 
 
 def _require_installed(job: Job) -> None:
-    for key, plugin in (("app", job.app), ("strategy", job.strategy)):
-        if ":" in (name := plugins.name_of(plugin)):
+    for key in plugins.KEYS:
+        if (plugin := getattr(job, key)) and ":" in (name := plugins.name_of(plugin)):
             raise InputError(
                 f'{key}.name: "{name}" is a file, and clients run only code that their owners installed.\n'
                 "Make it a package with an entry point, install that on the server and every client, and name it here."
@@ -154,24 +160,26 @@ def _require_readable(job: Job) -> None:
         )
 
 
-def _hand_out(lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint) -> None:
-    registry, run = lobby.home.registry, saved.terms.run
-    lobby.update(phase="completed", bytes_up=saved.traffic.bytes_up, bytes_down=saved.traffic.bytes_down)
-    registry.owe(run, folder.path, [name for name in saved.clients if not lobby.is_out(name)])
-    lobby.withdraw_offer()
-    if plan.job.cohort.open:
-        lobby.end(run, lobby.connected - set(saved.clients), "The run was complete before this client could join it.")
+def _hand_out(connections: ConnectionRegistry, contract: Contract, folder: RunFolder, saved: Checkpoint) -> None:
+    registry, run = connections.home.registry, saved.terms.run
+    connections.update(phase="completed", bytes_up=saved.traffic.bytes_up, bytes_down=saved.traffic.bytes_down)
+    registry.owe(run, folder.path, [name for name in saved.clients if not connections.is_out(name)])
+    connections.withdraw_offer()
+    if contract.job.cohort.open:
+        connections.end(
+            run, connections.connected - set(saved.clients), "The run was complete before this client could join it."
+        )
     due = registry.waiting_for(run)
-    for name in due & lobby.connected:
-        lobby.hand_out(name)
+    for name in due & connections.connected:
+        connections.hand_out(name)
 
-    grace = OPEN_GRACE_SECONDS if plan.job.cohort.open else GRACE_SECONDS
+    grace = OPEN_GRACE_SECONDS if contract.job.cohort.open else GRACE_SECONDS
 
     def settled() -> bool:
         due.intersection_update(registry.waiting_for(run))
-        return all(name not in lobby.connected and lobby.away_for(name) > grace for name in due)
+        return all(name not in connections.connected and connections.away_for(name) > grace for name in due)
 
-    lobby.wait(settled, plan.job.cohort.timeout)
+    connections.wait(settled, contract.job.cohort.timeout)
     if due:
         cure = f"The next `fedcore server run`, with or without a job, hands it out if {folder.path} is still there."
         log.warning("The model has not reached %s. %s", some_of(due), cure)

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 
 from fedcore.api.errors import RunError
-from fedcore.engine.effects import RoundEnded, RunEnded, SaveServer
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server
-from fedcore.engine.state import Record, ServerState
-from fedcore.network.roster import fingerprint
 from fedcore.network.server import heap
+from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.driver import Driver
-from fedcore.network.server.lobby import Lobby
 from fedcore.report import reporting
+from fedcore.server.effects import RoundEnded, RunEnded, SaveServer
+from fedcore.server.machine import Server
+from fedcore.server.state import Record, ServerState
 from fedcore.storage.contributions import Contributions
 from fedcore.storage.journal import Journal, Progress
 from fedcore.storage.runs import RunFolder, Traffic
+from fedcore.trusted.secagg.roster import fingerprint
+from fedcore.trusted.work.workspace import Workspace
+
+_FAILED = "The run failed. The coordinator may resume it."
 
 
 @dataclass(frozen=True)
@@ -49,22 +51,29 @@ class Checkpoint:
 class Rounds:
     """It holds one model at a time, the latest."""
 
-    def __init__(self, lobby: Lobby, plan: Plan, folder: RunFolder, saved: Checkpoint, progress: Progress) -> None:
-        self._lobby, self._plan, self._folder = lobby, plan, folder
-        self.saved = replace(saved, server=ServerState({}, {}, Record(0)))
+    def __init__(
+        self,
+        connections: ConnectionRegistry,
+        workspace: Workspace,
+        folder: RunFolder,
+        saved: Checkpoint,
+        progress: Progress,
+    ) -> None:
+        self._connections, self._folder, contract = connections, folder, workspace.contract
+        self.saved = replace(saved, server=ServerState({}, Record(0)))
         """All of a checkpoint but the engine's state."""
         terms, clients, traffic = saved.terms, saved.clients, saved.traffic
-        lobby.update(phase="training")
-        server = Server(plan, terms.run, {name: terms.roster[name] for name in clients}, saved.server, os.urandom)
-        self._driver = Driver(lobby, plan, server, clients, traffic)
-        run, roster = terms.run.hex(), None if plan.job.cohort.open else fingerprint(terms.roster)
-        extras = {"simulated": False, "run": run, "roster": roster, "refused": lobby.refused}
-        self._journal = Journal(plan, folder, saved, len(clients), traffic, progress, extras)
+        connections.update(phase="training")
+        server = Server(contract, terms.run, {name: terms.roster[name] for name in clients}, saved.server, os.urandom)
+        self._driver = Driver(connections, contract, server, clients, traffic)
+        run, roster = terms.run.hex(), None if contract.job.cohort.open else fingerprint(terms.roster)
+        extras = {"simulated": False, "run": run, "roster": roster, "refused": connections.refused}
+        self._journal = Journal(workspace, folder, saved, len(clients), traffic, progress, extras)
         self._contributed = Contributions(self._journal.history).rounds
-        lobby.update(contributed=dict(self._contributed))
-        # The journal fills the plan's model when the run ends. Until then, memory that is never written costs nothing.
+        connections.update(contributed=dict(self._contributed))
+        # The journal fills this model when the run ends. Until then, memory that is never written costs nothing.
         heap.release()
-        for tensor in plan.weights.shared.values():
+        for tensor in workspace.weights.shared.values():
             tensor.data = torch.empty_like(tensor)
 
     def run(self) -> dict[str, Any]:
@@ -79,18 +88,18 @@ class Rounds:
         saved = self.saved
         if isinstance(effect, RunEnded):
             if effect.failure:
-                self._lobby.end(saved.terms.run, set(saved.clients), "The run failed. The coordinator may resume it.")
+                self._connections.end(saved.terms.run, set(saved.clients), _FAILED)
                 raise RunError(effect.failure)
         elif isinstance(effect, RoundEnded):
             self._journal.record(effect, replace(saved, server=effect.state))
-            self._lobby.update(round=effect.record.round, epsilon=effect.record.epsilon)
+            self._connections.update(round=effect.record.round, epsilon=effect.record.epsilon)
             self._contributed.update(effect.record.contributors)
-            self._lobby.update(contributed=dict(self._contributed))
+            self._connections.update(contributed=dict(self._contributed))
         else:
             self._folder.write_checkpoint(replace(saved, server=effect.state))
 
     def _take_in_newcomers(self) -> None:
-        roster, terms = self._lobby.roster, self.saved.terms
+        roster, terms = self._connections.roster, self.saved.terms
         if len(roster) > len(terms.roster):
             self.saved = replace(self.saved, terms=replace(terms, roster=dict(roster)), clients=sorted(roster))
             self._journal.clients = len(roster)

@@ -13,12 +13,12 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from fedcore.api.errors import FedcoreError
-from fedcore.network import certificates
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import BadFrame, Staging
 from fedcore.network.server.enrolment import Conflict, Context, caller_key, require_protocol, turning_away
 from fedcore.network.server.home import ServerHome
 from fedcore.storage.registry import Denied
+from fedcore.tls import certificates
 
 MESSAGES_A_SECOND = 500
 HELLO_SECONDS = 30

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fedcore.api import InputError, Schema
-from fedcore.training import examples
+from fedcore.trusted import examples
 from fedcore_clients.images import Images
 from fedcore_clients.pictures import pixels
 from fedcore_clients.schemas.images import ImagesSchema

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from fedcore import Job, simulate
 from fedcore.api import InputError
-from fedcore.training import examples
-from fedcore.training.scoring import score
+from fedcore.results.scoring import score
+from fedcore.trusted import examples
 from fedcore_clients.language import Language
 from tests.clients.language.samples import TINY, job, write
 from tests.support.commands import fedcore

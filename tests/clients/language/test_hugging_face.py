@@ -9,14 +9,15 @@ import pytest
 import torch
 
 from fedcore import Job, simulate
-from fedcore.aggregation.weights import Weights, build_model
 from fedcore.api import InputError
-from fedcore.training import examples, slots
+from fedcore.training.weights import Weights, build_model
+from fedcore.trusted import examples
+from fedcore.trusted.work import slots
 from fedcore_clients.language import Language, lora, sources
 from fedcore_clients.schemas.text import TextSchema
 from tests.clients.language.samples import NAMES, TINY, job, save_pretrained, write
 from tests.support.deployment import Federation
-from tests.training.rig import ONE_FULL_STEP, Rig, examples_of, flat
+from tests.support.worker import ONE_FULL_STEP, Rig, examples_of, flat
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 Causal, Tokenizer = transformers.AutoModelForCausalLM, transformers.AutoTokenizer

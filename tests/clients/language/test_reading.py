@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedcore.api import InputError
-from fedcore.training import examples
+from fedcore.trusted import examples
 from fedcore_clients.language import Language
 from fedcore_clients.texts import text
 from tests.clients.language.samples import lines

@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 from fedcore import Job, simulate
 from fedcore.api import Tuning
 from fedcore_clients.tabular import Tabular
-from tests.training.rig import ONE_FULL_STEP, Rig, examples_of, flat
+from tests.support.worker import ONE_FULL_STEP, Rig, examples_of, flat
 
 COLUMNS = {name: {"min": -4, "max": 4} for name in "abc"}
 
@@ -72,8 +72,8 @@ def test_clipping_leaves_no_gradient_on_average_where_the_risk_is_right(options)
     app = Tabular(label="y", columns=COLUMNS | {"y": {"values": list(range(classes))}}, **options)
     rig, row = Rig(app, privacy={"clip": 0.5}, train=ONE_FULL_STEP), torch.tensor([[3.0, -2.0, 1.0]])
     rig.start["output.bias"] = torch.tensor([0.0, -1.0, -3.0])[-len(rig.start["output.bias"]) :]
-    rig.plan.weights.load(rig.start)
-    logits = rig.plan.model(row).detach()[0].double()
+    rig.workspace.weights.load(rig.start)
+    logits = rig.workspace.model(row).detach()[0].double()
     risks = logits.softmax(0) if classes == 3 else torch.cat([-logits, logits]).sigmoid()
 
     def on_average(tuning):

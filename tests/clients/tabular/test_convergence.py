@@ -17,7 +17,7 @@ from fedcore import Job, simulate
 from fedcore.network.server.rounds import Checkpoint
 from fedcore.simulation import population
 from fedcore.storage.runs import RunFolder
-from fedcore.training.examples import pooled
+from fedcore.trusted.examples import pooled
 from fedcore_clients.tabular import Tabular
 from tests.clients.tabular import test_survival
 from tests.support.commands import fedcore
@@ -143,12 +143,12 @@ def test_deployed_clients_sum_the_check_under_masks_and_get_what_the_server_show
             client.result()
         assert "the model was still improving. It was furthest" in server.result()["withheld"][0]
         home = federation.client("a")
-        assert home.ledger(home.policy()).statement()["releases"][-1]["kind"] == "convergence"
+        assert home.ledger(home.policy()).statement()["releases"][-2]["kind"] == "convergence"
     [copy] = tmp_path.glob("a/runs/*/summary.json")
     assert json.loads(copy.read_text())["withheld"] == server.result()["withheld"]
     assert (tmp_path / "run" / "checkpoint").stat().st_mode & 0o777 == 0o600
     saved = RunFolder(tmp_path / "run").read_checkpoint(Checkpoint).server
-    assert saved.conclusion and not (saved.totals or saved.derivatives)
+    assert saved.conclusion and not (saved.sums or saved.progress.sums)
 
 
 def sides(job):

@@ -7,8 +7,9 @@ import torch
 from scipy.optimize import linprog
 from sklearn import metrics
 
+from fedcore import Job
 from fedcore.api import Curve
-from fedcore.engine.findings import of_model
+from fedcore.results.exhibits import of_model
 from fedcore_clients.scores.suppression import hidden_in_confusion
 from fedcore_clients.tabular import Tabular
 
@@ -46,8 +47,8 @@ def test_curves_are_short_and_follow_scikit_learns(add_up):
 def test_curves_stay_possible_under_noise_and_on_few_rows(add_up, rows, noise):
     for seed in range(4):
         totals = add_up(BINARY.metrics(noise > 0), *scored(rows), noise, seed)
-        findings = of_model(BINARY, BINARY.model(), totals, BINARY.summarize(totals), {})
-        json.dumps([findings.intervals, findings.exhibits], allow_nan=False)
+        results = of_model(Job(app=BINARY), BINARY.model(), totals, BINARY.summarize(totals))
+        json.dumps([results.intervals, results.exhibits], allow_nan=False)
         for title, curve in curves(totals).items():
             assert all(0 <= value <= 1 for value in (*curve.x, *curve.y))
             assert list(curve.x) == sorted(curve.x)

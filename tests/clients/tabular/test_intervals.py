@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import metrics
 
 from fedcore import Job, simulate
-from fedcore.engine.findings import of_model
+from fedcore.results.exhibits import intervals_of
 from fedcore_clients.tabular import Tabular
 
 
@@ -110,7 +110,7 @@ def test_noise_widens_an_interval_only_within_the_scores_range(add_up):
     binary = app("binary")
     totals = add_up(binary.metrics(True), *binary_batch(1500, 0), 10.0)
     scores, own = binary.summarize(totals), binary.intervals(totals)
-    found = of_model(binary, binary.model(), totals, scores, {"auroc": 0.3, "accuracy": 0.05, "loss": 1.0}).intervals
+    found = intervals_of(binary, totals, scores, {"auroc": 0.3, "accuracy": 0.05, "loss": 1.0})
     assert 0 <= found["auroc"][0] < own["auroc"][0] and own["auroc"][1] <= found["auroc"][1] <= 1
     assert found["loss"][0] >= 0
     below = np.hypot(scores["accuracy"] - own["accuracy"][0], 1.96 * 0.05)

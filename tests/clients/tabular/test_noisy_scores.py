@@ -14,10 +14,10 @@ from scipy.special import expit
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from fedcore import Job, simulate
-from fedcore.aggregation.survey import ROWS
 from fedcore.api import jobfile
-from fedcore.engine.findings import of_model
-from fedcore.engine.plan import Plan
+from fedcore.results.exhibits import intervals_of, of_app
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.secagg.layout import ROWS
 from fedcore_clients.tabular import Tabular
 from tests.support.commands import fedcore
 
@@ -101,7 +101,7 @@ def test_the_calibration_curve_of_true_risks_lies_on_the_diagonal(add_up, spread
 
 @pytest.mark.parametrize(("app", "name", "sums"), [(BINARY, "auroc", "scores"), (SURVIVAL, "c_index", "order")])
 def test_totals_with_the_bins_of_the_first_release_are_still_read(app, name, sums):
-    declared = Plan(Job(app=app, privacy={"epsilon": 3})).surveys["evaluation"]
+    declared = Contract.of(Job(app=app, privacy={"epsilon": 3})).clauses["evaluation"]
     if app is BINARY:
         counts = torch.tensor([[0, 0, 0, 0, 900, 300, 0, 0, 0, 0], [0, 0, 0, 0, 300, 900, 0, 0, 0, 0]])
         values = {"loss": torch.tensor([1400.0]), "brier": torch.tensor([480.0])}
@@ -109,8 +109,8 @@ def test_totals_with_the_bins_of_the_first_release_are_still_read(app, name, sum
         counts, values = torch.zeros(2, 9, 6), {}
         counts[0, 8, 2:4], counts[1, 0, 2:4] = torch.tensor([9000, 3000]), torch.tensor([300, 900])
     totals = declared.totals(values | {sums: counts.double().ravel(), ROWS: counts.sum()[None]}, noises=1)
-    findings = of_model(app, app.model(), totals, {name: 0.75}, {name: 0.01})
-    assert findings.intervals[name][0] < 0.75 < findings.intervals[name][1] and len(findings.exhibits) > 1
+    intervals, exhibits = intervals_of(app, totals, {name: 0.75}, {name: 0.01}), of_app(app, app.model(), totals, 0)
+    assert intervals[name][0] < 0.75 < intervals[name][1] and len(exhibits) > 1
 
 
 def test_a_score_that_is_lost_in_the_noise_is_called_so_and_never_printed(save, tmp_path):

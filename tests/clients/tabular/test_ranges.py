@@ -91,32 +91,14 @@ def test_codes_and_wrong_units_are_still_moved_and_all_are_counted(save, objecti
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-def test_under_dp_the_sums_and_a_deployed_clients_examples_are_those_of_the_clamped_table(save, add_up, objective):
+def test_under_dp_a_simulated_and_a_deployed_client_both_read_the_clamped_table(save, objective):
     path, app, clamping = save(stays()), app_for(objective), app_for(objective, clamp=True)
     kept, clamped = (each.load(path).examples.tensors for each in (app, clamping))
     assert clamped[0].max() == 40 and clamped[1].max() == 90
-    for hook in (Tabular.statistics, Tabular.description):
-        torch.testing.assert_close(add_up(hook(app, True), *kept).sums, add_up(hook(clamping, True), *clamped).sums)
-    model = app.model()
-    model.load_state_dict(app.prepare(add_up(app.statistics(True), *kept, noise=2.0)), strict=False)
-    outputs = model(clamped[0]).detach()
-    ours, theirs = add_up(app.metrics(True), outputs, kept[1]), add_up(clamping.metrics(True), outputs, clamped[1])
-    torch.testing.assert_close(ours.sums, theirs.sums)
-    for hook in (app.loss, app.clip_shares) if objective == "survival" else ():
-        torch.testing.assert_close(hook(outputs, kept[1]), hook(outputs, clamped[1]))
+    torch.testing.assert_close(Job(app=app, privacy={}).app.load(path).examples.tensors, clamped)
     schema = TableSchema(patient=False, columns={name: {"kind": "number"} for name in ("dose", "stay", "died")})
     for private, expected in ((True, clamped), (False, kept)):
         torch.testing.assert_close(app.bind(schema, private).load(path).examples.tensors, expected)
-
-
-def test_intervals_that_end_at_the_declared_max_by_chance_censor_nobody(save, add_up):
-    path = save(pd.DataFrame({"dose": range(20), "stay": [15.5] * 19 + [30], "died": 1}))
-    app, free = (app_for("survival", columns={"dose": {}, "stay": stay}) for stay in ({"max": 24}, {}))
-    (inputs, targets), model = app.load(path).examples.tensors, app.model()
-    totals = add_up(app.statistics(False), inputs, targets)
-    model.load_state_dict(app.prepare(replace(totals, min_cell=5)), strict=False)
-    assert float(model.head.ends[-1]) == pytest.approx(24, rel=1e-5)
-    torch.testing.assert_close(app.loss(model(inputs), targets), free.loss(model(inputs), targets))
 
 
 def test_neither_table_one_nor_the_model_shows_how_far_out_one_patient_lies(save, add_up):

@@ -193,7 +193,7 @@ def test_a_finished_runs_checkpoint_is_private_and_holds_no_sums_and_the_run_sti
     out = run(ward(), **options)
     assert (out / "checkpoint").stat().st_mode & 0o777 == 0o600
     server = RunFolder(out).read_checkpoint(Checkpoint).server
-    assert not (server.totals or server.surveyed or server.derivatives or server.kept().totals)
+    assert not (server.sums or server.progress.sums or server.kept().sums)
     before = [(out / name).read_bytes() for name in ("exhibits.json", "summary.json")]
     simulate(job := Job.load(out / "job.toml"), out=out, resume=True)
     assert [(out / name).read_bytes() for name in ("exhibits.json", "summary.json")] == before

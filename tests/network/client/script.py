@@ -4,14 +4,15 @@ import tomli_w
 import torch
 
 from fedcore.api import Job, jobfile
-from fedcore.engine import messages as m
-from fedcore.engine.codec import Encoded
-from fedcore.engine.plan import Plan
+from fedcore.codecs.codec import Encoded
 from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client import schemas
-from fedcore.network.client.home import ClientHome
 from fedcore.network.client.service import Service
+from fedcore.trusted import messages as m
+from fedcore.trusted.client.phases import result_in
+from fedcore.trusted.owner import schemas
+from fedcore.trusted.owner.home import ClientHome
+from fedcore.trusted.work.workspace import Workspace
 from tests.support.deployment import APP, write_table
 
 PLAIN = {"aggregation": {"method": "mean"}, "cohort": {"min_size": 1}}
@@ -53,7 +54,7 @@ class Script:
 
     @property
     def outcome(self):
-        return self._service._part._client._outcome
+        return result_in(self._service._part._client.phase).outcome
 
     @property
     def state_file(self):
@@ -62,8 +63,8 @@ class Script:
     def offer(self, nonce=b"1", run=None, **options):
         """The client's answer: "accepted", "undecided" or its reason for refusing."""
         job = Job(**{"rounds": 3, "app": APP} | PLAIN | options)
-        self.plan = Plan(job)
-        self.run = run or self.plan.run_id(nonce)
+        self.workspace = Workspace(job)
+        self.run = run or self.workspace.contract.run_id(nonce)
         self._offer = wire.Offer(run=self.run, nonce=nonce, job=jobfile.dumps(job), roster=self.roster)
         return self.tell(self._offer)
 
@@ -79,7 +80,9 @@ class Script:
 
     def invite(self, round, attempt=1):
         self._tag = m.Tag(self.run, round, attempt, "update")
-        return self.ask(m.Invite(self._tag, self.plan.weights.shared, {}, self.plan.frozen, {}))
+        return self.ask(
+            m.Invite(self._tag, self.workspace.weights.shared, {}, self.workspace.contract.network.frozen, {})
+        )
 
     def seal(self):
         return self.ask(m.Seal(self._tag, ("a",), ()))

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 
 from fedcore.api import InputError
-from fedcore.engine import messages as m
+from fedcore.disk.homes import Home
 from fedcore.network.client import results
-from fedcore.storage.homes import Home
+from fedcore.trusted import messages as m
 from fedcore_clients.language import sources
 from tests.network.client.script import Script
 
@@ -33,7 +33,7 @@ def test_keeping_a_final_model_starts_no_download(server, monkeypatch):
     assert asked == [False, False]
 
 
-@pytest.mark.parametrize("step", ["Ledger.admit", "require_room", "Home.write_record"])
+@pytest.mark.parametrize("step", ["Ledger.admit", "require_memory", "Home.write_record"])
 def test_a_client_that_dies_while_it_enters_a_run_is_not_taken_for_its_twin(server, step):
     writes = Home.write_record
 
@@ -42,7 +42,7 @@ def test_a_client_that_dies_while_it_enters_a_run_is_not_taken_for_its_twin(serv
             return writes(*arguments)
         raise KeyboardInterrupt
 
-    with mock.patch(f"fedcore.network.client.admission.{step}", die), pytest.raises(KeyboardInterrupt):
+    with mock.patch(f"fedcore.trusted.owner.admission.{step}", die), pytest.raises(KeyboardInterrupt):
         server.offer(privacy={})
     server.restart()
     assert server.offer(privacy={}) == "accepted"

@@ -8,9 +8,9 @@ import pytest
 
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError, RunError
-from fedcore.engine import messages as m
-from fedcore.engine.offers import run_id
-from fedcore.storage import checkpoint
+from fedcore.disk import checkpoint
+from fedcore.trusted import messages as m
+from fedcore.trusted.offers import run_id
 from fedcore_clients.tabular.app import Tabular
 from tests.support.deployment import APP
 
@@ -59,7 +59,7 @@ def test_a_run_id_cannot_be_reused_for_another_job_or_roster(server):
 @pytest.mark.parametrize("run", [b"", b"short", b"r" * 32])
 def test_a_run_id_that_does_not_follow_from_the_job_is_refused(server, run):
     server.offer()
-    assert server.offer_text(jobfile.dumps(server.plan.job), run) == "cannot_run"
+    assert server.offer_text(jobfile.dumps(server.workspace.job), run) == "cannot_run"
 
 
 def test_a_run_called_complete_cannot_go_on_or_have_its_model_replaced(server):
@@ -214,7 +214,7 @@ def test_a_job_cannot_run_a_file_or_an_importable_name(server, tmp_path):
 
 def test_a_job_cannot_choose_the_data_or_seed_the_noise(server):
     server.offer(**DP)
-    text = jobfile.dumps(server.plan.job) + '[simulation]\ndata = "elsewhere.csv"\nseeded_noise = true\n'
+    text = jobfile.dumps(server.workspace.job) + '[simulation]\ndata = "elsewhere.csv"\nseeded_noise = true\n'
     looks = []
     for nonce in (b"2", b"3"):
         server.run = run_id(text, nonce)

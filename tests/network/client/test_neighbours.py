@@ -8,12 +8,14 @@ from unittest import mock
 import pytest
 import torch
 
-from fedcore.aggregation.survey import ROWS, sensitivity
 from fedcore.api import InputError, Job, Tuning
-from fedcore.engine import messages as m
-from fedcore.engine.plan import Plan
-from fedcore.privacy.noise import Noise
-from fedcore.training import slots
+from fedcore.api.tuning import as_shared
+from fedcore.trusted import messages as m
+from fedcore.trusted.privacy.noise import Noise
+from fedcore.trusted.secagg.layout import ROWS
+from fedcore.trusted.sums import sensitivity
+from fedcore.trusted.work import slots
+from fedcore.trusted.work.workspace import Workspace
 from tests.network.client.script import Script
 
 HEADER = ["patient_id", "surname", "age", "dose", "sex", "ward", "days", "died"]
@@ -87,14 +89,16 @@ def play(client, job, seed):
         return heard, sums
     # A client whose app fails to load sends noise alone, which would pass for a table with no usable row.
     assert not client.home.approval(client.home.run_folder(client.run)).failed
-    plan, generator = client.plan, torch.Generator().manual_seed(seed)
+    workspace, generator = client.workspace, torch.Generator().manual_seed(seed)
     scale = [0.0, 1.0, 1.0, 1e30, math.nan][seed % 5]
     model = {
         name: scale * torch.randn(tensor.shape, generator=generator) if tensor.is_floating_point() else tensor
-        for name, tensor in plan.weights.shared.items()
+        for name, tensor in workspace.weights.shared.items()
     }
     tuning = [None, Tuning(), Tuning(boost=1e6, slack=1e300)][seed % 3]
-    for round, task in [(each, task) for each in (0, 1) for task in plan.tasks(each)]:
+    for round, task in [
+        (each, task) for each in (0, 1) for task in (clause.name for clause in workspace.contract.due(each))
+    ]:
         noised = []
 
         def add(_, values, sigma, noised=noised):
@@ -103,17 +107,25 @@ def play(client, job, seed):
             return torch.full(values.shape, 40.0, dtype=torch.float64)
 
         with mock.patch.object(Noise, "add", add):
-            reply = client.ask(m.Invite(m.Tag(client.run, round, 1, task), model, {}, plan.frozen, {}, tuning=tuning))
+            reply = client.ask(
+                m.Invite(
+                    m.Tag(client.run, round, 1, task),
+                    model,
+                    as_shared(tuning),
+                    workspace.contract.network.frozen if workspace.contract.network else b"",
+                    {},
+                )
+            )
         heard.append(reply)
         if not isinstance(reply, m.Ready):
             continue
-        if plan.noise == "distributed":
+        if workspace.job.privacy.noise == "distributed":
             parts = {name: part.flatten() for name, part in client.outcome.values.items()}
             sums[task] = {"clip": torch.cat(list(parts.values()))} if task == "update" else parts
         elif task == "update":
             sums[task] = {"clip": torch.cat(noised)}
         else:
-            names = list(plan.surveys[task].sums)
+            names = list(workspace.contract.clauses[task].query.sums)
             sums[task] = dict(zip([ROWS, *names] if task == "statistics" else [*names, ROWS], noised, strict=True))
     return heard, sums
 
@@ -137,15 +149,15 @@ def test_answers_are_the_same_and_each_sum_moves_by_no_more_than_its_sensitivity
         export.write(holding.table, lines)
         job = draw_job(draw)
         try:
-            Plan(Job(**job))
+            Workspace(Job(**job))
         except InputError:
-            continue  # The server's own plan refuses this job.
+            continue  # The server's own workspace refuses this job.
         (heard, sums), (also_heard, other_sums) = (play(each, job, 8 * seed + trial) for each in (without, holding))
         assert heard == also_heard
         sides = set()
         for task, parts in sums.items():
             for name, total in parts.items():
-                specs = {} if task == "update" else without.plan.surveys[task].sums
+                specs = {} if task == "update" else without.workspace.contract.clauses[task].query.sums
                 bound = sensitivity(specs[name]) if name in specs else 1 if name == ROWS else job["privacy"]["clip"]
                 distance = float((total - other_sums[task][name]).norm())
                 assert distance <= bound * (1 + 1e-5), (task, name)
@@ -191,7 +203,11 @@ def test_weights_that_cancel_do_not_let_one_patient_change_how_the_others_are_ro
         for client in pair:
             assert client.offer(bytes([seed]), **job) == "accepted"
             invite = m.Invite(
-                m.Tag(client.run, 1, 1, asked), client.plan.weights.shared | crafted, {}, client.plan.frozen, {}
+                m.Tag(client.run, 1, 1, asked),
+                client.workspace.weights.shared | crafted,
+                {},
+                client.workspace.contract.network.frozen,
+                {},
             )
             with mock.patch.object(slots, "draw", same_slots):
                 assert isinstance(client.ask(invite), m.Ready)
@@ -211,7 +227,7 @@ def test_slots_change_no_sum_of_an_ordinary_model(enrolled, tmp_path, first):
     app = {"name": "tabular", "label": "died", "columns": {"age": {"min": 0, "max": 100}}, "hidden": [8]}
     job = {"app": app, "rounds": 1, "privacy": {"noise": "distributed"}} | SECURE
     _, in_slots = play(client, job, 1)
-    with mock.patch("fedcore.network.client.admission.Plan", lambda job, **_: Plan(job)):
+    with mock.patch("fedcore.trusted.owner.admission.Workspace", lambda job, **_: Workspace(job)):
         _, at_once = play(client, job | {"name": "again"}, 1)
     assert in_slots.keys() == {"statistics", "update", "evaluation"}
     torch.testing.assert_close(in_slots, at_once, atol=1e-5, rtol=1e-5)

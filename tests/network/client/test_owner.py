@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from fedcore.cli.console import out
-from fedcore.network.client.home import draft_policy
-from fedcore.network.roster import fingerprint
+from fedcore.trusted.owner.home import draft_policy
+from fedcore.trusted.secagg.roster import fingerprint
 from tests.support.commands import fedcore
 
 DP = {"privacy": {"epsilon": 1.0}}
@@ -128,7 +128,7 @@ def test_a_completed_run_is_nothing_to_withdraw_from(server):
 
 
 def test_withdrawing_does_not_wait_for_torch_to_load():
-    code = "import sys, fedcore.cli.main, fedcore.network.client.withdrawal; sys.exit('torch' in sys.modules)"
+    code = "import sys, fedcore.cli.main, fedcore.trusted.owner.withdrawal; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 

@@ -14,7 +14,7 @@ import pytest
 from fedcore.api import plugins
 from fedcore.api.errors import InputError
 from fedcore.network.client.service import Service
-from fedcore.privacy.policy import Refusal
+from fedcore.trusted.owner.policy import Refusal
 from tests.support.commands import fedcore
 from tests.support.deployment import APP, Federation, until
 

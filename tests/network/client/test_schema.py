@@ -9,9 +9,9 @@ import pytest
 
 from fedcore.api import ClientApp
 from fedcore.api.errors import RunError
-from fedcore.engine import messages as m
-from fedcore.network.client.reading import count_rows
-from fedcore.storage import homes
+from fedcore.disk import homes
+from fedcore.trusted import messages as m
+from fedcore.trusted.owner.reading import count_rows
 from fedcore_clients.tabular.app import Tabular
 from tests.support.commands import fedcore
 from tests.support.deployment import APP
@@ -201,7 +201,7 @@ def own_way():
     with (
         mock.patch.object(Tabular, "bind", ClientApp.bind),
         mock.patch.object(Tabular, "readable", ClientApp.readable),
-        mock.patch("fedcore.network.client.reading.overrides", return_value=False),
+        mock.patch("fedcore.trusted.owner.reading.overrides", return_value=False),
     ):
         yield
 

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from fedcore.engine import messages as m
+from fedcore.trusted import messages as m
 from tests.support.deployment import APP
 
 SECURE = {"aggregation": {"method": "secure"}, "cohort": {}}

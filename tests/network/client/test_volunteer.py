@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fedcore.engine import messages as m
-from fedcore.engine.codec import Encoded
+from fedcore.codecs.codec import Encoded
 from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import limits
 from fedcore.network.client.inbox import Inbox
+from fedcore.trusted import messages as m
 from tests.support.commands import fedcore
 from tests.support.deployment import APP
 

@@ -11,15 +11,15 @@ import torch
 
 from fedcore import simulate
 from fedcore.api.errors import InputError, RunError
-from fedcore.engine import messages as m
-from fedcore.engine.codec import Encoded
-from fedcore.engine.plan import Plan
+from fedcore.codecs.codec import Encoded
+from fedcore.disk import files
 from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.channels import CHUNK
 from fedcore.network.client import link
 from fedcore.network.server import sessions
-from fedcore.storage import files
+from fedcore.trusted import messages as m
+from fedcore.trusted.contract import Contract
 from tests.support.commands import fedcore
 from tests.support.deployment import Pause, until
 from tests.support.mock_client import MockClient, hello
@@ -116,7 +116,7 @@ def test_a_bad_upload_is_left_out_and_the_others_get_the_model_that_they_would_h
         while (invite := mock.request()).tag.sum != "update":
             mock.reply(m.Decline(invite.tag, "no_rows"))
         mock.reply(m.Ready(invite.tag))
-        mock.say(*BAD_UPLOADS[fault](invite.tag, Plan(job).manifest(mock.request(), b"").grid.length))
+        mock.say(*BAD_UPLOADS[fault](invite.tag, Contract.of(job).manifest(mock.request(), b"").encoding.length))
         until(lambda: "Round 1 went on without mock (a malformed answer)" in log.text)
         if fault == "oversized":
             assert "1,099,511,627,786 bytes, and this job's limit is" in mock.refusal()[1]

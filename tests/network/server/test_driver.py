@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 from unittest import mock
 
-from fedcore.engine.effects import RunEnded, Wait
 from fedcore.network.server import driver
+from fedcore.server.effects import RunEnded, Wait
 from fedcore.storage.runs import Traffic
 
 
@@ -13,14 +13,14 @@ def when_given_up(monkeypatch, present):
     def tick():
         nonlocal now
         now += 1
-        lobby.ready = present(now)
+        connections.ready = present(now)
 
     monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: now))
-    lobby = mock.Mock(ready=present(0), next=tick, is_out=lambda _: False)
-    lobby.away_for = lambda name: now * (name not in lobby.ready)
+    connections = mock.Mock(ready=present(0), next=tick, is_out=lambda _: False)
+    connections.away_for = lambda name: now * (name not in connections.ready)
     server = mock.Mock(start=lambda: [Wait(600)], give_up=lambda *_: [RunEnded()], time_out=lambda: [RunEnded()])
-    plan = mock.Mock(smallest=3, **{"job.cohort.timeout": 600, "job.cohort.open": False})
-    list(driver.Driver(lobby, plan, server, list("abcd"), Traffic()).run())
+    contract = mock.Mock(smallest=3, **{"job.cohort.timeout": 600, "job.cohort.open": False})
+    list(driver.Driver(connections, contract, server, list("abcd"), Traffic()).run())
     return now
 
 

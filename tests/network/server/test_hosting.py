@@ -11,9 +11,9 @@ from fedcore import simulate
 from fedcore.api.errors import InputError, RunError
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.server import driver, gathering, hosting
+from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.gateway import Gateway
-from fedcore.network.server.lobby import Lobby
-from fedcore.privacy.policy import REFUSALS
+from fedcore.trusted.owner.policy import REFUSALS
 from fedcore_strategies import fednova
 from tests.support.commands import fedcore
 from tests.support.deployment import APP, PATIENCE, Pause, free_port, until
@@ -30,13 +30,13 @@ def left_out(federation):
 
 
 def time_out_the_first_wait_at(clients, monkeypatch):
-    def wait(lobby, done, seconds, real=Lobby.wait):
-        if lobby.status.fingerprint:
-            return real(lobby, done, seconds)
-        real(lobby, lambda: len(lobby.connected) == clients, PATIENCE)
-        return real(lobby, done, 0)
+    def wait(connections, done, seconds, real=ConnectionRegistry.wait):
+        if connections.status.fingerprint:
+            return real(connections, done, seconds)
+        real(connections, lambda: len(connections.connected) == clients, PATIENCE)
+        return real(connections, done, 0)
 
-    monkeypatch.setattr(Lobby, "wait", wait)
+    monkeypatch.setattr(ConnectionRegistry, "wait", wait)
 
 
 def stop_before_the_model_is_handed_out(federation, monkeypatch):
@@ -74,8 +74,8 @@ def test_a_client_that_enrols_while_the_registry_is_read_is_still_waited_for(fed
 
     for name in ("members", "invited"):
         monkeypatch.setattr(registry, name, then_enrol(getattr(registry, name)))
-    lobby = Lobby(federation.home, Gateway(federation.home))
-    assert "a" in {*lobby.members, *lobby.invited}
+    connections = ConnectionRegistry(federation.home, Gateway(federation.home))
+    assert "a" in {*connections.members, *connections.invited}
 
 
 def test_at_the_timeout_the_run_starts_with_those_who_came(federation, monkeypatch):

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedcore.api import InputError, jobfile
-from fedcore.network.client import schemas
+from fedcore.trusted.owner import schemas
 from fedcore_clients.images import Images
 from fedcore_clients.language import Language
 from fedcore_clients.schemas.table import TableSchema

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import safetensors.torch
 import tomli_w
 
-from fedcore.engine import codec
-from fedcore.storage import checkpoint
+from fedcore.codecs import codec
+from fedcore.disk import checkpoint
 from tests.support.fuzzing.mutation import NESTED, alike, spoil_bytes, spoil_text, spoil_tree
 
 T = TypeVar("T")

@@ -13,17 +13,17 @@ import msgpack
 
 from fedcore.cli import client as client_commands
 from fedcore.cli.status import print_status
-from fedcore.engine.effects import Charge, Release
-from fedcore.network import certificates
 from fedcore.network import tokens as token_format
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import joining
-from fedcore.network.client.home import ClientHome, OwnersAnswer, Pending, Trust
 from fedcore.network.server import status
 from fedcore.network.server.home import ServerHome, init
-from fedcore.privacy.budget import Cost
-from fedcore.privacy.composition import Spend
-from fedcore.storage.ledger import Ledger
+from fedcore.tls import certificates
+from fedcore.trusted.client.effects import Charge, Release
+from fedcore.trusted.owner.home import ClientHome, OwnersAnswer, Pending, Trust
+from fedcore.trusted.owner.ledger import Ledger
+from fedcore.trusted.privacy.budget import Cost
+from fedcore.trusted.privacy.composition import Spend
 from tests.support.fuzzing import formats
 from tests.support.fuzzing.mutation import spoil_bytes, spoil_text
 from tests.support.fuzzing.trials import Trial

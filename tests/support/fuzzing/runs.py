@@ -14,11 +14,12 @@ from safetensors.torch import save_file
 
 from fedcore import Job, simulate
 from fedcore.cli.predict import print_predictions
+from fedcore.disk.homes import JOB, SUMMARY
 from fedcore.merge import run as merging
 from fedcore.merge.recipe import Method, make_recipe
 from fedcore.report import write_comparison, write_report
 from fedcore.storage import start as starting
-from fedcore.storage.runs import CHECKPOINT, EXHIBITS, JOB, METRICS, MODEL, SUMMARY
+from fedcore.storage.runs import CHECKPOINT, EXHIBITS, METRICS, MODEL
 from tests.support.fuzzing import data
 from tests.support.fuzzing.formats import spoil_file
 from tests.support.fuzzing.trials import Trial
@@ -125,5 +126,5 @@ def _charts(drawn: bool) -> Iterator[None]:
     if drawn:
         yield
     else:
-        with mock.patch("fedcore.report.easel.Easel.draw", return_value=""):
+        with mock.patch("fedcore.report.plots.Plots.draw", return_value=""):
             yield

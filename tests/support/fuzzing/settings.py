@@ -6,15 +6,15 @@ from types import SimpleNamespace
 
 from fedcore.api import Job, Schema, jobfile
 from fedcore.api.job import fitted_to
-from fedcore.engine.plan import Plan
 from fedcore.network import wire_pb2 as wire
-from fedcore.network.client.approval import describe
-from fedcore.network.client.consent import Proposal
-from fedcore.network.client.home import Trust
-from fedcore.network.client.reading import Reader
-from fedcore.privacy import disclosure
-from fedcore.privacy.objections import objections
-from fedcore.privacy.policy import Policy
+from fedcore.trusted import disclosure
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.owner.approval import describe
+from fedcore.trusted.owner.consent import Proposal
+from fedcore.trusted.owner.home import Trust
+from fedcore.trusted.owner.objections import objections
+from fedcore.trusted.owner.policy import Policy
+from fedcore.trusted.owner.reading import Reader
 from tests.support.fuzzing import formats
 from tests.support.fuzzing.data import COLUMNS
 from tests.support.fuzzing.mutation import NESTED, TEXTS, spoil_text
@@ -64,7 +64,7 @@ def jobs(_: Path) -> Trial:
             overrides[spoil_text(random, random.choice(("train.lr", "app.label")))] = jobfile.parse_value(value)
         job = fitted_to(Job.load(path, overrides), 10)
         jobfile.dumps(job).encode()
-        Plan(job).run_id(b"nonce")
+        Contract.of(job).run_id(b"nonce")
         disclosure.what_leaves(job)
         disclosure.what_protects_it(job)
 
@@ -95,5 +95,5 @@ def _samples() -> list[bytes]:
     """With every default written out, so that every option gets its turn."""
     built = [Job(**options) for options in _JOBS]
     for job in built:
-        Plan(job)
+        Contract.of(job)
     return [jobfile.dumps(job).encode() for job in built]

@@ -12,10 +12,10 @@ from random import Random
 from typing import NamedTuple
 
 from fedcore.api.errors import FedcoreError, PluginError
-from fedcore.engine.codec import Malformed
+from fedcore.codecs.codec import Malformed
 from fedcore.network.frames import BadFrame
-from fedcore.privacy.policy import Refusal
 from fedcore.storage.registry import Denied
+from fedcore.trusted.owner.policy import Refusal
 
 Trial = Callable[[Random, Path], None]
 

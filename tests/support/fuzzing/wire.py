@@ -11,17 +11,17 @@ from google.protobuf.message import DecodeError
 from torch.utils.data import TensorDataset
 
 from fedcore.api import Data, Job
-from fedcore.engine import codec
-from fedcore.engine import messages as m
-from fedcore.engine.downloads import working_version
-from fedcore.engine.plan import Plan
-from fedcore.engine.server import Server
+from fedcore.codecs import codec
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client.link import Link, Unreachable
 from fedcore.network.frames import Staging, cut
 from fedcore.network.server.sessions import Limits, Sessions
-from fedcore.training import examples
-from fedcore.training.worker import Worker
+from fedcore.server.machine import Server
+from fedcore.trusted import examples
+from fedcore.trusted import messages as m
+from fedcore.trusted.client.downloads import working_version
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
 from tests.support.fuzzing import formats
 from tests.support.fuzzing.mutation import INTEGERS, spoil_bytes
 from tests.support.fuzzing.trials import Trial
@@ -45,14 +45,14 @@ _JOBS = (
 class _Federation(Rig):
     """Its clients really train, and the first keeps its model as a deployed one does."""
 
-    def __init__(self, plan, workers, change):
-        super().__init__(plan, clients=len(workers))
+    def __init__(self, workspace, workers, change):
+        super().__init__(workspace.contract, clients=len(workers))
         self.workers, self.change = workers, change
-        if plan.keeps_model:
-            self.clients["c0"].held = working_version(Plan(plan.job, for_client=True))
+        if workspace.contract.keeps_model:
+            self.clients["c0"].held = working_version(workspace.job, Workspace(workspace.job, for_client=True).model)
 
     def restart_server(self):
-        self.server = Server(self.plan, self.run, self.roster, self.saved_server, self.entropy)
+        self.server = Server(self.contract, self.run, self.roster, self.saved_server, self.entropy)
         self.pending = deque(self.server.start())
 
     def outcome(self, name, work):
@@ -78,7 +78,7 @@ def engine(_: Path) -> Trial:
     rehearsed = [_rehearse(options) for options in _JOBS]
 
     def trial(random: Random, _: Path) -> None:
-        plan, workers, samples = random.choice(rehearsed)
+        workspace, workers, samples = random.choice(rehearsed)
         turns = set(random.choices(range(len(samples)), k=len(samples) // 4))
         victims, sent = random.choice((["c0"], ["c1"], workers)), dict.fromkeys(workers, -1)
 
@@ -88,7 +88,7 @@ def engine(_: Path) -> Trial:
                 return _decodable(random, sample, decode)
             return decode(sample)
 
-        failure = _Federation(plan, workers, change).play().end.failure
+        failure = _Federation(workspace, workers, change).play().end.failure
         assert " raised " not in (failure or ""), failure
 
     return trial
@@ -151,21 +151,23 @@ def _as_server(stream: list[bytes], folder: Path) -> Staging | None:
 
 
 def _rehearse(options):
-    """A job's plan and workers, and the messages to and from one client in an honest run."""
-    plan, samples = Plan(Job(**{"rounds": 2, "train": {"steps": 1}, "cohort": {"retries": 2}} | options)), []
+    """A job's workspace and workers, and the messages to and from one client in an honest run."""
+    workspace, samples = Workspace(Job(**{"rounds": 2, "train": {"steps": 1}, "cohort": {"retries": 2}} | options)), []
     workers = {}
     for number in range(4):
-        rows, _ = examples.unpack(plan.job.app, Data(TensorDataset(*toy_rows(20, number).values())))
-        workers[name] = Worker(plan, name := f"c{number}", examples.split(rows, plan.job.app.test_fraction, 0, name))
+        rows, _ = examples.unpack(workspace.job.app, Data(TensorDataset(*toy_rows(20, number).values())))
+        workers[name] = Worker(
+            workspace, name := f"c{number}", examples.split(rows, workspace.job.app.test_fraction, 0, name)
+        )
 
     def listen(name, sample, decode):
         if name == "c0":
             samples.append((sample, decode))
         return decode(sample)
 
-    if failure := _Federation(plan, workers, listen).play().end.failure:
+    if failure := _Federation(workspace, workers, listen).play().end.failure:
         raise AssertionError(f"The honest run failed: {failure}")
-    return plan, workers, samples
+    return workspace, workers, samples
 
 
 def _decodable(random, sample, decode):

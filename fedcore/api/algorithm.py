@@ -1,0 +1,107 @@
+"""The algorithm plugin: a state machine on the server, over queries that it declares beforehand."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor, nn
+
+from fedcore.api.errors import InputError
+from fedcore.api.exhibits import Curve, Table
+from fedcore.api.queries import BaseQuery, State
+from fedcore.api.scores import Scores
+from fedcore.api.tensors import Tensors, widen
+from fedcore.api.totals import Histogram, Total, Totals
+
+if TYPE_CHECKING:
+    from fedcore.api.job import Job
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The client app's network without its values: each tensor is on the meta device."""
+
+    trainable: Tensors
+    buffers: Tensors
+    personal: tuple[str, ...]
+    """The names of those that each client trains for itself. The server holds their first values."""
+    has_local: bool
+    """Whether it has integer buffers, which each client keeps."""
+    frozen: bytes
+    """The hash of the tensors that are never sent."""
+
+    def params(self, model: Tensors) -> Tensors:
+        """The part of a model that a strategy sees."""
+        return widen({name: model[name] for name in self.trainable if name not in self.personal})
+
+
+class Algorithm(Scores):
+    """Fields are the job's `[algorithm]` options. Hooks are pure: they return new tensors and change none.
+
+    Each round goes through the queries in their order. The run ends when there is nothing left to ask.
+    """
+
+    trains_network: ClassVar[bool] = False
+    """Whether its model is the client app's network. Otherwise it is any tensors that `init` and `update` give."""
+
+    _job: "Job | None" = None
+    _architecture: Architecture | None = None
+
+    @property
+    def job(self) -> "Job":
+        """The job that it runs in, which is the same on the server and on every client."""
+        if self._job is None:
+            raise InputError(f"{type(self).__name__} is in no job yet.\nCall its `bind(job)`, and use the result.")
+        return self._job
+
+    def bind(self, job: "Job") -> "Algorithm":
+        """The algorithm that runs this job: a copy that has it as `job`."""
+        bound = self.model_copy()
+        bound._job = job
+        return bound
+
+    @abstractmethod
+    def queries(self) -> Mapping[str, BaseQuery]:
+        """On both sides: all that may ever be asked, by name. It must follow from the job alone."""
+
+    def init(self, start: Tensors) -> State:
+        """On the server: the first state. `start` is the app's network, the job's `start` model, or else empty."""
+        return State(start)
+
+    def ask(self, state: State, query: str) -> State | None:
+        """On the server: what the clients are given for a query, or None to leave it out of this round."""
+        return State(state.model)
+
+    @abstractmethod
+    def update(self, state: State, query: str, totals: Any) -> State:
+        """On the server: the next state. `totals` is a `Totals`, or for a `LocalTraining` an `Aggregate`."""
+
+    def forward(self, model: Tensors, inputs: Tensor) -> Tensor:
+        """Outputs like those of the client app's network. The app then scores the model, and words its predictions."""
+        raise NotImplementedError
+
+    def predict(self, model: Tensors, inputs: Tensor) -> Mapping[str, Tensor]:
+        """In place of `forward`: columns of its own, one named "prediction", with a row for each example."""
+        raise NotImplementedError
+
+    def metrics(self, private: bool) -> Mapping[str, Total | Histogram]:
+        """Beside `predict`: what to sum over the test examples, from (its columns, targets)."""
+        return {}
+
+    def exhibits(self, state: State, totals: Mapping[str, Totals]) -> Sequence[Curve | Table | str]:
+        """On the server: what the report shows, and sentences on what it withholds. `totals` are the last round's."""
+        return ()
+
+    def _record(self, totals: Totals) -> Mapping[str, Any]:
+        """For fedcore's own: what a query's totals add to the round's record."""
+        return {}
+
+    def _results(self, model: nn.Module, totals: Mapping[str, Totals], summary: Mapping[str, Any]) -> Any:
+        """For fedcore's own: `Results`, in place of `exhibits`."""
+        return None
+
+    def _first_givens(self, start: Tensors) -> Mapping[str, State | None]:
+        """What a client rehearses each query with."""
+        state = self.init(start)
+        return {query: self.ask(state, query) for query in self.queries()}

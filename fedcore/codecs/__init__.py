@@ -1,0 +1,1 @@
+"""Messages, states and tensors as bytes, and in fewer of them."""

@@ -1,1 +1,0 @@
-"""Differential privacy: the budget, its accounting, clipping and noise."""

@@ -1,0 +1,1 @@
+"""Turns totals into scores, intervals, curves and tables."""

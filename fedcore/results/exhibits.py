@@ -1,0 +1,87 @@
+"""What the last sums of a run show, beyond its scores: their intervals, and the app's curves and tables."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedcore.api.algorithms import has_apps_outputs, scorer_of
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.exhibits import Curve, Table
+from fedcore.api.job import Job
+from fedcore.api.scores import Scores
+from fedcore.api.totals import Totals
+
+_Z = 1.96
+_RESAMPLES = 100
+
+
+@dataclass(frozen=True)
+class Results:
+    intervals: dict[str, list[float]] = field(default_factory=dict)
+    exhibits: list[dict[str, Any]] = field(default_factory=list)
+    """Plain data, each with a `kind` of "curve" or "table"."""
+    withheld: list[str] = field(default_factory=list)
+    """A sentence for each thing that is not shown."""
+
+
+def of_model(job: Job, model: nn.Module, totals: Totals | None, scores: dict[str, float]) -> Results:
+    """For exact scores that stay with their owner."""
+    with blame(scorer := scorer_of(job), "intervals"):
+        intervals = intervals_of(scorer, totals, scores, {}) if totals else {}
+    return Results(intervals, of_app(job.app, model, totals, min_cell=0) if has_apps_outputs(job) else [])
+
+
+def of_app(app: ClientApp, model: nn.Module, totals: Totals | None, min_cell: int) -> list[dict[str, Any]]:
+    with blame(app, "exhibits"):
+        return [plain(app, "exhibits", exhibit) for exhibit in app.exhibits(model, totals, min_cell)]
+
+
+def intervals_of(
+    scorer: Scores, totals: Totals, scores: dict[str, float], noise: dict[str, float]
+) -> dict[str, list[float]]:
+    wanted, ends = {}, {}
+    for name, (low, high) in scorer.intervals(totals).items():
+        if name in scores and math.isfinite(low) and math.isfinite(high):
+            score, blur = scores[name], _Z * noise.get(name, 0.0)
+            # Sampling and DP noise are independent, so their errors add in quadrature.
+            wanted[name] = score - math.hypot(score - low, blur), score + math.hypot(high - score, blur)
+            ends[name] = [score, low, high]
+    # Only the app knows a score's range, such as 0 to 1. Its own intervals keep within that however the noise falls.
+    for other in _noisier(totals) if any(noise.values()) else ():
+        if all(min(ends[name]) <= low and high <= max(ends[name]) for name, (low, high) in wanted.items()):
+            break
+        for name, interval in scorer.intervals(other).items():
+            ends.get(name, []).extend(filter(math.isfinite, interval))
+    return {name: [max(low, min(ends[name])), min(high, max(ends[name]))] for name, (low, high) in wanted.items()}
+
+
+def _noisier(totals: Totals) -> Iterator[Totals]:
+    """The totals with twice their noise again, which protects nothing and so may be seeded."""
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(_RESAMPLES):
+        sums = {
+            name: total + 2 * totals.noise[name] * torch.randn(total.shape, generator=generator)
+            for name, total in totals.sums.items()
+        }
+        yield replace(totals, sums=sums)
+
+
+def plain(plugin: object, hook: str, exhibit: object) -> dict[str, Any]:
+    if isinstance(exhibit, Curve):
+        points = [(float(x), float(y)) for x, y in zip(exhibit.x, exhibit.y, strict=True) if math.isfinite(x + y)]
+        return {"kind": "curve"} | asdict(exhibit) | {"x": [x for x, _ in points], "y": [y for _, y in points]}
+    if isinstance(exhibit, Table):
+        rows = [[_cell(cell) for cell, _ in zip(row, exhibit.columns, strict=True)] for row in exhibit.rows]
+        return {"kind": "table"} | asdict(exhibit) | {"columns": list(exhibit.columns), "rows": rows}
+    raise PluginError(plugin, hook, f"returned a {type(exhibit).__name__}. Return a list of Curve and Table objects.")
+
+
+def _cell(cell: str | float | None) -> str | float | None:
+    if cell is None or isinstance(cell, str | int):
+        return cell
+    return float(cell) if math.isfinite(cell) else None

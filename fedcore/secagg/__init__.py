@@ -1,1 +1,0 @@
-"""Secure aggregation: integers on a grid, masks, secret sharing and the protocol."""

@@ -1,0 +1,1 @@
+"""What only the server runs: rounds, cohorts, aggregators and results. It touches no socket, file or clock."""

@@ -1,0 +1,225 @@
+"""The ways to combine a cohort's uploads: under masks, in plain, or one by one. A run has one for each query."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from fedcore.server import robust
+from fedcore.server.attendance import Attendance, TooFewClients, require
+from fedcore.server.effects import SaveServer
+from fedcore.server.exchange import Ask, Script
+from fedcore.server.state import MaskedSum, Store
+from fedcore.server.unmask import unmask
+from fedcore.trusted import messages as m
+from fedcore.trusted.contract import Clause, Contract
+from fedcore.trusted.secagg import keys
+from fedcore.trusted.secagg.fixed_point import Sum
+from fedcore.trusted.secagg.manifest import Manifest, survivors_statement, transcript
+from fedcore.trusted.secagg.member import SEALED_BYTES
+from fedcore.trusted.secagg.ring import Vector
+from fedcore.trusted.secagg.shamir import SHARE_BYTES
+from fedcore.trusted.stages.stage import CorruptSum, Members, Opened
+
+R = TypeVar("R", bound=m.Reply)
+
+
+class Aggregator(ABC):
+    """Scripts that carry one query's messages. Whoever falls out is noted in the attendance."""
+
+    def __init__(self, contract: Contract, clause: Clause, attendance: Attendance, store: Store) -> None:
+        self.contract, self.clause, self.attendance, self.store = contract, clause, attendance, store
+
+    def invite(self, invite: m.Invite, names: Sequence[str], seconds: float | None) -> Script[Members]:
+        """Those who have done the work in time."""
+        accepts, requests = self.clause.pipeline.payload.accepts, dict.fromkeys(names, invite)
+        replies = yield from self.ask(requests, m.Ready, lambda _, ready: accepts(ready.blocks), seconds)
+        return {name: reply.blocks for name, reply in replies.items()}
+
+    def hash_sent(self, invite: m.Invite) -> bytes:
+        """What the members sign to show that they were all sent the same."""
+        return b""
+
+    @abstractmethod
+    def sum(self, seal: m.Seal, sent: bytes) -> Script[Opened]:
+        """Raises `TooFewClients`, which may be retried, or `UnmaskingFailed` or `CorruptSum`, which may not."""
+
+    def resume(self, masked: MaskedSum) -> Script[Opened]:
+        """Opens a sum that was saved before a restart."""
+        raise NotImplementedError
+
+    def ask(
+        self,
+        requests: Mapping[str, m.Request],
+        reply: type[R],
+        valid: Callable[[str, R], bool],
+        seconds: float | None = None,
+    ) -> Script[dict[str, R]]:
+        """The valid replies, by name, so that the order of arrival shows nowhere."""
+        replies = {}
+
+        def accept(name: str, given: R) -> bool:
+            if good := valid(name, given):
+                replies[name] = given
+            return good
+
+        return {name: replies[name] for name in (yield from self._answered(Ask(requests, reply, accept, seconds)))}
+
+    def add_up(self, requests: Mapping[str, m.Request], manifest: Manifest) -> Script[tuple[Vector, tuple[str, ...]]]:
+        """Adds each upload as it comes and keeps none, so memory does not grow with the cohort."""
+        encoding, total = manifest.encoding, manifest.encoding.zeros()
+        shape = (encoding.packed_length,)
+        self.attendance.asked_to_upload.update(requests)
+
+        def add(_: str, upload: m.Upload) -> bool:
+            if whole := upload.words.dtype == torch.int32 and upload.words.shape == shape:
+                total.add(encoding.unpack(upload.words.numpy().view(np.uint32)))
+            return whole
+
+        survivors = yield from self._answered(Ask(requests, m.Upload, add))
+        require_enough(manifest, survivors)
+        if manifest.has_thin_block(survivors):
+            raise TooFewClients(f"each set of blocks needs {manifest.fewest_in_block} clients, and one kept fewer")
+        return total, survivors
+
+    def _answered(self, ask: Ask) -> Script[tuple[str, ...]]:
+        yield ask
+        self.attendance.missing |= ask.missing
+        return tuple(sorted(ask.requests.keys() - ask.missing.keys()))
+
+
+MakeAggregator = Callable[[Contract, Clause, Attendance, Store], Aggregator]
+
+
+def for_the_wire(contract: Contract, clause: Clause, attendance: Attendance, store: Store) -> Aggregator:
+    kind = Robust if clause.pipeline.layout.floats else Masked if contract.is_secure else Plain
+    return kind(contract, clause, attendance, store)
+
+
+class Plain(Aggregator):
+    def sum(self, seal: m.Seal, sent: bytes) -> Script[Opened]:
+        manifest = self.contract.manifest(seal, sent)
+        total, survivors = yield from self.add_up(dict.fromkeys(seal.members, seal), manifest)
+        return _decode(total, manifest, survivors, survivors)
+
+
+class Robust(Aggregator):
+    def sum(self, seal: m.Seal, sent: bytes) -> Script[Opened]:
+        manifest = self.contract.manifest(seal, sent)
+        uploads = yield from self.ask(
+            dict.fromkeys(seal.members, seal),
+            m.Upload,
+            lambda _, reply: robust.is_usable(reply.words, manifest.encoding),
+        )
+        require_enough(manifest, uploads)
+        words = [upload.words for upload in uploads.values()]
+        total = robust.combine(words, manifest.encoding, self.contract.job.aggregation)
+        return opened(total, tuple(uploads), tuple(uploads), len(seal.members))
+
+
+class Masked(Aggregator):
+    """The server's side of Bonawitz et al. (2017)."""
+
+    def hash_sent(self, invite: m.Invite) -> bytes:
+        return m.hash_sent(invite, m.hash_inputs(invite))
+
+    def sum(self, seal: m.Seal, sent: bytes) -> Script[Opened]:
+        masked = yield from self._mask(seal, self.contract.manifest(seal, sent))
+        self.store.advance(masked=masked)
+        yield SaveServer(self.store.state)
+        return (yield from self.resume(masked))
+
+    def resume(self, masked: MaskedSum) -> Script[Opened]:
+        manifest, graph, maskers = masked.manifest, masked.manifest.graph, set(masked.maskers)
+        witnessed = {witness: masked.confirmations[witness] for witness in graph.witnesses(masked.confirmations)}
+        request = m.Unmask(m.Tag(manifest.run, manifest.round, manifest.attempt, manifest.sum), witnessed)
+        revealed = yield from self.ask(
+            dict.fromkeys(masked.confirmations, request),
+            m.Reveal,
+            lambda holder, reply: _has_shares(reply.shares, set(graph.around(holder, maskers)), SHARE_BYTES),
+        )
+        total = manifest.encoding.vector(masked.words.numpy().view(np.uint32).copy())
+        shares = {holder: reply.shares for holder, reply in revealed.items()}
+        self.store.advance(masked=None)
+        unmask(total, manifest, masked.peers, masked.maskers, masked.survivors, shares)
+        return _decode(total, manifest, masked.survivors, tuple(revealed))
+
+    def _mask(self, seal: m.Seal, manifest: Manifest) -> Script[MaskedSum]:
+        """Everything up to the survivors' confirmation."""
+        tag, graph, roster = seal.tag, manifest.graph, self.attendance.roster
+
+        def keys_are_good(name: str, reply: m.Keys) -> bool:
+            offered = reply.keys
+            usable = (
+                offered.channel != offered.mask and keys.is_usable(offered.channel) and keys.is_usable(offered.mask)
+            )
+            return usable and len(offered.commitment) == 32 and offered.is_signed(manifest, name, roster)
+
+        advertised = yield from self.ask(dict.fromkeys(seal.members, seal), m.Keys, keys_are_good)
+        require_enough(manifest, advertised)
+        peers = {name: reply.keys for name, reply in advertised.items()}
+        # One object for all where it can be, which a driver then encodes once.
+        lists = dict.fromkeys(peers, m.Peers(tag, peers))
+        if manifest.sparse:
+            lists = {name: m.Peers(tag, {peer: peers[peer] for peer in graph.around(name, peers)}) for name in peers}
+        maskers = yield from self.ask(
+            lists,
+            m.Shares,
+            lambda name, reply: _has_shares(reply.shares, lists[name].keys.keys() - {name}, SEALED_BYTES),
+        )
+        require_enough(manifest, maskers)
+        absent = tuple(name for name in seal.members if name not in maskers) if manifest.sparse else ()
+
+        def inbox(name: str) -> m.Inbox:
+            senders = (peer for peer in graph.around(name, maskers) if peer != name)
+            return m.Inbox(tag, {sender: maskers[sender].shares[name] for sender in senders}, absent)
+
+        total, survivors = yield from self.add_up({name: inbox(name) for name in maskers}, manifest)
+        statement = survivors_statement(transcript(manifest, peers), maskers, survivors)
+        confirmed = yield from self.ask(
+            dict.fromkeys(survivors, m.Survivors(tag, survivors)),
+            m.Confirmation,
+            lambda name, reply: keys.verify(roster[name], reply.signature, statement),
+        )
+        require_enough(manifest, confirmed)
+        signatures = {name: reply.signature for name, reply in confirmed.items()}
+        return MaskedSum(manifest, m.as_tensor(total.words()), peers, tuple(maskers), survivors, signatures)
+
+
+def require_enough(manifest: Manifest, present: Collection[str]) -> None:
+    """After each step of a sum."""
+    require(manifest.threshold, present)
+    if (fewest := manifest.graph.thinnest(present)) < (quorum := manifest.graph.quorum):
+        raise TooFewClients(f"each neighbourhood needs {quorum} clients, and one kept {fewest} (see cohort.dropout)")
+
+
+def opened(
+    total: Sum,
+    survivors: tuple[str, ...],
+    present: tuple[str, ...],
+    members: int,
+    blocks: Mapping[int, int] | None = None,
+) -> Opened:
+    return Opened(
+        values=total.values,
+        weight=total.weight,
+        saturated=total.saturated,
+        survivors=survivors,
+        present=present,
+        members=members,
+        blocks=blocks or {},
+    )
+
+
+def _decode(total: Vector, manifest: Manifest, survivors: tuple[str, ...], present: tuple[str, ...]) -> Opened:
+    decoded = manifest.encoding.decode(total.words())
+    # A mask that did not cancel leaves 64 or more random bits in this count.
+    if not 0 <= decoded.saturated <= len(survivors):
+        raise CorruptSum("a client's upload was garbled")
+    return opened(decoded, survivors, present, len(manifest.members), manifest.contributors(survivors))
+
+
+def _has_shares(shares: Mapping[str, bytes], names: set[str], size: int) -> bool:
+    return shares.keys() == names and all(len(share) == size for share in shares.values())

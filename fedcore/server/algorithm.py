@@ -1,0 +1,59 @@
+"""Calls an algorithm's server hooks and checks what they return, so that a mistake is reported against its hook."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from fedcore.api.algorithm import Algorithm
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.queries import State
+from fedcore.api.randomness import seeded
+from fedcore.api.tensors import Tensors, outline
+from fedcore.training import hooks
+from fedcore.trusted.contract import Clause
+
+
+def init(algorithm: Algorithm, start: Tensors) -> State:
+    with _calling(algorithm, "init", State(start)), seeded(algorithm.job.seed, "init"):
+        return _checked(algorithm, "init", algorithm.init(start), start)
+
+
+def ask(clause: Clause, state: State) -> State | None:
+    with _calling(clause.algorithm, "ask", state):
+        given = clause.algorithm.ask(state, clause.name)
+    return None if given is None else _checked(clause.algorithm, "ask", given, state.model)
+
+
+def update(clause: Clause, state: State, totals: object) -> State:
+    """`state` itself, if the algorithm changed nothing."""
+    with _calling(clause.algorithm, "update", state):
+        after = clause.algorithm.update(state, clause.name, totals)
+        if after is state:
+            return state
+        after = _checked(clause.algorithm, "update", after, state.model)
+        measures = {str(name): float(number) for name, number in after.measures.items()}
+    return replace(after, measures={name: number for name, number in measures.items() if math.isfinite(number)})
+
+
+@contextmanager
+def _calling(algorithm: Algorithm, hook: str, state: State) -> Iterator[None]:
+    # A network's algorithm passes its state on to a strategy, which was tried for this before the run.
+    watched = () if algorithm.trains_network else ({"model": state.model}, state.extra)
+    with hooks.unchanged(algorithm, hook, *watched), blame(algorithm, hook):
+        yield
+
+
+def _checked(algorithm: Algorithm, hook: str, given: object, before: Tensors) -> State:
+    if not isinstance(given, State):
+        raise PluginError(algorithm, hook, f"returned {type(given).__name__}. Return a State(model, extra).")
+    hooks.bundle(algorithm, hook, given.extra)
+    if given.model is before:
+        return given
+    hooks.bundle(algorithm, hook, {"model": given.model})
+    if algorithm.trains_network:
+        if outline(given.model) != outline(before):
+            raise PluginError(algorithm, hook, "changed the network's names, shapes or types. Keep them.")
+    elif name := next((name for name, tensor in given.model.items() if tensor.isnan().any()), None):
+        raise PluginError(algorithm, hook, f'"{name}" holds NaN. Allow for sums that are zero or noisy.')
+    return given

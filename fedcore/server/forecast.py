@@ -1,0 +1,88 @@
+"""The noise that a job's budget buys, worked out before it runs."""
+
+import math
+from dataclasses import dataclass
+
+from fedcore.api.job import cohort_size
+from fedcore.api.queries import Gradients
+from fedcore.trusted.contract import Contract
+from fedcore.trusted.privacy.schedule import Schedule, weight_of
+from fedcore.trusted.secagg.layout import ROWS
+from fedcore.trusted.stages.clip import UNCLIPPED
+
+DROWNED = {"record": 0.1, "client": 0.25}
+"""A rule of thumb: noise of more than this part of the clip, after averaging over the run, leaves a poor model."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """One kind of release."""
+
+    release: str
+    times: int
+    share: float
+    """Of the budget, over all those times."""
+    multiplier: float
+    """One whole noise's deviation, over the sensitivity."""
+
+
+def releases(contract: Contract, units_per_client: float) -> list[Line]:
+    """With local noise each client picks its steps from its own count; these are for one of this size."""
+    budget = contract.budget
+    assert budget is not None
+
+    def line(release: str, times: int, multiplier: float) -> Line:
+        # The cost of a Gaussian, to which a Skellam's is within its rounding.
+        return Line(release, times, times * budget.order / (2 * multiplier**2) / budget.whole, multiplier)
+
+    lines = [line("count of training rows", 1, budget.sigma(budget.count))] if budget.count.train else []
+    for name, clause in sorted(contract.clauses.items(), key=lambda item: item[1].trains):
+        payload = clause.pipeline.payload
+        assert payload.sigmas is not None
+        for bound in payload.bounds:
+            slot = next(iter(bound.shapes))
+            what = f"{name}: {'count' if slot == ROWS else slot}"
+            if clause.trains:
+                is_gradient = isinstance(clause.query, Gradients)
+                what = "whether it was clipped" if slot == UNCLIPPED else "gradient" if is_gradient else "update"
+            lines.append(line(what, clause.times, payload.sigmas[slot] / bound.sensitivity))
+        if clause.trains and clause.needs_count:
+            cost = budget.costs[name]
+            schedule = Schedule.of(contract.job.train, budget, cost, weight_of(units_per_client, budget))
+            share, steps = cost.train * clause.times / budget.whole, clause.times * schedule.steps
+            lines.append(Line(f"gradient, at rate {schedule.rate:.2g}", steps, share, schedule.sigma))
+    return lines
+
+
+def noise_to_clip(contract: Contract, clients: int, units: int) -> float:
+    """The norm of the noise in a unit's mean update, averaged over the whole run, as a part of the clip."""
+    budget, clause = contract.budget, contract.training
+    assert budget is not None and clause is not None
+    cohort, size = cohort_size(contract.job, clients), sum(map(math.prod, clause.pipeline.payload.shapes.values()))
+    each_round, noises = (
+        math.sqrt(budget.order / (2 * budget.costs[clause.name].train)),
+        clause.pipeline.noises(cohort, cohort),
+    )
+    return each_round * math.sqrt(size * noises / contract.job.rounds) / (units * cohort / clients)
+
+
+def too_small(contract: Contract, clients: int, units: int) -> str | None:
+    """A warning, if the noise is likely to drown what this many units of privacy can teach."""
+    privacy = contract.job.privacy
+    if (
+        privacy is None
+        or not contract.training
+        or (ratio := noise_to_clip(contract, clients, units)) <= DROWNED[privacy.unit]
+    ):
+        return None
+    cures = ["a larger privacy.epsilon", "a smaller model"]
+    if privacy.noise == "local" and contract.is_secure and clients > 3:
+        cures.append('privacy.noise = "distributed"')
+    if cohort_size(contract.job, clients) < clients:
+        cures.append("a larger cohort.size")
+    needed = float(f"{units * ratio / DROWNED[privacy.unit]:.2g}")
+    return (
+        f"The data is small for ε = {privacy.epsilon:g}: {units:,} {privacy.unit}s, where this model needs about "
+        f"{needed:,.0f} to stand out from the noise. Expect a poor model, or use "
+        f"{', '.join(cures[:-1])} or {cures[-1]}."
+    )

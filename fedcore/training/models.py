@@ -1,0 +1,52 @@
+"""A job's model as a torch module, whether it is the client app's network or an algorithm's own tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedcore.api.algorithm import Algorithm
+from fedcore.api.algorithms import algorithm_of, has_network
+from fedcore.api.errors import InputError, blame
+from fedcore.api.job import Job
+from fedcore.api.options import overrides
+from fedcore.api.tensors import Tensors
+from fedcore.training.weights import Weights, build_model
+
+
+class Fitted(nn.Module):
+    """An algorithm's own model. Its `state_dict` is that model, whose names and shapes may change as it learns."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.algorithm, self.tensors = algorithm, dict[str, Tensor]()
+
+    def forward(self, inputs: Tensor) -> Any:
+        for hook in ("forward", "predict"):
+            if overrides(self.algorithm, hook):
+                with blame(self.algorithm, hook):
+                    return getattr(self.algorithm, hook)(self.tensors, inputs)
+        name = type(self.algorithm).__name__
+        raise InputError(f"{name} has no `predict`. Load the run's model.safetensors in Python instead.")
+
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        return dict(self.tensors)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
+        self.tensors = dict(state_dict)
+
+
+def first_model(job: Job, *, copied: bool = True) -> nn.Module:
+    return build_model(job.app, job.seed, copied=copied) if has_network(job) else Fitted(algorithm_of(job))
+
+
+def shared_tensors(model: nn.Module) -> Tensors:
+    """Those that the server holds. They are not copies."""
+    return model.tensors if isinstance(model, Fitted) else Weights.of(model).shared
+
+
+def load(model: nn.Module, tensors: Tensors) -> None:
+    if isinstance(model, Fitted):
+        model.load_state_dict(tensors)
+    else:
+        Weights.of(model).load(tensors)

@@ -1,0 +1,1 @@
+"""The client's state machine. It touches no socket, file or clock."""

@@ -1,0 +1,1 @@
+"""A deployed client's consent: its policy, schema, ledger and peers."""

@@ -1,0 +1,164 @@
+"""Decides whether a client takes a job: by its policy, its ledger, its schema and its owner, and under DP by no row."""
+
+import logging
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+
+from fedcore.api import jobfile
+from fedcore.api.job import Job
+from fedcore.api.plugins import name_of
+from fedcore.disk.files import make_folder
+from fedcore.disk.homes import JOB, Home
+from fedcore.trusted.disclosure import quoted, unreadable
+from fedcore.trusted.offers import run_id
+from fedcore.trusted.owner.approval import describe
+from fedcore.trusted.owner.consent import Proposal, cannot_run
+from fedcore.trusted.owner.home import APPROVAL, Approval, ClientHome, Pending, Trust
+from fedcore.trusted.owner.ledger import Ledger
+from fedcore.trusted.owner.participation import (
+    Participation,
+    limit_threads,
+    objection_to_peers,
+    require_memory,
+    require_same_data,
+    require_willing,
+)
+from fedcore.trusted.owner.policy import Policy, Refusal
+from fedcore.trusted.owner.reading import Reader, follows_schema
+from fedcore.trusted.privacy.composition import Spend
+from fedcore.trusted.secagg.roster import fingerprint
+from fedcore.trusted.work.worker import Worker
+from fedcore.trusted.work.workspace import Workspace
+
+log = logging.getLogger("fedcore")
+
+
+def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) -> Participation | None:
+    """Raises `Refusal`, or returns None while the owner has yet to answer what `ask` was given."""
+    folder = home.run_folder(proposal.run)
+    earlier = home.approval(folder)
+    policy = require_willing(home, proposal, earlier)
+    ledger = home.ledger(policy)
+    if earlier:
+        if earlier.terms != proposal.terms:
+            raise Refusal("roster", "The job or its roster has changed since this run was approved.")
+        if earlier.data != str(policy.data.path):
+            raise Refusal("withdrawn", f"The run was approved for {earlier.data}, and data.path has changed since.")
+        ledger.last_round(proposal.run, "charge")  # Before `admit` could enter the run afresh, at no cost so far.
+    elif run_id(proposal.text, proposal.nonce) != proposal.run:
+        raise Refusal("cannot_run", "The run's id does not follow from its job.")
+
+    reader = Reader.of(home, folder, policy, proposal.job)
+    spend = proposal.spend
+    if spend and spend.unit == "record" and reader.schema:
+        spend = replace(spend, record=reader.schema.unit())
+        ledger.check(proposal.run, spend)
+    if earlier and earlier.contents:
+        require_same_data(reader, earlier)
+    approval = earlier or Approval(proposal.terms, str(policy.data.path), under_schema=True)
+    approval = replace(approval, contents=reader.digest())
+    reader.require_data()
+    if not earlier:
+        approval = replace(approval, readable=reader.tenths())
+        if not _has_consent(home, policy, proposal, reader, approval, ask):
+            return None
+
+    limit_threads(policy.limits)
+    try:
+        workspace = Workspace(proposal.job, for_client=True)
+    except Exception as error:
+        raise cannot_run(error) from None
+    worker = Worker(
+        workspace, home.settings.name, reader.load(policy), policy.jobs.min_rows, memory=policy.limits.memory
+    )
+    require_memory(worker)
+    try:
+        worker.rehearse()
+    except Exception as error:
+        # The app has read the data by now, and may quote it.
+        raise Refusal("cannot_run", f"It fails on made-up examples. {home.keep_private(error)}") from None
+    _enter(ledger, folder, proposal, spend)
+    reader.keep_keys()
+    if not earlier:
+        folder.write(JOB, jobfile.dumps(proposal.job).encode())
+    folder.write_record(APPROVAL, approval := replace(approval, failed=reader.failed))
+    return Participation(home, proposal, worker, policy, reader, approval)
+
+
+def _enter(ledger: Ledger, folder: Home, proposal: Proposal, spend: Spend | None) -> None:
+    """The run's folder is made first, so a ledger that lists the run before then has it from some other folder."""
+    is_new = not folder.path.exists()
+    for path in (folder.path.parent, folder.path):
+        make_folder(path)
+    try:
+        ledger.admit(proposal.run, proposal.job.name, spend, is_new=is_new)
+    except Exception:
+        if is_new:
+            folder.path.rmdir()
+        raise
+
+
+def _has_consent(
+    home: ClientHome,
+    policy: Policy,
+    proposal: Proposal,
+    reader: Reader,
+    approval: Approval,
+    ask: Callable[[Pending], None],
+) -> bool:
+    trust, name = home.trust(), home.settings.name
+    spent = home.ledger(policy).epsilon_spent(proposal.job.privacy.unit if proposal.job.privacy else None)
+    try:
+        description = describe(proposal, policy, reader, approval.readable, spent, trust)
+    except Exception as error:
+        raise cannot_run(error) from None
+    answer = home.owners_answer(proposal.terms)
+    if answer is None:
+        pending = Pending(proposal.terms, f"{description}\nThe whole job is in {home.offer_path}")
+        if not policy.jobs.auto_approve:
+            ask(pending)
+            return False
+        if objection := _objection(policy, proposal, trust, name):
+            # Whoever is asked must learn why, wherever they answer.
+            home.ask_owner(replace(pending, description=f"{pending.description}\n\n{objection.detail}"), proposal.job)
+            cure = f"A person must look: run `fedcore client approve {shlex.quote(str(home.path))}`."
+            raise Refusal(objection.code, f"{objection.detail} {cure}")
+        log.info("%s\nApproved automatically, as the policy allows.", description)
+        if warning := unreadable(approval.readable):
+            log.warning("%s", warning)
+    # Forget first: a crash may mean asking again, but one answer can never serve two runs.
+    home.forget_question()
+    if answer is False:
+        raise Refusal("owner", "The owner said no.")
+    if not proposal.job.cohort.open:
+        keys = {peer: key.hex() for peer, key in proposal.roster.items()}
+        if not keys.items() <= trust.peers.items():
+            log.info("Pinned the roster %s.", fingerprint(proposal.roster))
+        confirmed = sorted({*trust.confirmed, *keys}) if answer else trust.confirmed
+        home.save_trust(Trust(trust.peers | keys, list(keys), confirmed))
+    return True
+
+
+def _objection(policy: Policy, proposal: Proposal, trust: Trust, name: str) -> Refusal | None:
+    """Why a job that fits the policy cannot be approved automatically, if so."""
+    job = proposal.job
+    if changed := proposal.changed_peers(trust, name):
+        return Refusal("roster", f"The key of {quoted(*changed)} has changed.")
+    if objection := objection_to_peers(policy, proposal, trust, name):
+        return objection
+    if options := _free_options(policy, job):
+        return Refusal(
+            "owner",
+            f'The client app "{name_of(job.app)}" does not follow the schema, so the job could question the data '
+            f"through options that jobs.app_options does not pin: {quoted(*options)}.",
+        )
+    return None
+
+
+def _free_options(policy: Policy, job: Job) -> list[str]:
+    """Those by which a server might make an app's `load` fail on one patient, and so lose all the others."""
+    if follows_schema(job.app) or not (job.privacy and job.privacy.unit == "record"):
+        return []
+    chosen = job.app.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"test_fraction"})
+    return [key for key in chosen if key not in (policy.jobs.app_options or {})]

@@ -1,0 +1,251 @@
+"""A client's folder: its keys, policy and schema, the peers it has pinned, and a folder for each run that it joined."""
+
+import logging
+import shlex
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, ClassVar
+
+import tomli_w
+from cryptography import x509
+from pydantic import BaseModel
+
+from fedcore.api import jobfile
+from fedcore.api.errors import FedcoreError, InputError, RunError
+from fedcore.api.schema import Schema
+from fedcore.disk.homes import SUMMARY, Home
+from fedcore.tls import certificates, keyfiles
+from fedcore.tls.certificates import Credentials
+from fedcore.trusted.owner import schemas
+from fedcore.trusted.owner.ledger import Ledger
+from fedcore.trusted.owner.policy import Allowance, DataSet, Limits, Policy, Rules
+from fedcore.trusted.owner.withdrawal import RUNS, WITHDRAWN
+from fedcore.trusted.secagg.keys import Identity
+
+log = logging.getLogger("fedcore")
+
+SETTINGS, POLICY, SCHEMA, LEDGER = "client.json", "policy.toml", "schema.toml", "ledger.sqlite"
+APPROVAL = "approval.json"
+AUTHORITY, CERTIFICATE, TLS_KEY, IDENTITY_KEY = "ca.crt", "tls.crt", "tls.key", "identity.key"
+_TRUST, _PENDING, _ANSWER = "roster.json", "pending.json", "answer.json"
+_OFFER, PROBLEM = "offer.toml", "last-problem.txt"
+
+REJOIN = "Ask the coordinator for a new invitation, and join again with this folder: its policy and ledger stay."
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    address: str
+    server_name: str
+    has_schema: bool = False
+    """Whether one has been drafted. If it is lost after that, only the owner may draft another."""
+
+
+def _without_counters(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 did not record who had pinned a key, so no peer counts as confirmed."""
+    return {key: value for key, value in fields.items() if key not in ("refusals_seen", "unused_seen")}
+
+
+@dataclass(frozen=True)
+class Trust:
+    """What the owner has consented to."""
+
+    peers: dict[str, str] = field(default_factory=dict)
+    """Each pinned identity key, in hexadecimal."""
+    roster: list[str] = field(default_factory=list)
+    """The names on the last roster accepted."""
+    confirmed: list[str] = field(default_factory=list)
+    """The peers who were on a roster that a person approved."""
+
+    migrations: ClassVar[tuple[Callable[[dict[str, Any]], dict[str, Any]], ...]] = (_without_counters,)
+
+    def __post_init__(self) -> None:
+        named = {*self.roster, *self.confirmed}
+        if any(len(bytes.fromhex(key)) != 32 for key in self.peers.values()) or named - self.peers.keys():
+            raise ValueError("a peer has no key")
+
+
+@dataclass(frozen=True)
+class Approval:
+    """What a run was let in for."""
+
+    terms: str
+    data: str
+    """The path of the data that the owner's consent was for."""
+    under_schema: bool = False
+    """False for a run of the first release, which reads the data by its job and splits it by that release's rule."""
+    contents: str = ""
+    """A hash of the data and the schema."""
+    readable: dict[str, int] = field(default_factory=dict)
+    """For each column, the tenths of the records in which the job can read it."""
+    failed: bool = False
+    """Whether the client app failed on the data, so that the client sends noise alone."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The job that is waiting for the owner."""
+
+    terms: str
+    """A hash of the job and the roster."""
+    description: str
+
+    @property
+    def code(self) -> str:
+        """Long enough that a server cannot find another job with the same one."""
+        return self.terms[:32]
+
+
+@dataclass(frozen=True)
+class OwnersAnswer:
+    terms: str
+    approved: bool
+
+
+class ClientHome(Home):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if not (path / SETTINGS).is_file():
+            raise InputError(f"{path}: this is not a client's folder.\nMake one with `fedcore client join`.")
+        self.settings = self.read_record(SETTINGS, Settings, REJOIN)
+        self.authority = keyfiles.read_certificate(self, AUTHORITY, REJOIN)
+
+    def policy(self) -> Policy:
+        """Read anew each time, so that an edit needs no restart."""
+        if not (self.path / POLICY).exists():
+            raise InputError(f"{self.path / POLICY}: the policy is missing.\nRestore it from a backup.")
+        return jobfile.load(Policy, self.path / POLICY, {})
+
+    def schema(self) -> Schema:
+        """Read anew each time, like the policy."""
+        if not (path := self.path / SCHEMA).exists():
+            command = f"fedcore client schema {shlex.quote(str(self.path))} --redraft"
+            raise InputError(f"{path}: the schema is missing.\nRestore it from a backup, or run `{command}`.")
+        return schemas.parse(jobfile.read_text(path), str(path))
+
+    def ledger(self, policy: Policy) -> Ledger:
+        return open_ledger(policy, self.settings.name, self.authority)
+
+    def identity(self) -> Identity:
+        return keyfiles.read_key(self, IDENTITY_KEY, Identity, REJOIN)  # type: ignore[type-abstract]
+
+    def certificate(self) -> x509.Certificate:
+        certificate = keyfiles.read_certificate(self, CERTIFICATE, REJOIN)
+        if not certificates.is_issued_by(certificate, self.authority):
+            raise InputError(f"{self.path / CERTIFICATE}: this certificate is from another federation.\n{REJOIN}")
+        if certificate.not_valid_after_utc < datetime.now(UTC):
+            raise InputError(f"{self.path / CERTIFICATE}: this certificate has expired.\n{REJOIN}")
+        return certificate
+
+    def renew(self, pem: bytes) -> None:
+        """Takes a newer certificate, unless it would lock the client out."""
+        with suppress(ValueError):
+            newer = certificates.load(pem)
+            if (
+                certificates.is_issued_by(newer, self.authority)
+                and newer.public_key() == self.certificate().public_key()
+            ):
+                self.write(CERTIFICATE, certificates.pem(newer))
+
+    def credentials(self) -> Credentials:
+        key = keyfiles.read_key(self, TLS_KEY, certificates.Key, REJOIN)  # type: ignore[type-abstract]
+        certificate = self.certificate()
+        if certificate.public_key() != key.public_key():
+            raise InputError(f"{self.path / CERTIFICATE}: this certificate is not for the key beside it.\n{REJOIN}")
+        return Credentials(certificates.pem(self.authority), certificates.pem(key), certificates.pem(certificate))
+
+    def trust(self) -> Trust:
+        return self.find_record(_TRUST, Trust, "Restore it from a backup.") or Trust()
+
+    def save_trust(self, trust: Trust) -> None:
+        self.write_record(_TRUST, trust)
+
+    def pending(self) -> Pending | None:
+        return self.find_record(_PENDING, Pending, "Delete it.")
+
+    @property
+    def offer_path(self) -> Path:
+        """The whole of the job that is waiting for the owner."""
+        return self.path / _OFFER
+
+    def ask_owner(self, pending: Pending, job: BaseModel) -> None:
+        self.write(_OFFER, jobfile.dumps(job).encode())
+        self.write_record(_PENDING, pending)
+
+    def answer(self, answer: OwnersAnswer) -> None:
+        self.write_record(_ANSWER, answer)
+
+    def owners_answer(self, terms: str) -> bool | None:
+        answer = self.find_record(_ANSWER, OwnersAnswer, "Delete it.")
+        return answer.approved if answer and answer.terms == terms else None
+
+    def forget_question(self) -> None:
+        """An answer serves one run."""
+        for name in (_ANSWER, _PENDING, _OFFER):
+            (self.path / name).unlink(missing_ok=True)
+
+    def run_folder(self, run: bytes) -> Home:
+        return Home(self.path / RUNS / run.hex()[:32])
+
+    def approval(self, run_folder: Home) -> Approval | None:
+        return run_folder.find_record(APPROVAL, Approval, "Restore it from a backup.")
+
+    def has_withdrawn(self, run: bytes) -> bool:
+        return (self.run_folder(run).path / WITHDRAWN).exists()
+
+    def has_completed(self, run: bytes) -> bool:
+        return (self.run_folder(run).path / SUMMARY).exists()
+
+    def keep_private(self, error: Exception) -> str:
+        """Puts an error that may quote the data into a file of the owner's, and returns what a log may say instead."""
+        text = f"{error}\n"
+        if error.__cause__ or not isinstance(error, FedcoreError):
+            text += "\n" + "".join(traceback.format_exception(error))
+        self.tell_owner(PROBLEM, text)
+        return f"The details may quote the data, so they are kept out of this log: read {self.path / PROBLEM}"
+
+    def tell_owner(self, name: str, text: str) -> None:
+        """It never raises: the text follows from the rows, and a server that fills the disk could tell its length."""
+        try:
+            self.write(name, text.encode(errors="backslashreplace"))
+        except RunError as error:
+            log.warning("%s", error)
+
+
+def open_ledger(policy: Policy, name: str, authority: x509.Certificate) -> Ledger:
+    """Clients of several federations may share a ledger, and may share a name."""
+    return Ledger(policy, f"{name}@{certificates.key_id(certificates.key_of(authority)).hex()[:12]}")
+
+
+def draft_policy(given: Mapping[str, object]) -> str:
+    """policy.toml, with each option under its description. `given` has dotted keys."""
+    header = (
+        "# This client's policy. It is yours: the server can neither read nor change it.\n"
+        "# It is read again whenever a job is offered, and before anything is computed or uploaded.\nformat = 1\n"
+    )
+    tables = (("data", DataSet), ("budget", Allowance), ("jobs", Rules), ("limits", Limits))
+    return header + "".join(f"\n[{name}]\n" + "\n".join(_options(name, kind, given)) for name, kind in tables)
+
+
+_EXAMPLES = {
+    "algorithms": '["sgd"]',
+    "apps": '["tabular"]',
+    "strategies": '["fedavg", "fedprox"]',
+    "columns": '["age", "sex", "outcome"]',
+    "app_options": '{ label = "outcome", hidden = [] }',
+    "threads": "2",
+    "memory": "2000",
+    "upload_mbps": "5",
+}
+
+
+def _options(table: str, kind: type[BaseModel], given: Mapping[str, object]) -> Iterator[str]:
+    for name, option in kind.model_fields.items():
+        value = given.get(f"{table}.{name}", option.default)
+        line = f"# {name} = {_EXAMPLES[name]}\n" if value is None else tomli_w.dumps({name: value})
+        yield f"# {option.description}\n{line}"

@@ -1,0 +1,1 @@
+"""Secure aggregation: fixed-point encoding, masks and secret sharing."""

@@ -1,0 +1,1 @@
+"""Computes a query on a client's data, with each unit's part bounded under DP."""

@@ -1,0 +1,166 @@
+"""DP-SGD (Abadi et al., 2016): Poisson samples, per-example gradients, clipping and secure noise."""
+
+from collections.abc import Generator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.api.app import ClientApp
+from fedcore.api.errors import blame
+from fedcore.api.job import Job
+from fedcore.api.tensors import Tensors
+from fedcore.api.tuning import Tuning
+from fedcore.trusted.examples import Examples
+from fedcore.trusted.privacy.clipping import clip_rows, mean_by_unit
+from fedcore.trusted.privacy.noise import Noise
+from fedcore.trusted.privacy.schedule import Schedule, boost_in, large_sample
+from fedcore.trusted.work.factors import Factors
+from fedcore.trusted.work.isolation import Isolation
+from fedcore.trusted.work.per_example import Factored, Gradients, example_gradients, factored, per_example_gradients
+
+GRADIENT_VALUES = 1 << 23  # held at once, over all the examples of a pass
+FACTORED_EXAMPLES = 128  # factors take little room, but the rest of a pass still needs its own
+_LEAST_SHARE = 1e-12  # a gradient of 0 cannot be scaled to a bound of 0
+
+
+class PrivateGradients:
+    """The noisy mean gradient of each sample in turn.
+
+    The rate, the number of steps and the denominator come from the job and the noisy count, never the true one.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        schedule: Schedule,
+        model: nn.Module,
+        params: Tensors,
+        examples: Examples,
+        noise: Noise,
+        isolation: Isolation,
+        round: int,
+        tuning: Tuning | None,
+    ) -> None:
+        assert job.privacy is not None
+        self._job, self._model, self._params, self._examples, self._noise = job, model, params, examples, noise
+        self._clip, self._isolation, self._tuning = job.privacy.clip, isolation, tuning
+        self._divisor = schedule.batch_size / boost_in(job, round, tuning, schedule.steps)
+        self.rate, self.steps, self.sigma = schedule.rate, schedule.steps, schedule.sigma
+
+    def __iter__(self) -> Generator[Tensors, None, None]:
+        with hooked(self._job, self._model, self._isolation):
+            for _ in range(self.steps):
+                # An empty sample still gets its noise and its step.
+                units = self._noise.sample(self._examples.unit_count, self.rate)
+                sums = clipped_sum(
+                    self._job, self._model, self._params, self._examples, units, self._isolation, self._tuning
+                )
+                yield {
+                    name: self._noise.add(sums[name], self.sigma * self._clip).div_(self._divisor).to(param)
+                    for name, param in self._params.items()
+                }
+
+
+def hooked(job: Job, model: nn.Module, isolation: Isolation) -> AbstractContextManager[None]:
+    """Which layers need hooks is for the probe to say. If it has yet to run, each batch sets its own."""
+    return nullcontext() if isolation.probe else per_example_gradients(job.app, model)
+
+
+def clipped_sum(
+    job: Job,
+    model: nn.Module,
+    params: Tensors,
+    examples: Examples,
+    units: Tensor,
+    isolation: Isolation,
+    tuning: Tuning | None = None,
+) -> Tensors:
+    """Within `hooked`: the sum of these units' clipped gradients, in float64 and with no noise yet."""
+    assert job.privacy is not None
+    clip, layers = job.privacy.clip, factored.get(model, {})
+    at_once = _at_once(model, params, layers if examples.units is None else {})
+    # Empty slots take as much time and memory as full ones.
+    expected = min(at_once, large_sample(job.train))
+
+    def gradients(inputs: Tensor, targets: Tensor) -> tuple[Gradients, Tensor | float]:
+        """With what each example's is clipped to."""
+        assert examples.units is None or not factored.get(model)
+        inputs = examples.augmented(inputs)
+        bounds = clip * clip_shares(job.app, model, inputs, targets, tuning.slack) if tuning else clip
+        with per_example_gradients(job.app, model) if isolation.probe else nullcontext():
+            return example_gradients(job.app, model, params, inputs, targets)[0], bounds
+
+    def rows_of_units(inputs: Tensor, targets: Tensor) -> Tensors:
+        grads, bounds = gradients(inputs, targets)
+        return Clipped.of(grads, bounds).rows if tuning else cast(Tensors, grads)
+
+    def clipped(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> list[Clipped]:
+        if owners is not None:
+            rows_of = isolation.by_row(rows_of_units, expected)
+            return [Clipped.of(mean_by_unit(rows_of, (inputs, targets), owners, at_once), clip)]
+        if not isolation.in_slots:
+            return [Clipped.of(*gradients(inputs, targets))]
+        batches = isolation.batches(inputs, expected)
+        return [Clipped.of(*gradients(inputs[batch], targets[batch])).only(counts) for batch, counts in batches]
+
+    sums = zero_sums(params)
+    for part in chain.from_iterable(isolation.each(examples, units, at_once, clipped)):
+        part.add_to(sums)
+    return sums
+
+
+@torch.no_grad()
+def clip_shares(app: ClientApp, model: nn.Module, inputs: Tensor, targets: Tensor, slack: float = 1.0) -> Tensor:
+    """The part of the clip that each example gets. Whatever the app says, it is positive and at most 1."""
+    device = next(model.parameters()).device
+    with blame(app, "clip_shares"):
+        shares = app.clip_shares(model(inputs.to(device)), targets.to(device)).cpu().double().reshape(len(targets))
+    return (slack * shares).nan_to_num(0.0).clamp(_LEAST_SHARE, 1.0)
+
+
+def zero_sums(params: Tensors) -> Tensors:
+    return {name: torch.zeros(param.shape, dtype=torch.float64) for name, param in params.items()}
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """Some units' gradients, each clipped over all parameters jointly."""
+
+    rows: Tensors
+    factors: dict[str, Factors]
+    scales: Tensor
+    """What each unit's `factors` are yet to be multiplied by."""
+
+    @classmethod
+    def of(cls, grads: Mapping[str, Tensor | Factors], clip: Tensor | float) -> Self:
+        # Clipping and noise stay on the CPU, whose arithmetic the guarantee was checked on.
+        rows = {name: part.cpu() for name, part in grads.items() if isinstance(part, Tensor)}
+        factors = {name: part for name, part in grads.items() if not isinstance(part, Tensor)}
+        parts = list(rows.values())
+        if not factors:
+            return cls(dict(zip(rows, clip_rows(parts, clip) if parts else (), strict=True)), {}, torch.empty(0))
+        # The factors' norm stands in for them, and they then shrink as it did.
+        norms = torch.stack([part.squared_norms() for part in factors.values()]).sum(dim=0).sqrt()
+        *parts, shrunk = clip_rows([*parts, norms], clip)
+        return cls(dict(zip(rows, parts, strict=True)), factors, torch.where(shrunk > 0, shrunk / norms, 0.0))
+
+    def only(self, kept: Tensor) -> Self:
+        """The other units add nothing."""
+        rows = {name: part[kept] for name, part in self.rows.items()}
+        return replace(self, rows=rows, scales=self.scales * kept if self.factors else self.scales)
+
+    def add_to(self, sums: Tensors) -> None:
+        for name, rows in self.rows.items():
+            sums[name] += rows.sum(dim=0)
+        for name, part in self.factors.items():
+            part.add_to(sums[name], self.scales)
+
+
+def _at_once(model: nn.Module, params: Tensors, layers: Factored) -> int:
+    whole = sum(param.numel() for param in params.values())
+    saved = sum(model.get_submodule(name).get_parameter("weight").numel() - held for name, held in layers.items())
+    return max(GRADIENT_VALUES // whole, min(GRADIENT_VALUES // (whole - saved), FACTORED_EXAMPLES), 1)

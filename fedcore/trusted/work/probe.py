@@ -1,0 +1,257 @@
+"""Tries a client app on made-up examples, and refuses it under DP if one example can affect another's part.
+
+Only the shape and type of the client's examples are used, so a refusal says nothing about any record.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from fedcore.api.errors import FedcoreError, InputError, PluginError, blame
+from fedcore.api.options import overrides
+from fedcore.api.queries import HookQuery
+from fedcore.api.randomness import seeded
+from fedcore.api.tensors import Tensors
+from fedcore.api.totals import Histogram
+from fedcore.training.forms import Batch, Form, zeros_and_ones
+from fedcore.training.weights import Weights, build_model
+from fedcore.trusted.contract import Clause, Contract
+from fedcore.trusted.sums import Sums
+from fedcore.trusted.work import rows as summing
+from fedcore.trusted.work.dpsgd import Clipped, clip_shares, zero_sums
+from fedcore.trusted.work.factors import candidates
+from fedcore.trusted.work.isolation import unchanged
+from fedcore.trusted.work.per_example import (
+    Factored,
+    example_gradients,
+    factored,
+    per_example_gradients,
+    worth_factoring,
+)
+from fedcore.trusted.work.workspace import Workspace
+
+_ROWS = 4
+_CLIP = 0.1
+
+
+class _Refusal(PluginError):
+    """A verdict on the app, unlike an error that made-up values may have caused."""
+
+
+def probe_app(workspace: Workspace, form: Form, has_units: bool) -> None:
+    """Raises `InputError` if DP cannot protect examples of this form from the app.
+
+    It tries the tensors that now train in `workspace.model`, and settles which layers keep their gradients as factors.
+    """
+    # A unit's gradient is the mean of its rows', and the norm of that does not follow from theirs.
+    may_factor = workspace.contract.training is not None and not has_units
+    case = may_factor, tuple(workspace.weights.trainable) if workspace.blocks else (), form
+    verdicts = workspace.cache.setdefault("probe", {})
+    with torch.enable_grad():
+        if may_factor and case not in verdicts:
+            # Whatever goes wrong with factors, Opacus alone may yet do, and it has the last word.
+            with suppress(FedcoreError):
+                verdicts[case] = _try_app(workspace, form, may_factor=True)
+        if case not in verdicts:
+            try:
+                verdicts[case] = _try_app(workspace, form, may_factor=False)
+            except FedcoreError as error:
+                verdicts[case] = str(error)
+                raise
+    if isinstance(verdict := verdicts[case], str):
+        raise InputError(verdict)
+    factored[workspace.model] = verdict
+
+
+def covers(contract: Contract, clause: Clause) -> bool:
+    """Whether `probe_app` tries this query's sums, which depend on nothing but the network."""
+    return contract.network is not None and isinstance(clause.query, HookQuery) and clause.query.of is None
+
+
+def probe_rows(sums: Sums, rows_of: summing.RowsOf, form: Form) -> None:
+    """Raises `InputError` if one example of this form can affect another's rows."""
+    with seeded("probe"), torch.no_grad():
+        _Probe(sums.plugin, nn.Identity(), list(_made_up(form)), 3 * math.sqrt(2**-23)).sums(sums, rows_of)
+
+
+def _try_app(workspace: Workspace, form: Form, may_factor: bool) -> Factored:
+    app = workspace.job.app
+    # A model of its own, so that neither the server's weights nor an earlier query can sway the verdict.
+    model = build_model(app, workspace.job.seed)
+    params = Weights.of(model).trainable
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for param in params.values():
+            # A layer that starts at zero would hide all that comes before it.
+            param.detach().add_(torch.randn_like(param), alpha=0.3 / math.sqrt(param.shape[1:].numel()))
+        params = Weights.of(_trained_like(workspace, model)).trainable
+        precision = max(torch.finfo(param.dtype).eps for param in params.values())
+        probe = _Probe(app, model, list(_made_up(form)), 3 * math.sqrt(max(precision, 2**-23)))
+        if may_factor and candidates(model):
+            # On a copy, lest the checks miss what a model does with its first batch.
+            inputs, targets = (part[:_ROWS] for part in probe.batches[0])
+            fresh = _trained_like(workspace, build_model(app, workspace.job.seed))
+            factored[model] = worth_factoring(app, fresh.train(), inputs, targets)
+            del fresh
+        if workspace.contract.training:
+            with unchanged(app, model, parameters=True):
+                probe.training(params)
+        for clause in workspace.contract.clauses.values():
+            if isinstance(query := clause.query, HookQuery) and covers(workspace.contract, clause):
+                sums = Sums(query.sums, query.plugin, query.hook)
+                with unchanged(app, model, parameters=True), torch.no_grad():
+                    probe.sums(sums, summing.of_outputs(sums, model.eval() if query.scores else nn.Identity()))
+    return factored.get(model, {})
+
+
+def _trained_like(workspace: Workspace, model: nn.Module) -> nn.Module:
+    """With `[blocks]`, freezes all but those of the round."""
+    trained = workspace.weights.trainable
+    for name, param in Weights.of(model).trainable.items():
+        param.requires_grad_(name in trained)
+    return model
+
+
+@dataclass(frozen=True)
+class _Probe:
+    app: Any
+    """The client app, or for its own sums an algorithm."""
+    model: nn.Module
+    batches: list[Batch]
+    tolerance: float
+
+    def training(self, params: Tensors) -> None:
+        def gradients(inputs: Tensor, targets: Tensor) -> Tensors:
+            with unchanged(self.app, self.model):
+                grads, whole = example_gradients(self.app, self.model, params, inputs, targets, check=True)
+            rows = {name: part if isinstance(part, Tensor) else part.rows() for name, part in grads.items()}
+            unused = {name: param for name, param in params.items() if name not in rows}
+            rows |= {name: param.new_zeros(len(targets), *param.shape) for name, param in unused.items()}
+            self._require_complete(rows, whole)
+            return rows
+
+        def shares(inputs: Tensor, targets: Tensor) -> Tensors:
+            return {"clip_shares": clip_shares(self.app, self.model, inputs, targets)}
+
+        self.model.train()
+        if overrides(self.app, "clip_shares"):
+            self._require_separate("clip_shares", "the result of", shares, {})
+        with per_example_gradients(self.app, self.model):
+            self._require_separate("model", "the gradient of", gradients, {})
+            for inputs, targets in self.batches if factored.get(self.model) else ():
+                self._require_same_sum(params, (inputs[:_ROWS], targets[:_ROWS]), gradients)
+
+    def sums(self, sums: Sums, rows_of: summing.RowsOf) -> None:
+        # Rounding can move a score into the next of many narrow bins.
+        slack = {name: spec.size // 100 for name, spec in sums.specs.items() if isinstance(spec, Histogram)}
+        self._require_separate(sums.hook, "the sum", rows_of, slack)
+
+    def _require_separate(
+        self, hook: str, what: str, compute: Callable[[Tensor, Tensor], Tensors], slack: dict[str, int]
+    ) -> None:
+        def run(batch: Batch, rows: list[int]) -> list[Tensors]:
+            torch.default_generator.manual_seed(0)
+            with blame(self.app, hook):
+                parts = compute(batch[0][rows], batch[1][rows])
+            return [{name: part[place] for name, part in parts.items()} for place in range(len(rows))]
+
+        def compare(expected: Tensors, found: Tensors) -> None:
+            if name := self._differing(expected, found, slack):
+                raise _Refusal(
+                    self.app,
+                    hook,
+                    f'an example\'s part in {what} "{name}" depends on the other examples, so clipping cannot bound it.'
+                    "\nWith [privacy], the model, the loss and each sum must treat every example on its own, keep the"
+                    " batch as the first dimension and in order, and remember nothing between batches.",
+                )
+
+        errors, own = [], list(range(_ROWS))
+        for batch in self.batches:
+            try:
+                for kept, expected in enumerate(run(batch, own)):
+                    among_others = [row if row == kept else row + _ROWS for row in own]
+                    compare(expected, run(batch, among_others)[kept])
+            except _Refusal:
+                raise
+            except FedcoreError as error:
+                errors.append(error)
+                continue
+            # Random draws fall differently in a batch of another size, so values can be compared only without any.
+            with _without_dropout(self.model):
+                together = run(batch, own)
+                random = not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
+                for row in (0, _ROWS - 1):
+                    [alone] = run(batch, [row])
+                    if not random:
+                        compare(together[row], alone)
+        if len(errors) == len(self.batches):
+            errors[0].args = (f"{errors[0]}\nWith [privacy], the app is first tried on made-up zeros and ones.",)
+            raise errors[0]
+
+    def _require_complete(self, rows: Tensors, whole: Tensors) -> None:
+        """Opacus misses, without a word, any use of a parameter outside its layer."""
+        sums = {name: part.sum(dim=0) for name, part in rows.items()}
+        if not all(part.isfinite().all() for part in rows.values()):
+            return
+        for prefix, layer in self.model.named_modules():
+            # Opacus gives a tied padding entry a gradient, where torch gives it none. That harms nothing.
+            name = f"{prefix}.weight".lstrip(".")
+            if isinstance(layer, nn.Embedding) and layer.padding_idx is not None and name in sums:
+                sums[name][layer.padding_idx] = whole[name][layer.padding_idx]
+        if odd := self._differing(whole, sums, {}):
+            cure = "Use it only by calling its layer; to tie weights, give two layers the same parameter."
+            raise _Refusal(self.app, "model", f'"{odd}" has only part of its gradient for each example. {cure}')
+
+    def _require_same_sum(self, params: Tensors, batch: Batch, compute: Callable[[Tensor, Tensor], Tensors]) -> None:
+        """The other checks are of rows that training never forms. This ties its own clipped sum to theirs."""
+        torch.default_generator.manual_seed(0)
+        try:
+            rows = compute(*batch)
+        except FedcoreError:
+            return  # The app rejects these made-up values.
+        torch.default_generator.manual_seed(0)
+        with unchanged(self.app, self.model):
+            grads, _ = example_gradients(self.app, self.model, params, *batch)
+        expected, found = zero_sums(params), zero_sums(params)
+        Clipped.of(rows, _CLIP).add_to(expected)
+        Clipped.of(grads, _CLIP).add_to(found)
+        if odd := self._differing(expected, found, {}):
+            raise _Refusal(self.app, "model", f'the clipped gradient of "{odd}" does not follow from its factors.')
+
+    def _differing(self, expected: Tensors, found: Tensors, slack: dict[str, int]) -> str | None:
+        """The first name under which they differ by more than rounding, or than its `slack` if it has one."""
+
+        def finite(tensor: Tensor) -> Tensor:
+            return tensor.double().nan_to_num(0.0, 0.0, 0.0)
+
+        # The floor is for a gradient near zero, which can be rounding error and little else.
+        scale = math.hypot(0.1, *(float(finite(part).norm()) for name, part in expected.items() if name not in slack))
+        for name, part in expected.items():
+            gap = finite(part) - finite(found[name])
+            if gap.abs().max() > slack[name] if name in slack else gap.norm() > self.tolerance * scale:
+                return name
+        return None
+
+
+def _made_up(form: Form) -> Iterator[Batch]:
+    """Zeros and ones, which nearly any app accepts; then real numbers; then those with a missing example."""
+    inputs, targets = zeros_and_ones(form, 2 * _ROWS)
+    yield inputs, targets
+    if inputs.is_floating_point():
+        inputs = torch.randn_like(inputs)
+        yield inputs, torch.rand_like(targets) if targets.is_floating_point() else targets
+        yield inputs.index_fill(0, torch.tensor([0]), math.nan), targets
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    layers = [layer.eval() for layer in model.modules() if isinstance(layer, _DropoutNd) and layer.training]
+    yield
+    for layer in layers:
+        layer.train()

@@ -1,0 +1,152 @@
+"""Adds up a query's rows over a client's examples: exactly, or with each unit's part clipped."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.queries import Outer, Summed
+from fedcore.api.tensors import Tensors
+from fedcore.api.totals import Histogram, Total
+from fedcore.trusted.examples import Examples
+from fedcore.trusted.privacy.clipping import clip_rows
+from fedcore.trusted.secagg.layout import ROWS
+from fedcore.trusted.sums import Sums, sensitivity
+from fedcore.trusted.work.isolation import Isolation
+
+_BATCH = 512
+_RIGHT, _SUMMED = "\0right", "\0summed"
+"""After a sum's name: the second rows of an `Outer`, and a batch's total. No plugin's name can hold them."""
+
+RowsOf = Callable[[Tensor, Tensor], Tensors]
+"""From inputs and targets to a row for each example in each sum: its numbers, or its bins."""
+
+
+def of_outputs(sums: Sums, forward: Callable[[Tensor], Any]) -> RowsOf:
+    """For sums that each have a function of their own, which is given what `forward` makes of the inputs."""
+
+    def compute(inputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
+        outputs = forward(inputs)
+        return {name: spec.of(outputs, targets) for name, spec in sums.specs.items()}
+
+    return checked(sums, compute)
+
+
+def checked(sums: Sums, compute: Callable[[Tensor, Tensor], Mapping[str, Any]]) -> RowsOf:
+    """A sum that `compute` leaves out has a function of its own, of the inputs."""
+
+    def rows_of(inputs: Tensor, targets: Tensor) -> Tensors:
+        with blame(sums.plugin, sums.hook):
+            given, found = compute(inputs, targets), dict[str, Tensor]()
+            if strays := given.keys() - sums.specs.keys():
+                raise PluginError(sums.plugin, sums.hook, f'gave "{min(strays)}", which is none of the query\'s sums.')
+            for name, spec in sums.specs.items():
+                found |= _rows(
+                    sums, name, spec, given[name] if name in given else spec.of(inputs, targets), len(targets)
+                )
+            return found
+
+    return rows_of
+
+
+@torch.no_grad()
+def exact(sums: Sums, examples: Examples, rows_of: RowsOf) -> Tensors:
+    totals = _zeros(sums)
+    examples, owners = _in_order_of_unit(examples)
+    seen, done = {name: torch.arange(0) for name in sums.specs}, 0
+    for inputs, targets in examples.batches(_BATCH):
+        found = rows_of(inputs, targets)
+        for name, spec in sums.specs.items():
+            if not isinstance(spec, Histogram):
+                totals[name] += found[name + _SUMMED] if name + _SUMMED in found else _total(found, name)
+                continue
+            bins = found[name]
+            if spec.distinct and owners is not None:
+                bins, seen[name] = _new_bins(bins, owners[done : done + len(bins)], spec.size, seen[name])
+            totals[name] += bins.ravel().bincount(minlength=spec.size)
+        done += len(targets)
+    return totals | {ROWS: torch.tensor([float(len(examples))], dtype=torch.float64)}
+
+
+@torch.no_grad()
+def bounded(sums: Sums, examples: Examples, rows_of: RowsOf, isolation: Isolation) -> Tensors:
+    """Each unit adds the mean of its clipped rows, and 1 to the count. There is no noise yet."""
+
+    def clipped_rows(inputs: Tensor, targets: Tensor) -> Tensors:
+        found = rows_of(inputs, targets)
+        return {key: rows for name in sums.specs for key, rows in _clipped(sums, name, found).items()}
+
+    def clipped_sums(inputs: Tensor, targets: Tensor, owners: Tensor | None) -> Tensors:
+        """A few rows at a time: running out of memory on a large unit would tell the server that it exists."""
+        shares = torch.ones(len(targets)).double() if owners is None else 1 / torch.bincount(owners).double()[owners]
+        part, in_slots = _zeros(sums), isolation.by_row(clipped_rows, _BATCH)
+        for share, *batch in zip(*(tensor.split(_BATCH) for tensor in (shares, inputs, targets)), strict=True):
+            with blame(sums.plugin, sums.hook):
+                found = in_slots(*batch)
+                for name in part:
+                    part[name] += _total({**found, name: found[name] * share[:, None]}, name)
+        return part
+
+    totals = _zeros(sums)
+    for part in isolation.each(examples, torch.arange(examples.unit_count), _BATCH, clipped_sums):
+        for name, total in part.items():
+            totals[name] += total
+    return totals | {ROWS: torch.tensor([float(examples.unit_count)], dtype=torch.float64)}
+
+
+def _clipped(sums: Sums, name: str, found: Tensors) -> Tensors:
+    spec = sums.specs[name]
+    if name + _SUMMED in found:
+        raise PluginError(sums.plugin, sums.hook, f'"{name}" is summed already, so no example\'s part can be clipped.')
+    rows = found[name]
+    if isinstance(spec, Histogram):
+        rows = torch.zeros(len(rows), spec.size).scatter_add_(1, rows, torch.ones(rows.shape))
+    if name + _RIGHT not in found:
+        return {name: clip_rows([rows], sensitivity(spec))[0]}
+    # An outer product's norm is the product of its rows' norms, so the first takes the length of the second.
+    lengths = found[name + _RIGHT].norm(dim=1, keepdim=True)
+    [left], [right] = clip_rows([rows * lengths], sensitivity(spec)), clip_rows([found[name + _RIGHT] / lengths], 1.0)
+    return {name: left, name + _RIGHT: right}
+
+
+def _total(found: Tensors, name: str) -> Tensor:
+    return (found[name].T @ found[name + _RIGHT]).ravel() if name + _RIGHT in found else found[name].sum(0)
+
+
+def _in_order_of_unit(examples: Examples) -> tuple[Examples, Tensor | None]:
+    """The same examples with each unit's together, and each one's unit if they can have several."""
+    if examples.unit_count == len(examples):
+        return examples, None
+    groups = examples.by_unit
+    owners = torch.arange(len(groups)).repeat_interleave(torch.tensor([len(group) for group in groups]))
+    return examples.select(torch.tensor([position for group in groups for position in group])), owners
+
+
+def _new_bins(bins: Tensor, units: Tensor, size: int, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """Each bin once for each unit that is new to it; and `seen` for the next batch, where the last unit may go on."""
+    pairs = torch.cat([seen, (units[:, None] * size + bins).ravel()]).unique()
+    return pairs[~torch.isin(pairs, seen)] % size, pairs[pairs >= units[-1] * size]
+
+
+def _zeros(sums: Sums) -> Tensors:
+    return {name: torch.zeros(spec.size, dtype=torch.float64) for name, spec in sums.specs.items()}
+
+
+def _rows(sums: Sums, name: str, spec: Total | Histogram, given: Any, count: int) -> Tensors:
+    width = spec.picks if isinstance(spec, Histogram) else spec.size
+    if isinstance(given, Summed) and isinstance(spec, Total):
+        return {name + _SUMMED: given.total.double().reshape(width)}
+    parts = list(given) if isinstance(given, Outer) and isinstance(spec, Total) else [given]
+    if (
+        any(part.shape[:1] != (count,) for part in parts)
+        or torch.Size(part.shape[1:].numel() for part in parts).numel() != width
+    ):
+        shape = " by ".join(str(tuple(part.shape)) for part in parts)
+        problem = f'"{name}" gave the shape {shape}. Give ({count}, {width}): a row for each example.'
+        raise PluginError(sums.plugin, sums.hook, problem)
+    if isinstance(spec, Histogram):
+        # An error for a bin out of range would depend on one example, and so betray it.
+        return {name: given.reshape(count, width).long().clamp(0, spec.size - 1)}
+    return {key: part.reshape(count, -1).double() for key, part in zip((name, name + _RIGHT), parts, strict=False)}

@@ -1,0 +1,109 @@
+"""A client's answer to a query that trains nothing, before any noise."""
+
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedcore.api.errors import PluginError, blame
+from fedcore.api.queries import ClientQuery, HookQuery, Query, State
+from fedcore.api.tensors import Tensors
+from fedcore.api.totals import Histogram
+from fedcore.training.finiteness import require_finite
+from fedcore.training.gpu import moved, placed
+from fedcore.trusted.examples import Examples
+from fedcore.trusted.outcome import Outcome
+from fedcore.trusted.privacy.clipping import clip_rows
+from fedcore.trusted.secagg.layout import ROWS
+from fedcore.trusted.sums import PERSONAL, Sums, by_model, sensitivity
+from fedcore.trusted.work import own_loop, probe, rows
+from fedcore.trusted.work.assignment import Assignment
+from fedcore.trusted.work.fine_tuning import fine_tune
+
+
+def summed(task: Assignment, query: Query, sums: Sums) -> Outcome:
+    examples = task.data.train if query.rows == "train" else task.data.test
+    if isinstance(query, ClientQuery):
+        values = _of_client(task, query, sums, examples)
+    elif isinstance(query, HookQuery) and query.scores:
+        values = _scores(task, sums, examples)
+    else:
+        given = State(task.work.model, task.work.shared)
+        values = _over_examples(task, sums, examples, rows.checked(sums, partial(query.of or _nothing, given)))
+    if task.job.privacy is None:
+        require_finite(values, f"{type(sums.plugin).__name__}.{'evaluate' if examples.opaque else sums.hook}: ")
+    return Outcome(values)
+
+
+def _nothing(*_: object) -> Tensors:
+    return {}
+
+
+def _scores(task: Assignment, sums: Sums, examples: Examples) -> Tensors:
+    values: Tensors = {}
+    for prefix, specs in by_model(sums.specs).items():
+        if prefix == PERSONAL:
+            fine_tune(task.workspace, task.client, task.data.train, task.work, task.min_rows)
+        part = _score_model(task, replace(sums, specs=specs), examples)
+        values |= {name if name == ROWS else prefix + name: total for name, total in part.items()}
+    return values
+
+
+def _score_model(task: Assignment, sums: Sums, examples: Examples) -> Tensors:
+    job, model = task.job, task.workspace.model.eval()
+    if examples.opaque:
+        result = own_loop.call(job, "evaluate", model, examples, task.turn())
+        # A client that has a memory has trained, and so has shown that it has rows enough.
+        if task.min_rows and task.work.memory is None:
+            own_loop.require_rows(result, task.min_rows)
+        return own_loop.sums(job.app, sums, result, private=job.privacy is not None)
+    if task.workspace.contract.network is None:
+        return _over_examples(task, sums, examples, rows.of_outputs(sums, model))
+    with placed(model) as device:
+
+        def forward(inputs: Tensor) -> Any:
+            return moved(model(inputs.to(device)), "cpu")
+
+        return _over_examples(task, sums, examples, rows.of_outputs(sums, forward))
+
+
+def _over_examples(task: Assignment, sums: Sums, examples: Examples, rows_of: rows.RowsOf) -> Tensors:
+    privacy, isolation = task.job.privacy, task.isolation
+    if privacy is None:
+        return rows.exact(sums, examples, rows_of)
+    if privacy.unit == "record" and not probe.covers(task.workspace.contract, task.clause):
+        # What it computes depends on what the server gave, so it is tried on made-up examples each time.
+        check = cache(partial(probe.probe_rows, sums, rows_of))
+        if examples.form:
+            check(examples.form)
+        else:
+            isolation.probe = check
+    values = rows.bounded(sums, examples, rows_of, isolation)
+    # With the unit "client" the client is one unit, so it adds the mean of its rows.
+    units = max(examples.unit_count, 1) if privacy.unit == "client" else 1
+    return {name: total / units for name, total in values.items()}
+
+
+@torch.no_grad()
+def _of_client(task: Assignment, query: ClientQuery, sums: Sums, examples: Examples) -> Tensors:
+    """Under DP the client is the unit, so each value is clipped whole, and the client counts as one example."""
+    assert query.of is not None
+    values = {name: torch.zeros(spec.size, dtype=torch.float64) for name, spec in query.sums.items()}
+    if len(examples):
+        with blame(sums.plugin, sums.hook):
+            given: Any = query.of(
+                State(task.work.model, task.work.shared), *examples.batch(torch.arange(len(examples)))
+            )
+            for name, zeros in values.items():
+                if given[name].numel() != len(zeros):
+                    problem = f'"{name}" has {given[name].numel()} numbers. Give {len(zeros)}, for the whole client.'
+                    raise PluginError(sums.plugin, sums.hook, problem)
+                zeros += given[name].ravel()
+    if task.job.privacy is None:
+        patients = {name: spec for name, spec in sums.specs.items() if isinstance(spec, Histogram)}
+        counts = replace(sums, specs=patients)
+        return values | rows.exact(counts, examples, rows.checked(counts, _nothing))
+    clipped = {name: clip_rows([value[None]], sensitivity(query.sums[name]))[0][0] for name, value in values.items()}
+    return clipped | {ROWS: torch.tensor([float(len(examples) > 0)], dtype=torch.float64)}

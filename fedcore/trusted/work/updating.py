@@ -1,0 +1,98 @@
+"""A client's answer to the query that trains: from the server's model to the values for the round's sum."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+
+from fedcore.api.errors import PluginError
+from fedcore.api.options import overrides
+from fedcore.api.strategy import Local
+from fedcore.api.tensors import Tensors, snapshot
+from fedcore.api.tuning import Tuning, split_tuning
+from fedcore.api.turns import Result
+from fedcore.training import hooks
+from fedcore.training.blocks import Held
+from fedcore.training.gpu import moved, placed
+from fedcore.training.loop import PlainGradients, descend
+from fedcore.training.optimizers import local_for
+from fedcore.trusted.outcome import Memory, Outcome
+from fedcore.trusted.privacy.schedule import Schedule, weight_of
+from fedcore.trusted.updates import Trained, Updates, delta_slot
+from fedcore.trusted.work import own_loop
+from fedcore.trusted.work.assignment import Assignment
+from fedcore.trusted.work.dpsgd import PrivateGradients, clipped_sum, hooked
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """A client's steps of this round, where they were taken together with other clients'."""
+
+    params: Tensors
+    result: Result
+
+
+def sum_gradients(task: Assignment) -> Outcome:
+    job, model, rows = task.job, task.workspace.model.train(), task.data.train
+    with placed(model), hooked(job, model, task.isolation):
+        units, (tuning, _) = torch.arange(rows.unit_count), split_tuning(task.work.shared)
+        sums = clipped_sum(job, model, task.workspace.weights.trainable, rows, units, task.isolation, tuning)
+    return Outcome({delta_slot(name): total for name, total in sums.items()})
+
+
+def train(task: Assignment, updates: Updates, blocks: Held, stepped: Stepped | None) -> Outcome:
+    workspace, job, work, network = task.workspace, task.job, task.work, task.workspace.contract.network
+    assert network is not None
+    start, (tuning, shared) = network.params(work.model), split_tuning(work.shared)
+    memory = work.memory or Memory(hooks.first_memory(job.strategy, start), {})
+    if workspace.blocks:
+        start = {name: start[name] for name in workspace.blocks.tensors(blocks)}
+    local = local_for(job, work.round, start, shared, memory.strategy)
+    if overrides(job.app, "fit"):
+        result = own_loop.fit(job, workspace.model, task.data.train, task.turn(), task.min_rows)
+        if updates.has_report and not result.steps:
+            raise PluginError(job.app, "fit", "gave no `steps`, which the strategy needs. Add them to its Result.")
+    elif stepped:
+        workspace.weights.load(stepped.params)
+        result = stepped.result
+    else:
+        result = _descend(task, local, tuning)
+
+    weights = workspace.weights
+    values, remembered = updates.report(
+        Trained(weights, work.model, replace(local, steps=result.steps or 0), result.loss)
+    )
+    if not workspace.contract.keeps_memory:
+        return Outcome(values, float(result.rows), blocks=blocks)
+    app_memory = memory.app if result.memory is None else moved(result.memory, "cpu")
+    kept = Memory(
+        {group: snapshot(part) for group, part in remembered.items()},
+        snapshot(weights.local | {name: weights.shared[name] for name in network.personal}),
+        {group: snapshot(part) for group, part in app_memory.items()},
+    )
+    return Outcome(values, float(result.rows), kept, blocks=blocks)
+
+
+def _descend(task: Assignment, local: Local, tuning: Tuning | None) -> Result:
+    """Leaves the trained weights in the workspace's model."""
+    job, model, rows, budget = task.job, task.workspace.model, task.data.train, task.workspace.contract.budget
+    gradients: PlainGradients | PrivateGradients
+    with placed(model.train()) as device:
+        params = task.workspace.weights.trainable
+        if budget and task.clause.needs_count:
+            assert task.count is not None
+            weight = weight_of(task.count, budget)
+            schedule = Schedule.of(job.train, budget, budget.costs[task.clause.name], weight)
+            gradients = PrivateGradients(
+                job, schedule, model, params, rows, task.noise, task.isolation, task.work.round, tuning
+            )
+        else:
+            weight, gradients = len(rows), PlainGradients(job, model, params, rows)
+        start, shared, memory = moved((local.start, local.shared, local.memory), device)
+        there = replace(local, start=start, shared=shared, memory=memory, steps=gradients.steps)
+        # Closed at once: a kept error would otherwise keep Opacus's hooks on the model for the next query.
+        with closing(iter(gradients)) as each:
+            descend(job, params, islice(each, task.most_steps), there)
+    loss = gradients.mean_loss if isinstance(gradients, PlainGradients) else None
+    return Result(rows=int(weight), loss=loss, steps=gradients.steps)

@@ -1,0 +1,57 @@
+import math
+
+import pytest
+
+from fedcore.api.sections import Privacy
+from fedcore.trusted.privacy.accounting import ORDERS, gaussian_rdp, noise_for, to_epsilon
+from fedcore.trusted.privacy.budget import Budget, Cost, Demand
+from tests.trusted.privacy.reference import gaussian_delta, renyi_by_integration
+
+
+@pytest.mark.parametrize(
+    ("sigma", "rate", "steps", "known"), [(1.5, 0.04, 2250, 7.32911), (1.3, 0.0025, 6000, 0.72422)]
+)
+def test_epsilon_matches_the_known_values(sigma, rate, steps, known):
+    found = min(to_epsilon(gaussian_rdp(sigma, rate, steps, order), order, 1e-5) for order in ORDERS if order < 64)
+    assert found == pytest.approx(known, abs=1e-5)
+
+
+@pytest.mark.parametrize("rate", [0.004, 0.25, 0.99, 1])
+@pytest.mark.parametrize(
+    ("sigma", "order"), [(0.4, 1.1), (0.9, 3.9), (12, 18), (300, 858), (400, 1043), (25, 3709), (900, 3709)]
+)
+def test_renyi_cost_equals_the_integral_that_defines_it(sigma, rate, order):
+    assert gaussian_rdp(sigma, rate, 7, order) == pytest.approx(7 * renyi_by_integration(sigma, rate, order), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rdp", "rate", "steps", "order"), [(0.02, 0.25, 4, 18), (0.3, 0.01, 100, 3.9), (1e-4, 1, 3, 900)]
+)
+def test_noise_is_the_least_that_stays_within_the_cost(rdp, rate, steps, order):
+    sigma = noise_for(rdp, rate, steps, order)
+    assert steps * renyi_by_integration(sigma, rate, order) <= rdp * (1 + 1e-6)
+    assert steps * renyi_by_integration(sigma * 0.999, rate, order) > rdp
+
+
+@pytest.mark.parametrize("delta", [1e-12, 1e-5, 1e-2])
+@pytest.mark.parametrize("epsilon", [0.01, 0.1, 1, 8, 1000])
+def test_a_whole_budget_of_full_batches_meets_the_exact_gaussian_bound(epsilon, delta):
+    demands = {"statistics": Demand("train", 1, 0.07), "update": Demand("train", 30, None)}
+    budget = Budget.divide(Privacy(epsilon=epsilon, delta=delta), demands | {"evaluation": Demand("test", 3, 0.1)})
+    train = math.hypot(1 / budget.sigma(budget.count), 1 / budget.sigma(budget.costs["statistics"]))
+    train = math.hypot(train, math.sqrt(30 * 2) / budget.sigma(budget.costs["update"], steps=2))
+    test = math.sqrt(3) / budget.sigma(budget.costs["evaluation"])
+    for mu in (train, test):
+        assert gaussian_delta(mu, epsilon) <= delta < gaussian_delta(1.5 * mu, epsilon)
+
+
+def test_a_long_sum_of_costs_does_not_round_to_above_epsilon():
+    budget = Budget.divide(
+        Privacy(epsilon=1), {"update": Demand("train", 100_000, None), "evaluation": Demand("test", 1, None)}
+    )
+    spent = sum([budget.costs["update"]] * 100_000, budget.count + budget.costs["evaluation"])
+    assert 0.999 < budget.epsilon(spent) <= 1
+
+
+def test_nothing_spent_is_epsilon_zero():
+    assert Budget.divide(Privacy(), {}).epsilon(Cost()) == 0
