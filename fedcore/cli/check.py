@@ -12,7 +12,7 @@ from fedcore.cli.console import say, show
 from fedcore.simulation import population
 from fedcore.simulation.population import Population
 from fedcore.storage import start
-from fedcore.trusted import disclosure, examples
+from fedcore.trusted import disclosure, examples, protection
 from fedcore.trusted.owner.objections import default_refusals
 from fedcore.trusted.work.workspace import Workspace
 
@@ -29,7 +29,7 @@ def check_job(path: Path, job: Job, data: Path | None) -> None:
         "What would leave each client:",
     ]
     lines += [f"  - {release}" for release in disclosure.what_leaves(job)]
-    lines += ["", *disclosure.what_protects_it(job)]
+    lines += ["", *protection.what_protects_it(job)]
     if job.privacy and job.simulation and job.simulation.seeded_noise and data is None:
         lines.append("But simulation.seeded_noise is on, so a simulation of this job is NOT private.")
     lines += default_refusals(job)

@@ -1,6 +1,7 @@
 """The table and the few sentences that close a run."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -10,16 +11,11 @@ from rich.table import Table
 from fedcore.api.job import Job
 from fedcore.cli.console import out, plain, show
 from fedcore.cli.progress import duration
+from fedcore.report.formats import Summary
 from fedcore.report.notation import LOST, count, untrained, without_padding
-from fedcore.trusted.disclosure import unit_of
 from fedcore.trusted.owner.objections import default_refusals
-from fedcore.trusted.privacy.notation import rounded_up
+from fedcore.trusted.protection import Protection
 from fedcore.trusted.sums import PERSONAL, by_model
-
-_OUTSIDE = {
-    "start": "That leaves out the training of the model that this run started from.",
-    "personal": "The personal models learn without noise, and are outside that guarantee. Their scores are inside it.",
-}
 
 
 def print_closing(summary: dict[str, Any], job: Job) -> None:
@@ -145,39 +141,22 @@ def _reaching(target: dict[str, Any]) -> str:
 
 
 def _sentences(summary: dict[str, Any], job: Job) -> list[str]:
-    method = summary["aggregation"]
-    saw = "on; the server saw only sums" if method == "secure" else "off; the server saw each upload"
+    stored = Summary.model_validate(summary)
+    protection = replace(Protection.of(job), guarantee=stored.guarantee)
+    state = "on" if protection.is_masked else "off"
     if summary.get("masks_skipped"):
-        saw = "on, but simulated without its masks, which would cancel; the traffic leaves out its keys"
-    robust = "" if method in ("secure", "mean") else f", which {method} needs"
-    sentences = [*_course(summary), f"Secure aggregation: {saw}{robust}."]
-    if privacy := summary["privacy"]:
-        spent = f"ε = {rounded_up(privacy['epsilon'])}, δ = {privacy['delta']:g} for each {unit_of(job)}"
-        if "not_private" in summary:
-            sentences.append(
-                f"Differential privacy: NONE, as {summary['not_private']}. Secret noise would give {spent}."
-            )
-        else:
-            sentences.append(f"Differential privacy: {spent}, every release included.")
-        if privacy["noise"] == "central":
-            sentences.append("The server added the noise, so that does not hold against the server.")
-        elif privacy["noise"] == "distributed":
-            sentences.append("The clients shared the noise, so that rests on no more than cohort.colluders cheating.")
-        sentences += [_OUTSIDE[each] for each in summary["disclosure"]["outside_epsilon"]]
-        if summary["stopped_early"]:
+        state = "on, but simulated without its masks, which would cancel; the traffic leaves out its keys"
+    elif job.aggregation.is_robust:
+        state += f", as {stored.aggregation} needs"
+    sentences = [*_course(summary), f"Secure aggregation: {state}. {protection.masking()}", protection.privacy()]
+    sentences += stored.outside.values()
+    if stored.privacy:
+        if stored.stopped_early:
             sentences.append("That ε is for all the job's rounds, since the data decided when to stop.")
-        if summary.get("budget_ran_out"):
+        if stored.budget_ran_out:
             sentences.append("Training stopped early, as too few clients had any of privacy.max_rounds left.")
-        if "partition" in summary:
-            sentences.append("The report's picture of the partition is exact, and outside that guarantee.")
-        if summary.get("clock", {}).get("target"):
-            sentences.append("The target was scored on the test rows themselves, outside that guarantee.")
-        if "baselines" in summary:
-            sentences.append('Only the scores "with noise" are inside that guarantee. The others read the data.')
-        elif summary["metrics"] and summary.get("simulated") and summary["task"] == "train":
+        if stored.metrics and stored.simulated and stored.task == "train" and not stored.baselines:
             sentences.append("The scores carry noise too. Add --baselines to see the exact ones.")
-    else:
-        sentences.append("Differential privacy: off.")
     if summary.get("simulated"):
         sentences += default_refusals(job)
     traffic = summary["traffic"]

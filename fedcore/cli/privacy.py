@@ -9,7 +9,7 @@ from fedcore.cli.console import out, plain, show
 from fedcore.server import forecast
 from fedcore.simulation import population
 from fedcore.trusted.contract import Contract
-from fedcore.trusted.disclosure import guarantee
+from fedcore.trusted.protection import Protection
 from fedcore.trusted.secagg.manifest import sharers
 
 
@@ -24,7 +24,8 @@ def explain(job: Job, clients: int | None, rows: int | None) -> None:
 
     records = f", {units:,} records{' in training' * trains}" if job.privacy.unit == "record" else ""
     out.print(plain(f"{job.name}: {clients:,} clients{records}", "bold"))
-    show(guarantee(job))
+    protection = Protection.of(job)
+    show("\n".join([protection.privacy(), *protection.limits()]))
     lines = forecast.releases(contract, units / clients)
     note = "Noise is the deviation of one whole noise, as a multiple of the most that one unit can change the sum."
     if len({clause.query.rows for clause in contract.clauses.values()}) > 1 and job.privacy.unit == "record":

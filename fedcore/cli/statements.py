@@ -8,17 +8,8 @@ from rich import box
 from rich.table import Table
 
 from fedcore.cli.console import out, plain, show
-from fedcore.trusted.disclosure import quoted
+from fedcore.trusted.disclosure import quoted, release_name
 from fedcore.trusted.privacy.notation import rounded_up
-
-_KINDS = {
-    "statistics": "sums over training rows",
-    "scale": "size of an update",
-    "update": "model update",
-    "evaluation": "sums over test rows",
-    "description": "sums over all rows",
-    "convergence": "slope and curvature of the loss",
-}
 
 
 def print_ledger(statement: dict[str, Any]) -> None:
@@ -38,7 +29,7 @@ def print_ledger(statement: dict[str, Any]) -> None:
                 (
                     _when(each["time"]),
                     each["round"],
-                    _KINDS.get(each["kind"], each["kind"]),
+                    release_name(each["kind"]),
                     f"{each['numbers']:,}",
                     each["cohort"],
                 )

@@ -15,7 +15,7 @@ from fedcore.trusted.privacy.notation import rounded_up
 
 Points = list[tuple[float, float]]
 
-_CHOOSE_THE_TEST_ROWS = ("task", "seed", "app.test_fraction", "app.label", "app.patient", "simulation.")
+_CHOOSE_THE_TEST_ROWS = ("task", "seed", "app.test_fraction", "app.label", "simulation.")
 _LEAVE_THE_TEST_ROWS = ("simulation.dropout", "simulation.seeded_noise", "simulation.fault")
 
 
@@ -51,7 +51,10 @@ class Comparison:
         ]
         splitting = [key for key in self._differing() if key.startswith(_CHOOSE_THE_TEST_ROWS)]
         counts = {run.summary.test_rows for run in self.runs.values() if not run.summary.privacy} - {0}
-        if self._metrics and (len(counts) > 1 or any(not key.startswith(_LEAVE_THE_TEST_ROWS) for key in splitting)):
+        stored = [run.summary.disclosure for run in self.runs.values()]
+        records = {each.record for each in stored if "record" in each.model_fields_set}  # 0.1.0 stored none.
+        resplit = any(not key.startswith(_LEAVE_THE_TEST_ROWS) for key in splitting)
+        if self._metrics and (len(counts) > 1 or len(records) > 1 or resplit):
             text = "Their data, clients, task or seed differ, so a gap in scores need not be a gap between models."
             found.append(Caution("These runs may be scored on different rows.", text))
         return found + [Caution(f"Run {key}:", gap, True) for key, run in self.runs.items() for gap in run.gaps]

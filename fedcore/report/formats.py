@@ -4,6 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from fedcore.trusted.protection import OUTSIDE, Guarantee
+
 Scores = dict[str, float]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -28,7 +30,8 @@ class Disclosure(BaseModel):
     smallest_sum: Count | None = None
     shares: dict[str, float] = {}
     of_test_rows: list[str] = ["evaluation"]
-    unit: str | None = None
+    record: str | None = None
+    outside_epsilon: list[str] = []
 
 
 class Baselines(BaseModel):
@@ -103,6 +106,21 @@ class Summary(BaseModel):
     run: str | None = None
     roster: str | None = None
     refused: dict[str, str] = {}
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        if self.privacy is None:
+            return None
+        return Guarantee(**dict(self.privacy), record=self.disclosure.record, void=self.not_private)
+
+    @property
+    def outside(self) -> dict[str, str]:
+        """What the guarantee leaves out, with a sentence for each."""
+        if self.privacy is None or self.not_private:
+            return {}
+        has: dict[str, object] = {"baselines": self.baselines, "partition": self.partition, "clock": self.clock}
+        has |= {"start": self.task == "evaluate"} | dict.fromkeys(self.disclosure.outside_epsilon, True)
+        return {key: sentence for key, sentence in OUTSIDE.items() if has.get(key)}
 
 
 class Round(BaseModel):

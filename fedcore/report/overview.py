@@ -73,15 +73,8 @@ def cautions(run: RunRecord) -> list[Caution]:
         if (noise := summary.metrics_noise.get(name, 0.0)) > _NOTABLE_NOISE * abs(score):
             text = f"Privacy noise alone may have moved {write.metric(name)} by up to about {write.number(2 * noise)}."
             found.append(Caution("The scores are imprecise.", text))
-    if summary.baselines and run.private:
-        text = "They read the data directly. This report shows them, so it is not differentially private as a whole."
-        found.append(Caution("The baselines are outside the privacy guarantee.", text))
-    if summary.partition and run.private:
-        text = "It counts labels exactly. This report shows it, so it is not differentially private as a whole."
-        found.append(Caution("The picture of the partition is outside the privacy guarantee.", text))
-    if run.has_target and run.private:
-        text = "It comes from exact scores. This report shows it, so it is not differentially private as a whole."
-        found.append(Caution("The time to the target is outside the privacy guarantee.", text))
+    if shown := [text for key, text in summary.outside.items() if key in ("baselines", "partition", "clock")]:
+        found.append(Caution("This report is not differentially private as a whole.", " ".join(shown)))
     if run.is_copy:
         text = (
             "Its figures are the server's word, and it has no record of single rounds."
@@ -211,18 +204,5 @@ def _against_baselines(run: RunRecord) -> str:
 
 
 def _protection(run: RunRecord) -> str:
-    summary = run.summary
-    text = "In this job a client sends no rows, only figures computed from them. "
-    if summary.aggregation == "secure":
-        text += "They are masked, so that the server can read only their sum over several clients. "
-        text += "That relies on the server's keeping to the rules. " * (run.is_open or run.is_asynchronous)
-    else:
-        text += "They are not masked: the server reads each client's own. "
-    if summary.privacy and run.private:
-        unit = run.unit
-        if summary.privacy.noise == "central":
-            return (
-                text + f"The server is trusted to add noise, which limits what others can learn about any one {unit}."
-            )
-        return text + f"Added noise limits what they can reveal about any one {unit}."
-    return text + "There is no differential privacy, so nothing limits what the results may reveal about a person."
+    protection = run.protection
+    return f"In this job a client sends figures computed from its rows. {protection.masking()} {protection.privacy()}"

@@ -13,6 +13,7 @@ from fedcore.api.errors import InputError
 from fedcore.disk.homes import JOB, SUMMARY
 from fedcore.report.formats import Curve, Exhibits, Round, Summary, Table
 from fedcore.storage.runs import EXHIBITS, FORMAT, METRICS
+from fedcore.trusted.protection import Protection
 
 T = TypeVar("T")
 
@@ -37,10 +38,10 @@ class RunRecord:
         return self.summary.privacy is not None and self.summary.not_private is None
 
     @property
-    def unit(self) -> str:
-        """What ε protects one of, in a run with DP."""
-        assert self.summary.privacy is not None
-        return self.summary.disclosure.unit or self.summary.privacy.unit
+    def protection(self) -> Protection:
+        summary, couplings = self.summary, (self.is_open, self.is_asynchronous, self.is_block_wise)
+        sizes = summary.disclosure.smallest_sum, self.options.get("cohort.colluders")
+        return Protection(summary.aggregation == "secure", *sizes, *couplings, summary.guarantee)
 
     @property
     def keeps_layers(self) -> bool:
@@ -58,11 +59,6 @@ class RunRecord:
     @property
     def is_block_wise(self) -> bool:
         return self.summary.task == "train" and any(key.partition(".")[0] == "blocks" for key in self.options)
-
-    @property
-    def has_target(self) -> bool:
-        """Whether the simulator scored the model itself, from the rows, to time it."""
-        return bool(self.summary.clock and self.summary.clock.target)
 
     @property
     def counts_rows(self) -> bool:

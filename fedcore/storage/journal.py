@@ -19,8 +19,9 @@ from fedcore.server.state import ServerState
 from fedcore.storage import contributions
 from fedcore.storage.runs import FORMAT, RunFolder, Traffic
 from fedcore.trusted.contract import Contract
-from fedcore.trusted.disclosure import unit_of, what_leaves
+from fedcore.trusted.disclosure import what_leaves
 from fedcore.trusted.privacy.budget import COUNT
+from fedcore.trusted.protection import record_of
 from fedcore.trusted.work.workspace import Workspace
 
 Status = Literal["running", "completed", "interrupted", "failed"]
@@ -212,7 +213,7 @@ def _disclosure(contract: Contract) -> dict[str, Any]:
         "smallest_sum": contract.smallest,
         "shares": _shares(contract),
         "of_test_rows": [name for name, clause in contract.clauses.items() if clause.query.rows == "test"],
-        "unit": unit_of(contract.job) if contract.job.privacy else None,
+        "record": record_of(contract.job),
         "outside_epsilon": _outside_epsilon(contract),
     }
 

@@ -1,11 +1,12 @@
 """What all the runs in a sweep's folder have spent together."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.job import Job
@@ -13,7 +14,7 @@ from fedcore.disk.files import replace_file
 from fedcore.report import notation as write
 from fedcore.trusted.contract import Contract
 from fedcore.trusted.privacy.accounting import to_epsilon
-from fedcore.trusted.privacy.notation import rounded_up
+from fedcore.trusted.protection import OUTSIDE, Protection, figures_of, record_of
 
 FORMAT = 1
 
@@ -31,6 +32,13 @@ class Cost(BaseModel):
     """Whether it began from an earlier model."""
     dealt: str | None
     """For the unit `client`: what decided whose each row is."""
+
+    @field_validator("unit")
+    @classmethod
+    def _migrate(cls, unit: str) -> str:
+        """Costs add only where the words are the same, and 0.1.0 had words of its own."""
+        old = re.fullmatch('patient, as "(.*)" names them', unit)
+        return f"patient (all of a client's rows with one {old[1][:80]!r})" if old else unit
 
 
 class Charge(BaseModel):
@@ -83,7 +91,7 @@ class Account(BaseModel):
             "the runs protect different units, whose ε cannot be added": len(totals) > 1,
             "the data is dealt to other clients from run to run": redealt,
         }
-        figures = [f"ε = {rounded_up(total.epsilon)}, δ = {total.delta:g} for each {total.unit}" for total in totals]
+        figures = [figures_of(total.epsilon, total.delta, total.unit) for total in totals]
         if reasons := [reason for reason, applies in gaps.items() if applies]:
             found = [f"Differential privacy: NONE for the sweep as a whole, as {write.listing(reasons)}."]
             for total, figure in zip(totals, figures, strict=True):
@@ -92,13 +100,9 @@ class Account(BaseModel):
         else:
             runs = write.count(len(sound), "run")
             found = [f"Differential privacy: {figures[0]}, in total over the {runs} started in this folder."]
-        if any(cost.noise == "central" for cost in sound):
-            found.append("Where the server added the noise, that does not hold against the server.")
-        if any(cost.noise == "distributed" for cost in sound):
-            found.append("Where the clients shared the noise, that rests on no more than cohort.colluders cheating.")
-        if any(cost.warm for cost in sound):
-            found.append("That leaves out the training of the model that `start` names.")
-        return found
+        for noise in sorted({cost.noise for cost in sound} - {"local"}):
+            found.append(f"In the runs with {noise} noise: {Protection().grounds(noise)}")
+        return found + [OUTSIDE["start"]] * any(cost.warm for cost in sound)
 
 
 def cost_of(job: Job) -> Cost | None:
@@ -107,9 +111,9 @@ def cost_of(job: Job) -> Cost | None:
     budget, source = Contract.of(job).budget, job.simulation
     assert budget is not None and source is not None
     unit, dealt = str(job.privacy.unit), None
-    if unit == "record" and (patient := getattr(job.app, "patient", None)):
-        unit = f'patient, as "{patient}" names them'
-    elif unit == "client":
+    if unit == "record":
+        unit = record_of(job) or unit
+    else:
         files = sorted(path.name for path in (source.files or {}).values())
         dealt = repr(files or source.split_by or (source.partition, source.clients, source.alpha, job.seed))
     return Cost(

@@ -1,41 +1,19 @@
-"""Says in plain words what a job lets out of a client, and what protects it."""
+"""Says in plain words what a job reads at a client, and what it lets out."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedcore.api.algorithms import has_network
 from fedcore.api.errors import blame
-from fedcore.api.job import Job, fewest_in_block, smallest_sum, what_is_predicted
+from fedcore.api.job import Job, fewest_in_block, what_is_predicted
 from fedcore.api.options import overrides
 from fedcore.api.plugins import name_of
 from fedcore.api.queries import ClientQuery, Gradients, HookQuery, Query
+from fedcore.trusted.messages import SCALE
+from fedcore.trusted.privacy.budget import COUNT
 from fedcore.trusted.queries import Declared, declared
 
 _LONGEST_NAME = 80
-
-CLIENT_NEIGHBOURS = (
-    "ε compares a client's data with having none: its taking part is not hidden, and telling one data set from "
-    "another, even by one record, is bounded only by two or more times ε."
-)
-OPEN_ROSTER = (
-    "The roster is OPEN: clients join at any time, and only the server vouches for them. A server that invents "
-    "clients can isolate anyone, so masks and distributed noise protect only against one that is curious but honest."
-)
-UNEQUAL_MODELS = (
-    "The rounds are ASYNCHRONOUS: clients cannot check that they all got the same model. The server chooses each "
-    "one's model and how stale it counts as, so a server that cheats can read one client's change from the sum. "
-    "Only noise then protects it."
-)
-COPYING = (
-    "A server that cheats can copy rows out, masks or not: it chooses the model and the categories, and can repeat "
-    "a round or the job with one client left out."
-)
-
-
-def is_asynchronous(job: Job) -> bool:
-    return job.cohort.asynchronous and job.task == "train"
 
 
 def quoted(*names: str) -> str:
@@ -102,16 +80,14 @@ def unreadable(tenths: Mapping[str, int]) -> str | None:
 
 def what_leaves(job: Job) -> list[str]:
     """A phrase for each kind of release. It follows from the job's queries."""
-    by_client = job.task == "train" and job.privacy is not None and job.privacy.unit == "client"
+    by_client = job.privacy is not None and job.privacy.unit == "client"
     releases = ["whether it has any rows" if by_client else "the number of rows used"]
     for each in declared(job).values():
         if isinstance(each.query, Query):
             releases += [f"{_when(job, each)}, {_sums(job, each.query)}"] * bool(each.query.sums)
         else:
             releases += _update(job, each)
-    return releases + [
-        "with no mask or noise, which blocks it trained, which shows roughly how much memory it has"
-    ] * bool(fewest_in_block(job))
+    return releases + ["with no mask or noise, which blocks it trained"] * bool(fewest_in_block(job))
 
 
 def _when(job: Job, each: Declared) -> str:
@@ -153,83 +129,6 @@ def _update(job: Job, each: Declared) -> list[str]:
     return [f"{_when(job, each)}, {what}", *[reported] * overrides(job.strategy, "report")]
 
 
-def what_protects_it(job: Job, record: str | None = None) -> list[str]:
-    """`record` is what a client's schema takes for one, in place of the job's word."""
-    sentences = ["Nothing else is sent, and no error text."]
-    if job.task != "stats":
-        sentences.append("The server chooses the starting model and every later one. No client can check them.")
-    if overrides(job.app, "fit") and has_network(job):
-        sentences.append("The client app trains with a loop of its own, so fedcore sees only the weights that result.")
-    if job.aggregation.method == "secure":
-        masked = "All but the list of blocks" if job.blocks and job.task == "train" else "All of it"
-        sentences.append(
-            f"{masked} is masked. The server can open only sums over {smallest_sum(job)} or more clients, "
-            f"provided that no more than {job.cohort.colluders} of the clients side with it."
-        )
-    else:
-        sentences.append("It is NOT masked: the server sees each client's own figures.")
-    sentences += [OPEN_ROSTER] * job.cohort.open + [UNEQUAL_MODELS] * is_asynchronous(job)
-    sentences.append(guarantee(job, record))
-    if job.privacy is None or job.privacy.noise == "central":
-        return [*sentences, COPYING]
-    return [*sentences, best_guess(job.privacy.epsilon, job.privacy.delta, job.privacy.unit)]
-
-
-def best_guess(epsilon: float, delta: float, unit: str) -> str:
-    """What ε means for one patient. Changing a record, or a client's data, is two steps: one out, and one in."""
-    changed = _percent(most_accuracy(2 * epsilon, (1 + math.exp(min(epsilon, 100))) * delta))
-    start = "Take someone who knows all the other data, and guesses right half the time. This job lets them"
-    if unit == "client":
-        return f"{start} be right about any one patient, or any fact of one, at most {changed} of the time."
-    present = _percent(most_accuracy(epsilon, delta))
-    return (
-        f"{start} be right at most {present} of the time about whether a patient is in the data, and at most {changed} "
-        "about a yes-or-no fact of one who is. That is for a patient whose data is all in what ε protects one of: "
-        "one who has several such records is less protected."
-    )
-
-
-def most_accuracy(epsilon: float, delta: float) -> float:
-    """Of any test between two equally likely neighbours. Its errors a and b have a + b exp(ε) ≥ 1 − δ, both ways."""
-    return min(1 - (1 - delta) * math.exp(-epsilon) / (1 + math.exp(-epsilon)), 1.0)
-
-
-def _percent(share: float) -> str:
-    return f"{math.ceil(100 * share)}%"
-
-
-def unit_of(job: Job) -> str:
-    """What ε protects one of, in its owner's words."""
-    assert job.privacy is not None
-    with blame(job.app, "describe_unit"):
-        record = job.app.describe_unit() if job.privacy.unit == "record" else None
-    return " ".join(record.split()) if record else job.privacy.unit
-
-
-def guarantee(job: Job, record: str | None = None) -> str:
-    """What differential privacy promises, and against whom."""
-    if (privacy := job.privacy) is None:
-        return "There is NO differential privacy: the sums and the model may reveal something about a person."
-    unit = f"each {record or unit_of(job)}" if privacy.unit == "record" else "each client's whole data"
-    gives = f"That gives differential privacy, with ε = {privacy.epsilon:g} and δ = {privacy.delta:g}, for {unit}"
-    if privacy.noise == "local":
-        return f"Each client adds noise to all that it sends. {gives}, whatever the server and the other clients do."
-    if privacy.noise == "distributed":
-        text = (
-            f"Each client adds a share of the noise. {gives}, against the server too, provided that {assumption(job)}."
-        )
-    else:
-        text = (
-            f"The server adds noise to each sum. {gives} against those who see the results, but NOT against the "
-            "server, which sees the sums without noise. No client can check that it adds any."
-        )
-    return f"{text} {CLIENT_NEIGHBOURS}" if privacy.unit == "client" else text
-
-
-def assumption(job: Job) -> str | None:
-    """What a client must take on trust for its ledger to credit the job's ε."""
-    if job.privacy is None or job.privacy.noise != "distributed":
-        return None
-    others = f"all but {job.cohort.colluders} of its clients" if job.cohort.colluders else "all of its clients"
-    roster = "the open roster, which no client can check, is genuine" if job.cohort.open else "the roster is genuine"
-    return f"{roster}, and {others} add their shares and keep them secret"
+def release_name(name: str) -> str:
+    """A query goes by its own name, since only its algorithm knows what that means."""
+    return {COUNT: "number of rows", SCALE: "size of an update"}.get(name, name)

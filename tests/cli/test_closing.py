@@ -45,6 +45,14 @@ def test_the_blocks_that_the_saved_model_has_untrained_are_named(project, settin
         assert sentence in text if sentence else "No round" not in text
 
 
+def test_check_the_closing_lines_and_the_report_give_one_account_of_the_protection(project):
+    private = "privacy.noise=distributed", "app.columns.ill.values=[0,1]", "rounds=1"
+    *texts, _ = simulated(project, *private)
+    for text in (" ".join(each.split()) for each in [*texts, fedcore("check", "run/job.toml").out]):
+        assert "Even a server that cheats can open only sums over 3 or more clients" in text
+        assert "ε = 1, δ = 1e-05 for each record, every release included. Each client adds a share" in text
+
+
 def test_epsilon_is_said_to_be_for_each_patient_where_their_rows_are_one_record(project):
     heading, *rows = (project / "patients.csv").read_text().splitlines()
     lines = [f"{heading},id", *(f"{row},p{number % 100}" for number, row in enumerate(rows))]

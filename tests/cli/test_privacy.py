@@ -114,8 +114,11 @@ def test_privacy_refuses_what_it_cannot_explain(project, settings, more, words):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ([DISTRIBUTED, "privacy.max_rounds=1"], ["for each record", "cohort.colluders", "Training stopped early"]),
-        ([CLIENT, CENTRAL], ["for each client", "does not hold against the server"]),
+        (
+            [DISTRIBUTED, "privacy.max_rounds=1"],
+            ["for each record", "all but 1 of its clients", "Training stopped early"],
+        ),
+        ([CLIENT, CENTRAL], ["for each client", "NOT against the server"]),
     ],
 )
 def test_a_run_closes_with_what_its_guarantee_rests_on(project, settings, words):
@@ -127,4 +130,5 @@ def test_the_forecast_for_asynchronous_rounds_is_for_their_buffer_and_not_for_ev
     settings, size = [DISTRIBUTED, "cohort.asynchronous=true"], ("--clients", "100", "--rows", "10000")
     status, text = run("privacy", settings, *size)
     assert status == 0 and "In a cohort of 10," in text
-    assert text == run("privacy", [DISTRIBUTED, "cohort.size=10", "evaluation.every=1000"], *size)[1]
+    same = run("privacy", [DISTRIBUTED, "cohort.size=10", "evaluation.every=1000"], *size)[1]
+    assert text.split("Release")[1] == same.split("Release")[1]

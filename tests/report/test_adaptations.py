@@ -40,7 +40,7 @@ def test_an_open_asynchronous_run_claims_nothing_against_a_server_that_cheats(pl
     flags = ("open = false\nasynchronous = false", "open = true\nasynchronous = true")
     text = rewritten(plain, tmp_path / "run", rounds, flags).text
     assert "Even a server that cheats" in Page(plain).text and "Even a server that cheats" not in text
-    for words in ("The roster was open", "got the same model", "3.0 rounds old", "thrown away 1 time."):
+    for words in ("The roster is OPEN", "got the same model", "3.0 rounds old", "thrown away 1 time."):
         assert words in text
 
 
@@ -56,5 +56,9 @@ def test_blocks_and_compression_are_shown(plain, tmp_path):
 def test_under_dp_the_time_to_the_target_is_outside_the_guarantee(private, tmp_path):
     clock = {"seconds": 9000, "target": {"metric": "loss", "value": 0.5, "round": 2, "seconds": 150}}
     text = rewritten(private, tmp_path / "run", [{"clock": 60}, {"clock": 150}], clock=clock).text
-    for words in ("took 2.5 hours", "after 2.5 minutes, in round 2", "The time to the target is outside"):
+    for words in (
+        "took 2.5 hours",
+        "after 2.5 minutes, in round 2",
+        "use exact counts and scores, so ε does not cover them",
+    ):
         assert words in text

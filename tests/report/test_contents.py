@@ -49,16 +49,16 @@ def test_the_report_does_not_say_where_the_files_were(plain):
 
 def test_a_run_without_dp_claims_none_and_says_that_it_was_simulated(plain):
     text = Page(plain).text
-    assert "There is no differential privacy" in text and "ε" not in text
+    assert "There is NO differential privacy" in text and "ε" not in text
     assert "This was a simulation" in text and "and the training loss" in text
 
 
 def test_a_private_run_gives_its_budget_and_what_lies_outside_it(private):
     page = Page(private)
-    assert "ε = 2 and δ = 0.00001" in page.text and "more than 7.39 times as likely" in page.text
-    assert "The baselines are outside the privacy guarantee" in page.text and "carries privacy noise" in page.text
+    assert "ε = 2, δ = 1e-05" in page.text and "at most 89% of the time" in page.text
+    assert "as a whole. The baselines read the data directly" in page.text and "carries privacy noise" in page.text
     assert "ε covers this run only" in page.text
-    assert [page.row(name)[1] for name in ("The number of rows", "Changes to the model")] == ["3%", "97%"]
+    assert [page.row(name)[1] for name in ("number of rows", "update")] == ["3%", "97%"]
 
 
 @pytest.mark.parametrize(("noise", "warned"), [(0.08, True), (0.002, False)])
@@ -71,26 +71,26 @@ def test_noise_that_is_large_beside_the_score_is_pointed_out(private, tmp_path, 
     ("privacy", "claim"),
     [
         ({"noise": "distributed"}, "provided that the roster is genuine"),
-        ({"noise": "central", "unit": "client"}, "ε does not hold against the server"),
+        ({"noise": "central", "unit": "client"}, "NOT against the server"),
         ({"unit": "client"}, "for each client's whole data"),
     ],
 )
 def test_a_guarantee_that_rests_on_others_says_on_what(tmp_path, privacy, claim):
     simulate(study_job(tmp_path, rounds=1, privacy=privacy), out=tmp_path / "run")
     text = Page(tmp_path / "run").text
-    assert claim in text and "whatever the server and the others do" not in text
+    assert claim in text and "whatever the server and the other clients do" not in text
 
 
 def test_seeded_noise_is_not_called_private(tmp_path):
     simulate(study_job(tmp_path, rounds=1, privacy={}, simulation={"seeded_noise": True}), out=tmp_path / "run")
     text = Page(tmp_path / "run").text
-    assert "This run is not private" in text and "is differentially private" not in text
+    assert "This run is not private" in text and "every release included" not in text
 
 
 def test_a_plain_mean_is_not_called_masked(tmp_path):
     simulate(study_job(tmp_path, rounds=1, aggregation={"method": "mean"}), out=tmp_path / "run")
     text = Page(tmp_path / "run").text
-    assert "They are not masked" in text and "Every upload is masked" not in text
+    assert "Uploads are NOT masked" in text and "Every upload is masked" not in text
 
 
 def test_statistics_show_their_table_and_release_no_model(stats):

@@ -62,7 +62,7 @@ def test_the_shade_is_the_labels_share_and_under_dp_the_picture_is_outside_the_g
     legend = dict(re.findall(r'fill="(#\w+)" stroke="#8b96a0"/></svg>([^<]+)', html))
     cells = [(int(client), legend[shade]) for shade, client in re.findall(r'fill="(#\w+)" d="M(\d+) 0h1', html)]
     assert cells == [(0, "to 100%"), (1, "to 15%"), (1, "to 100%")]
-    assert "The picture of the partition is outside the privacy guarantee" in page.text
+    assert "as a whole. The picture of the partition counts labels exactly" in page.text
     assert SCRIPT in page.text and "script" not in page.tags
 
 

@@ -163,7 +163,7 @@ def test_a_missed_target_gives_the_best_score_and_is_outside_the_guarantee(tmp_p
     print_closing(run.summary, job)
     said = capsys.readouterr().out
     assert f"not reached; the best was {run.summary['clock']['target']['best']:.3f}" in said
-    assert "The target was scored on the test rows themselves, outside that guarantee." in said
+    assert "its target use exact counts and scores, so ε does not cover them" in said
 
 
 def test_a_score_that_is_not_a_loss_must_rise(tmp_path, caplog):

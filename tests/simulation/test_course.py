@@ -157,7 +157,7 @@ def test_the_closing_lines_say_what_epsilon_leaves_out(tmp_path, caplog, capsys)
     job = toy_job(tmp_path, start=tmp_path / "first", privacy=privacy, **options)
     print_closing(simulate(job).summary, job)
     said = capsys.readouterr().out
-    assert "the model that this run started from" in said and "personal models learn without noise" in said
+    assert "the model that the run started from" in said and "personal models learn without noise" in said
     assert "here they start untrained" in caplog.text
 
 

@@ -4,17 +4,20 @@ import pytest
 from opacus.accountants.analysis.rdp import get_privacy_spent
 
 from fedcore import Job
-from fedcore.sweep.spending import Account, Charge, compose, cost_of
+from fedcore.sweep.spending import Account, Charge, Cost, compose, cost_of
 from tests.support.toy import Toy
 
 
 class Grouped(Toy):
-    patient: str | None = None
+    person: str | None = None
+
+    def describe_unit(self):
+        return self.person
 
 
 def cost(seed=0, simulation=None, patient=None, **privacy):
     source = simulation or {"data": "rows"}
-    return cost_of(Job(seed=seed, app=Grouped(patient=patient), privacy=privacy, simulation=source))
+    return cost_of(Job(seed=seed, app=Grouped(person=patient), privacy=privacy, simulation=source))
 
 
 def said(*costs):
@@ -61,10 +64,17 @@ def test_there_is_no_total_if_a_run_had_no_dp_or_seeded_noise():
 def test_units_are_never_added_together():
     text = said(cost(), cost(patient="id"), cost(unit="client", noise="central"))
     assert "NONE" in text and text.count("1 private run would spend ε = 1,") == 3
-    assert "does not hold against the server" in text
+    assert "NOT against the server" in text
+
+
+def test_a_patient_in_the_words_of_0_1_0_is_the_tabular_apps_patient():
+    app = {"name": "tabular", "label": "y", "objective": "regression", "columns": {"x": {}}, "patient": "id"}
+    new = cost(patient=Job(app=app).app.describe_unit())
+    old = Cost.model_validate(dict(new) | {"unit": 'patient, as "id" names them'})
+    assert "in total over the 2 runs" in said(old, new)
 
 
 def test_clients_are_one_unit_across_seeds_only_if_the_seed_does_not_make_them():
     assert "NONE" in said(cost(0, unit="client"), cost(1, unit="client"))
     real = {"data": "rows", "split_by": "site"}
-    assert "for each client, in total" in said(cost(0, real, unit="client"), cost(1, real, unit="client"))
+    assert "for each client's whole data, in total" in said(cost(0, real, unit="client"), cost(1, real, unit="client"))

@@ -114,6 +114,9 @@ class Images(ClientApp):
         bound._schema, bound._private = schema, private
         return bound
 
+    def describe_unit(self) -> str | None:
+        return "image" if self.patient == "image" else None
+
     def readable(self, path: Path) -> Mapping[str, float]:
         return {"images": loading.usable_share(path, *self._agreed(), self._schema or ImagesSchema())}
 

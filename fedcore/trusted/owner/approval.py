@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from fedcore.api.plugins import name_of
-from fedcore.trusted import disclosure
+from fedcore.trusted import disclosure, protection
 from fedcore.trusted.disclosure import quoted, unreadable
 from fedcore.trusted.owner.consent import Proposal
 from fedcore.trusted.owner.home import Trust
@@ -38,7 +38,7 @@ def describe(
         "What would leave this client:",
         *(f"  - {release}" for release in disclosure.what_leaves(job)),
         "",
-        *disclosure.what_protects_it(job, reader.schema.unit() if follows_schema(reader.app) else "record"),
+        *protection.what_protects_it(job, reader.schema.unit() if follows_schema(reader.app) else "record"),
     ]
     if job.privacy and proposal.spend:
         limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
@@ -81,5 +81,5 @@ def _peers(proposal: Proposal, trust: Trust, own_name: str) -> Iterator[str]:
             "Compare it with the other clients' owners, outside fedcore: a server could invent peers. "
             "A person's yes confirms that they are real, for later jobs too."
         )
-    if disclosure.assumption(job):
+    if protection.assumption(job):
         yield _NO_NOISE

@@ -10,7 +10,7 @@ from fedcore.api import jobfile
 from fedcore.api.comparison import differences
 from fedcore.api.job import Job
 from fedcore.disk.homes import JOB, Home
-from fedcore.trusted import disclosure
+from fedcore.trusted import protection
 from fedcore.trusted.offers import as_read
 from fedcore.trusted.owner.home import Trust
 from fedcore.trusted.owner.policy import Refusal
@@ -102,7 +102,7 @@ class Proposal:
             return None
         budget = Budget.divide(privacy, {})
         return Spend(
-            budget.whole, budget.order, budget.delta, budget.whole, privacy.unit, disclosure.assumption(self.job)
+            budget.whole, budget.order, budget.delta, budget.whole, privacy.unit, protection.assumption(self.job)
         )
 
     def changed_peers(self, trust: Trust, own_name: str) -> list[str]:

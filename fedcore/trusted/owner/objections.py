@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from fedcore.api.errors import blame
 from fedcore.api.job import Job, smallest_sum
 from fedcore.api.plugins import default_name, name_of
-from fedcore.trusted.disclosure import OPEN_ROSTER, UNEQUAL_MODELS, is_asynchronous, quoted
+from fedcore.trusted.disclosure import quoted
 from fedcore.trusted.owner.policy import REFUSALS, Policy, Refusal
+from fedcore.trusted.protection import OPEN_ROSTER, UNEQUAL_MODELS, is_asynchronous
 
 
 def objections(policy: Policy, job: Job) -> Iterator[Refusal]:

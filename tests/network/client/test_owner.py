@@ -139,7 +139,7 @@ def test_the_ledger_fits_eighty_columns_with_a_line_for_each_release(server, mon
     monkeypatch.setattr(out, "_width", 80)
     lines = fedcore("client", "ledger", server.folder).out.splitlines()
     assert max(map(len, lines)) <= 80
-    assert [line.split()[2:5] for line in lines if "model update" in line] == [[n, "model", "update"] for n in "12"]
+    assert [line.split()[2:4] for line in lines if " update " in line] == [[n, "update"] for n in "12"]
     statement = json.loads(fedcore("client", "ledger", server.folder, "--json").out)
     assert statement["epsilon_spent"] + statement["epsilon_reserved"] == pytest.approx(1)
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from fedcore.api import Job, Schema, jobfile
 from fedcore.api.job import fitted_to
 from fedcore.network import wire_pb2 as wire
-from fedcore.trusted import disclosure
+from fedcore.trusted import disclosure, protection
 from fedcore.trusted.contract import Contract
 from fedcore.trusted.owner.approval import describe
 from fedcore.trusted.owner.consent import Proposal
@@ -66,7 +66,7 @@ def jobs(_: Path) -> Trial:
         jobfile.dumps(job).encode()
         Contract.of(job).run_id(b"nonce")
         disclosure.what_leaves(job)
-        disclosure.what_protects_it(job)
+        protection.what_protects_it(job)
 
     return trial
 

@@ -3,9 +3,10 @@ import math
 import pytest
 
 from fedcore.api import Job
-from fedcore.trusted.disclosure import most_accuracy, other_options, quoted, what_is_read, what_leaves, what_protects_it
+from fedcore.trusted.disclosure import other_options, quoted, what_is_read, what_leaves
 from fedcore.trusted.owner.objections import default_refusals, objections
 from fedcore.trusted.owner.policy import REFUSALS, Policy
+from fedcore.trusted.protection import most_accuracy, what_protects_it
 from tests.support.deployment import APP
 from tests.support.toy import Toy
 
@@ -88,7 +89,7 @@ def test_the_best_guess_is_that_at_the_worst_mechanism_with_this_guarantee(epsil
 def test_the_owner_is_told_how_far_a_guess_can_improve_or_that_rows_can_be_copied():
     private, exact = (" ".join(what_protects_it(Job(app=APP, **job))) for job in ({"privacy": {}}, {}))
     assert "at most 74% of the time" in private and "at most 89% about a yes-or-no" in private
-    assert "one who has several such records is less protected" in private
+    assert "several such records, or at several clients, is less protected" in private
     assert "can copy rows out" in exact and "can copy rows out" not in private
     assert "chooses the starting model" in exact and "chooses the starting model" in private
 
@@ -107,7 +108,7 @@ def test_the_owner_is_told_plainly_when_a_protection_is_missing():
     assert "NO differential privacy" in bare
     full = " ".join(what_protects_it(Job(app=APP, privacy={"epsilon": 2}, cohort={"min_size": 5})))
     assert "sums over 5 or more" in full
-    assert "ε = 2 and δ = 1e-05" in full
+    assert "ε = 2, δ = 1e-05" in full
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_the_owner_is_told_plainly_when_a_protection_is_missing():
         ({"cohort": {"asynchronous": True}}, "the same model"),
         ({"compression": {"bits": 4}}, "a compressed change"),
         ({"blocks": {}}, "how much memory"),
-        ({"blocks": {}}, "All but the list of blocks is masked"),
+        ({"blocks": {}}, "masked, but not the list of blocks"),
     ],
 )
 def test_the_owner_is_told_what_a_loose_coupling_gives_away(options, words):
