@@ -46,9 +46,12 @@ def _print_plugin(base: Any, name: str) -> None:
         out.print(Padding.indent(plain(summary), 2))
     table = Table.grid(padding=(0, 2))
     table.add_column(overflow="fold", max_width=34)
-    table.add_column(overflow="fold")
-    for key, field in _options(kind, "", ()):
-        table.add_row(plain(key + _default(field), "cyan"), plain(_meaning(field)))
+    rows = [(key + _default(field), _meaning(field)) for key, field in _options(kind, "", ())]
+    # Rich takes the room for an empty column from the one before it, which then wraps.
+    if explained := any(meaning for _, meaning in rows):
+        table.add_column(overflow="fold")
+    for option, meaning in rows:
+        table.add_row(plain(option, "cyan"), *[plain(meaning)] * explained)
     if table.rows:
         out.print(Padding.indent(table, 4))
 

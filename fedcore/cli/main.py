@@ -83,7 +83,7 @@ def new(
 
 @app.command("list")
 def list_plugins() -> None:
-    """Show the installed strategies and client apps, with their options."""
+    """Show the installed algorithms, strategies and client apps, with their options."""
     from fedcore.cli.listing import print_plugins
 
     print_plugins()

@@ -117,6 +117,13 @@ def paragraphs(run: RunRecord) -> list[str]:
     return [" ".join(filter(None, told)), _protection(run)]
 
 
+def what_a_round_is(run: RunRecord) -> str:
+    if not run.has_network:
+        return "each client computes figures from its own rows, and the server uses their sum to update the model"
+    combines = ROBUST.get(run.summary.aggregation, "averages the changes")
+    return f"each client trains the shared model a little, and the server {combines}"
+
+
 def rows_scored(run: RunRecord) -> str:
     summary = run.summary
     noun = "test row" if summary.task == "train" else "row"
@@ -127,9 +134,9 @@ def rows_scored(run: RunRecord) -> str:
 
 
 def _deed(run: RunRecord) -> str:
-    summary, label = run.summary, run.options.get("app.label")
+    summary = run.summary
     clients = write.count(summary.clients, "simulated client" if summary.simulated else "client")
-    model = f"model of “{label}”" if isinstance(label, str) else "model"
+    model = f"model of “{run.label}”" if run.label else "model"
     done = summary.status == "completed"
     if summary.task == "stats":
         return f"{clients} {'described' if done else 'set out to describe'} their data together."

@@ -44,6 +44,17 @@ class RunRecord:
         return Protection(summary.aggregation == "secure", *sizes, *couplings, summary.guarantee)
 
     @property
+    def has_network(self) -> bool:
+        """Whether the model is known to be the client app's network: only then does a job name a strategy."""
+        return "strategy.name" in self.options
+
+    @property
+    def label(self) -> str | None:
+        """The column that the model predicts. An algorithm whose outputs are its own may ignore the app's label."""
+        label = self.options.get("app.label")
+        return label if isinstance(label, str) and (self.has_network or self.summary.outcome) else None
+
+    @property
     def keeps_layers(self) -> bool:
         """Whether some layers stayed on the clients, so that there is no one whole model."""
         return bool(self.options.get("personal.layers") or self.options.get("personal.batch_norm"))

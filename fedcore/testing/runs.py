@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from fedcore.api.algorithm import Algorithm
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import Job
 from fedcore.api.sections import Aggregation
@@ -65,9 +66,10 @@ def require_repeatable(plugin: object, job: Job, secure: Results, data: Any = No
     """`secure` holds the results of `job` as it stands."""
     name, plain = type(plugin).__name__, job.model_copy(update={"aggregation": Aggregation(method="mean")})
     if place := difference(secure, results_of(plain, data)):
+        drawn = "random numbers outside `init`" if isinstance(plugin, Algorithm) else "randomness that is not torch's"
         raise InputError(
             f"{name}: {place} differs between a run with secure sums and one with plain sums.\n"
-            "The sums are equal, so look for a global, a clock, or randomness that is not torch's."
+            f"The sums are equal, so look for a global, a clock, or {drawn}."
         )
     cure = "Only a state, a memory, parameters and persistent buffers outlast one, and only as plain dicts of tensors."
     try:
