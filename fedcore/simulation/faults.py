@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,26 +15,30 @@ from fedcore.trusted.updates import HAS_LOSS, LOSS
 STEPS = (m.Ready, m.Keys, m.Shares, m.Upload, m.Confirmation, m.Reveal)
 
 
-def vanishing(job: Job, tag: m.Tag, clients: Iterable[str]) -> list[str]:
+@dataclass(frozen=True)
+class Fate:
+    """The step from which on a client says nothing in an attempt, and whether that starts in a scale sum."""
+
+    step: int
+    in_scale: bool
+
+    def misses(self, sum: str, reply: type) -> bool:
+        return reply in STEPS[self.step :] and (self.in_scale or sum != m.SCALE)
+
+
+def vanishing(job: Job, tag: m.Tag, clients: Iterable[str]) -> dict[str, Fate]:
     """Those who fall silent somewhere in this attempt."""
-    return [name for name in clients if _fate(job, tag, name)] if job.simulation and job.simulation.dropout else []
+    fates, dropout = {}, job.simulation.dropout if job.simulation else 0.0
+    for name in clients if dropout else ():
+        draw = random.Random(derive_seed(job.seed, "dropout", tag.round, tag.attempt, name))
+        if draw.random() < dropout:
+            fates[name] = Fate(draw.randrange(len(STEPS)), draw.random() < 0.5)
+    return fates
 
 
 def is_silent(job: Job, tag: m.Tag, client: str, reply: type) -> bool:
     """Whether the client has vanished before this answer."""
-    if reply not in STEPS or (fate := _fate(job, tag, client)) is None:
-        return False
-    step, in_scale = fate
-    return STEPS.index(reply) >= step and (in_scale or tag.sum != m.SCALE)
-
-
-def _fate(job: Job, tag: m.Tag, client: str) -> tuple[int, bool] | None:
-    """The step from which on a client says nothing in this attempt, and whether that starts in a scale sum."""
-    if not (job.simulation and job.simulation.dropout):
-        return None
-    draw = random.Random(derive_seed(job.seed, "dropout", tag.round, tag.attempt, client))
-    vanishes, step, in_scale = draw.random() < job.simulation.dropout, draw.randrange(len(STEPS)), draw.random() < 0.5
-    return (step, in_scale) if vanishes else None
+    return any(fate.misses(tag.sum, reply) for fate in vanishing(job, tag, [client]).values())
 
 
 def faulty_clients(job: Job, clients: Collection[str]) -> list[str]:

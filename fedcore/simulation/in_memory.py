@@ -40,9 +40,7 @@ class Clients:
 
 
 class InMemory(Aggregator):
-    """The work of clients who stay is added up at once. That of a client who will vanish waits until it is known
-    whether the client got as far as its upload.
-    """
+    """The work of all who will get as far as their upload is added up at once, when they are invited."""
 
     def __init__(
         self, clients: Clients, contract: Contract, clause: Clause, attendance: Attendance, store: Store
@@ -50,7 +48,7 @@ class InMemory(Aggregator):
         super().__init__(contract, clause, attendance, store)
         self._clients, self._job = clients, contract.job
         self._round, self._uploaded = 0, set[str]()
-        self._invited: tuple[m.Invite, Partial, list[str]] | None = None
+        self._invited: tuple[Partial, dict[str, faults.Fate]] | None = None
 
     def invite(self, invite: m.Invite, names: Sequence[str], seconds: float | None) -> Script[Members]:
         yield from ()
@@ -61,25 +59,22 @@ class InMemory(Aggregator):
         self._clients.traffic.bytes_down += len(names) * sum(tensor.nbytes for tensor in given)
         missing |= dict.fromkeys(self._uploaded.intersection(names), "spent")
         leaving = faults.vanishing(self._job, tag, [name for name in names if name not in missing])
-        away = {*leaving, *missing}
+        away = {*missing, *(name for name, fate in leaving.items() if self._misses_upload(fate))}
         total = self._perform(invite, [name for name in names if name not in away])
-        for part in (total, self._perform(invite, leaving)) if leaving else (total,):
-            missing |= part.failures
-            for name, error in part.complaints:
-                self._clients.complain(name, error)
-        self._invited = invite, total, leaving
+        missing |= total.failures
+        for name, error in total.complaints:
+            self._clients.complain(name, error)
+        self._invited = total, leaving
         return dict.fromkeys(self._answering(tag, m.Ready, names), ())
 
     def sum(self, seal: m.Seal, sent: bytes) -> Script[Opened]:
         yield from ()
         assert self._invited is not None
-        (invite, total, leaving), layout, members = self._invited, self.clause.pipeline.layout, len(seal.members)
+        (total, leaving), layout, members = self._invited, self.clause.pipeline.layout, len(seal.members)
         survivors, present = self._call_the_roll(seal) if leaving else (seal.members, seal.members)
         if seal.tag.sum == m.SCALE:
             return opened(Sum({MAGNITUDES: torch.zeros(len(layout.scaled))}, 1.0, 0), survivors, present, members)
         self._invited = None
-        if late := sorted(set(leaving).intersection(survivors)):
-            total.merge(self._perform(invite, late))
         self._clients.states.update(total.states)
         self._clients.traffic.bytes_up += len(survivors) * 4 * layout.words(members)
         if layout.floats:
@@ -89,6 +84,11 @@ class InMemory(Aggregator):
             )
         values = self._perturbed(total.values, seal, len(survivors))
         return opened(Sum(values, total.weight, saturated=0), survivors, present, members)
+
+    def _misses_upload(self, fate: faults.Fate) -> bool:
+        needs_scale = bool(self.clause.pipeline.layout.scaled) and self.store.state.progress.bounds is None
+        last = m.Reveal if self.contract.is_secure else m.Upload
+        return fate.misses(self.clause.name, m.Upload) or (needs_scale and fate.misses(m.SCALE, last))
 
     def _perform(self, invite: m.Invite, names: list[str]) -> Partial:
         work = Work(invite.tag.sum, invite.tag.round, invite.model, invite.shared, None, None, invite.stages)
@@ -132,6 +132,6 @@ class InMemory(Aggregator):
     def _answering(self, tag: m.Tag, step: type, asked: Iterable[str]) -> tuple[str, ...]:
         assert self._invited is not None
         missing = self.attendance.missing
-        silent = (name for name in self._invited[2] if faults.is_silent(self._job, tag, name, step))
+        silent = (name for name, fate in self._invited[1].items() if fate.misses(tag.sum, step))
         missing |= {name: "silent" for name in silent if name not in missing}
         return tuple(name for name in asked if name not in missing)
