@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from fedcore.api.app import ClientApp, Data
     from fedcore.api.decoding import decode
     from fedcore.api.errors import FedcoreError, InputError, RunError
-    from fedcore.api.exhibits import Curve, Table
-    from fedcore.api.features import Feature
+    from fedcore.api.exhibits import Curve, Estimate, Estimates, Exhibit, Group, Methods, SurvivalCurves, Table
+    from fedcore.api.features import Feature, Target
     from fedcore.api.job import Job
     from fedcore.api.options import Options
-    from fedcore.api.queries import ClientQuery, LocalTraining, Outer, Query, State
+    from fedcore.api.queries import ClientQuery, Gram, LocalTraining, Outer, Query, State, Summed
     from fedcore.api.schema import Schema
     from fedcore.api.strategy import Aggregate, Local, Pool, Strategy
     from fedcore.api.tensors import Bundle, Tensors
@@ -28,13 +28,19 @@ __all__ = [
     "ClientQuery",
     "Curve",
     "Data",
+    "Estimate",
+    "Estimates",
+    "Exhibit",
     "Feature",
     "FedcoreError",
+    "Gram",
+    "Group",
     "Histogram",
     "InputError",
     "Job",
     "Local",
     "LocalTraining",
+    "Methods",
     "Options",
     "Outer",
     "Pool",
@@ -44,7 +50,10 @@ __all__ = [
     "Schema",
     "State",
     "Strategy",
+    "Summed",
+    "SurvivalCurves",
     "Table",
+    "Target",
     "Tensors",
     "Total",
     "Totals",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor, nn
 
 from fedcore.api.errors import InputError
-from fedcore.api.exhibits import Curve, Table
+from fedcore.api.exhibits import Exhibit
 from fedcore.api.queries import BaseQuery, State
 from fedcore.api.scores import Scores
 from fedcore.api.tensors import Tensors, widen
@@ -89,9 +89,31 @@ class Algorithm(Scores):
         """Beside `predict`: what to sum over the test examples, from (its columns, targets)."""
         return {}
 
-    def exhibits(self, state: State, totals: Mapping[str, Totals]) -> Sequence[Curve | Table | str]:
+    def exhibits(self, state: State, totals: Mapping[str, Totals]) -> Sequence[Exhibit | str]:
         """On the server: what the report shows, and sentences on what it withholds. `totals` are the last round's."""
         return ()
+
+    def folds(self) -> int:
+        """Without DP: so many folds of cross-validation take the place of the test rows. With 0, they do not."""
+        return 0
+
+    def fold_models(self, state: State) -> Sequence[Tensors]:
+        """On the server, with `folds`: the model that was fitted without each. A row is scored by its fold's."""
+        raise NotImplementedError
+
+    def parameters(self) -> int | None:
+        """For a statistical model: how many it has. Every sum of an exact fit then covers the same clients.
+
+        A client that allows statistics without DP takes it, under rules that use this and `row_weights`.
+        """
+        return None
+
+    def row_weights(self, model: Tensors, inputs: Tensor, targets: Tensor) -> Tensor | None:
+        """With `parameters`, on a client: how much each row counts in the sums, under a model that the server gave.
+
+        It has a column for each fit that the model holds. None says that the model makes no row count more.
+        """
+        return None
 
     def _record(self, totals: Totals) -> Mapping[str, Any]:
         """For fedcore's own: what a query's totals add to the round's record."""

@@ -1,7 +1,7 @@
 """The client app plugin: a model, a loader for the client's own data, a loss and metrics."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from fedcore.api.errors import InputError, PluginError
 from fedcore.api.exhibits import Curve, Table
-from fedcore.api.features import Feature
+from fedcore.api.features import Feature, Target
 from fedcore.api.schema import Schema
 from fedcore.api.scores import Scores
 from fedcore.api.tensors import Tensors
@@ -37,6 +37,10 @@ class Data:
     """A random change to one example's input, which keeps its shape and type. Only training sees it."""
     like: tuple[Any, Any] | None = None
     """A made-up (input, target) that the app accepts. It states the shapes and types without showing a record."""
+    excluded: Mapping[str, int] = field(default_factory=dict)
+    """How many rows each of the app's `exclusions` removed. Without DP a query may sum them over the clients."""
+    filtered: int | None = None
+    """How many patients the job's own filter removed wholly or in part, if it has one. The policy has a rule on it."""
 
 
 class ClientApp(Scores):
@@ -142,6 +146,14 @@ class ClientApp(Scores):
     def features(self) -> Mapping[str, Feature]:
         """For algorithms that work on the inputs directly: each column of an input, in order, by name."""
         raise PluginError(self, "features", "is not defined. Define it, to say what each column of an input is.")
+
+    def target(self) -> Target:
+        """Beside `features`: what is predicted."""
+        raise PluginError(self, "target", "is not defined. Define it, to say what a target is.")
+
+    def exclusions(self) -> Sequence[str]:
+        """Each reason for which `load` leaves rows out, in order, as a line of a table. `Data.excluded` counts them."""
+        return ()
 
     def reads(self) -> Sequence[str] | None:
         """Every column that `load` uses, for a client's policy and its owner; None if the data has no columns."""

@@ -20,6 +20,10 @@ class State:
     """Anything else, as dicts of tensors."""
     measures: Mapping[str, float] = field(default_factory=dict)
     """From `update`: numbers for the round's line in the history. They are not kept."""
+    round: int = 0
+    """For `ask` and `update`: the round under way, or 0 before the first."""
+    folds: Tensor | None = None
+    """For a query's function, if the algorithm has `folds`: each example's, from 0. A patient's rows share one."""
 
 
 class Outer(NamedTuple):
@@ -29,13 +33,22 @@ class Outer(NamedTuple):
     right: Tensor
 
 
+class Gram(NamedTuple):
+    """For a `Total` of size p × p: each patient adds the outer product with itself of their rows' total.
+
+    That is the middle of a clustered sandwich variance. DP rules it out.
+    """
+
+    rows: Tensor
+
+
 class Summed(NamedTuple):
     """A batch's rows, added up already. No example's part of it can be clipped, so DP rules it out."""
 
     total: Tensor
 
 
-Compute = Callable[[State, Tensor, Tensor], Mapping[str, Tensor | Outer | Summed]]
+Compute = Callable[[State, Tensor, Tensor], Mapping[str, Tensor | Outer | Gram | Summed]]
 """From what the server gave, inputs and targets, to a value for each of a query's sums."""
 
 
@@ -69,6 +82,8 @@ class Query(BaseQuery):
     """For the data's owner: the end of the sentence "counts and sums over the training rows, which …"."""
     rows_share: float = 0.1
     """Under DP, the part of its budget that pays for `Totals.rows`, unless a count has been paid for already."""
+    counts_excluded: bool = False
+    """Without DP, it also gives `Totals.excluded`."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Sums over examples: the form in which statistics, metrics and queries' results leave a client."""
 
-from collections.abc import Callable, Collection
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 
 from torch import Tensor
 
@@ -56,6 +56,8 @@ class Totals:
     """How many of the examples are not their patient's first, so that there are `rows` − `repeats` patients."""
     min_cell: int = 0
     """The fewest patients on whom a score or a prepared value may rest; 0 under DP, where the noise protects them."""
+    excluded: Mapping[str, int] = field(default_factory=dict)
+    """If the query counts them: how many rows each of the client app's `exclusions` removed."""
     lost: Collection[str] = ()
     """For `exhibits`: the scores that are lost in the noise, which nothing should depict."""
     clients: int = 0
