@@ -81,7 +81,8 @@ def unreadable(tenths: Mapping[str, int]) -> str | None:
 def what_leaves(job: Job) -> list[str]:
     """A phrase for each kind of release. It follows from the job's queries."""
     by_client = job.privacy is not None and job.privacy.unit == "client"
-    releases = ["whether it has any rows" if by_client else "the number of rows used"]
+    counted = "the number of rows used" + ", and of the people in them" * (job.privacy is None)
+    releases = ["whether it has any rows" if by_client else counted]
     for each in declared(job).values():
         if isinstance(each.query, Query):
             releases += [f"{_when(job, each)}, {_sums(job, each.query)}"] * bool(each.query.sums)
@@ -126,7 +127,9 @@ def _update(job: Job, each: Declared) -> list[str]:
     else:
         what = f"a {change}" + ("" if privacy else ", and the training loss")
     reported = "with or in place of each change, what the strategy makes of it and of the number of steps"
-    return [f"{_when(job, each)}, {what}", *[reported] * overrides(job.strategy, "report")]
+    scale = "where a sum of changes needs a scale, the size of the largest entry in each tensor"
+    may_scale = (privacy is None or privacy.noise == "local") and not job.aggregation.is_robust
+    return [f"{_when(job, each)}, {what}", *[reported] * overrides(job.strategy, "report"), *[scale] * may_scale]
 
 
 def release_name(name: str) -> str:

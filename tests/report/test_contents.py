@@ -4,7 +4,7 @@ import matplotlib
 import pytest
 
 from fedcore import simulate
-from fedcore.report import write_report
+from fedcore.report import write_comparison, write_report
 from fedcore.simulation.run import run
 from fedcore.storage.journal import Progress
 from fedcore.trusted.privacy.notation import rounded_up
@@ -79,6 +79,14 @@ def test_a_guarantee_that_rests_on_others_says_on_what(tmp_path, privacy, claim)
     simulate(study_job(tmp_path, rounds=1, privacy=privacy), out=tmp_path / "run")
     text = Page(tmp_path / "run").text
     assert claim in text and "whatever the server and the other clients do" not in text
+
+
+@pytest.mark.parametrize(
+    ("disclosure", "warned"), [({"record": "patient"}, True), ({"record": None}, False), ({}, False)]
+)
+def test_runs_that_group_rows_differently_are_not_taken_to_share_their_test_rows(plain, tmp_path, disclosure, warned):
+    other = copy(plain, tmp_path / "run", disclosure=disclosure)
+    assert ("need not be a gap" in Page(write_comparison([plain, other], tmp_path / "both.html")).text) == warned
 
 
 def test_seeded_noise_is_not_called_private(tmp_path):

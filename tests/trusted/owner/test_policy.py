@@ -128,6 +128,14 @@ def test_the_owner_is_told_what_a_loose_coupling_gives_away(options, words):
     assert words in loose and words not in plain
 
 
+@pytest.mark.parametrize(
+    ("privacy", "people", "scale"), [(None, True, True), ({}, False, True), ({"noise": "distributed"}, False, False)]
+)
+def test_the_count_of_people_and_the_scale_sum_are_listed_where_they_leave(privacy, people, scale):
+    text = " ".join(what_leaves(Job(app=APP, privacy=privacy)))
+    assert ("of the people" in text, "largest entry" in text) == (people, scale)
+
+
 def test_the_training_loss_is_listed_only_where_it_leaves():
     assert "training loss" in " ".join(what_leaves(Job(app=APP)))
     assert "the number of steps" in " ".join(what_leaves(Job(app=APP, strategy={"name": "fednova"})))
