@@ -38,8 +38,6 @@ class Clause(Declared):
 
     result: Sums | Updates
     pipeline: Pipeline
-    cost: Cost | None
-    """Of each answer, under DP."""
     needs_count: bool
     """Whether it uses the noisy count of training units, which a client releases once."""
     is_asynchronous: bool
@@ -137,7 +135,8 @@ class Contract:
 
     def manifest(self, seal: Seal, sent: bytes) -> Manifest:
         tag, count, job = seal.tag, len(seal.members), self.job
-        encoding = self.clause_of(tag.sum).pipeline.layout_of(seal).encoding(count, seal.exponents)
+        pipeline = self.clause_of(tag.sum).pipeline
+        encoding, sent = pipeline.layout_of(seal).encoding(count, seal.exponents), pipeline.with_shared_noise(sent)
         place, needed = (tag.run, tag.round, tag.attempt, tag.sum), survivors_needed(job, count)
         ring = ring_for(job, count) if self.is_secure else None
         return Manifest(*place, seal.members, needed, encoding, sent, ring, seal.blocks, fewest_in_block(job))
@@ -161,7 +160,7 @@ def _architecture(job: Job, model: nn.Module) -> Architecture:
 
 
 def _clause(job: Job, each: Declared, updates: Updates | None, budget: Budget | None) -> Clause:
-    query, cost = each.query, budget.costs[each.name] if budget else None
+    query, cost = each.query, budget.costs[each.name] if budget else Cost()
     needs_count = budget is not None and budget.count.train > 0 and query.rows == "train"
     result: Sums | Updates
     if isinstance(query, Query):
@@ -174,8 +173,7 @@ def _clause(job: Job, each: Declared, updates: Updates | None, budget: Budget | 
     return Clause(
         **vars(each),
         result=result,
-        pipeline=Pipeline.of(Terms(job, query, budget, cost or Cost()), payload),
-        cost=cost,
+        pipeline=Pipeline.of(Terms(job, query, budget, cost), payload),
         needs_count=needs_count,
         is_asynchronous=each.trains and job.cohort.asynchronous,
     )

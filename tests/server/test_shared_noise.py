@@ -12,6 +12,8 @@ from fedcore.api import Job
 from fedcore.api.randomness import expand
 from fedcore.trusted import messages as m
 from fedcore.trusted.client.effects import Charge, Release, SaveClient, Work
+from fedcore.trusted.client.machine import Client
+from fedcore.trusted.client.state import ClientState
 from fedcore.trusted.contract import Contract
 from fedcore.trusted.privacy.noise import Noise
 from fedcore.trusted.stages.clip import UNCLIPPED
@@ -218,3 +220,12 @@ def test_a_run_ends_cleanly_when_only_absent_clients_have_turns_left():
     rig.play(lambda name, reply: None if name == absent else reply)
     assert [ended.record.status for ended in rig.ended[1:]] == ["updated", "skipped", "spent"]
     assert rig.end.failure is None
+
+
+def test_a_peer_whose_release_would_add_less_noise_is_left_out_of_the_sum(monkeypatch):
+    rig = NoisyRig(noisy_contract())
+    monkeypatch.setattr("fedcore.algorithms.fedsgd.COUNT_SHARE", 0.01)
+    other = Contract.of(rig.contract.job)
+    rig.clients["c0"] = Client(other, rig.run, "c0", rig.identities["c0"], rig.roster, rig.entropy, ClientState())
+    rig.play()
+    assert rig.opened[-1][:2] == ("update", 4) and not uploads(rig, "c0")

@@ -53,7 +53,7 @@ class Manifest:
     threshold: int
     encoding: FixedPoint
     sent: bytes
-    """A hash of all that the server sent to start the work: the model and the strategy's shared state."""
+    """A hash of all that the server sent to start the work, and of the size of any noise that the members share."""
     sparse: Sparse | None = None
     """With None, every member masks with every other."""
     blocks: tuple[tuple[int, ...], ...] = ()

@@ -12,6 +12,7 @@ from fedcore.trusted.messages import SCALE, Seal
 from fedcore.trusted.outcome import Memory, Outcome
 from fedcore.trusted.privacy.noise import Noise
 from fedcore.trusted.secagg.fixed_point import FixedPoint
+from fedcore.trusted.secagg.keys import digest
 from fedcore.trusted.secagg.layout import Layout
 from fedcore.trusted.secagg.member import Violation
 from fedcore.trusted.secagg.ring import Vector
@@ -70,6 +71,14 @@ class Pipeline:
     def noises(self, members: int, survivors: int) -> float:
         """How many whole noises a sum holds."""
         return sum(stage.noises(members, survivors) for stage in self.stages)
+
+    def with_shared_noise(self, sent: bytes) -> bytes:
+        """For the manifest. A peer with another release of a plugin might derive other bounds, or less noise."""
+        if not (self.layout.whole and (sigmas := self.payload.sigmas)):
+            return sent
+        bounds = {slot: bound.sensitivity for bound in self.payload.bounds for slot in bound.shapes}
+        # The last digits of a logarithm differ between machines.
+        return digest("noise", sent, [f"{bounds[slot]:.5e} {sigmas[slot]:.5e}" for slot in sorted(bounds)])
 
     def check(self, given: Bundle) -> None:
         if given.keys() - {stage.name for stage in self.stages}:
