@@ -96,25 +96,24 @@ class Worker:
                 noise.add(torch.tensor(self.data.train.unit_count), contract.budget.sigma(contract.budget.count))
             )
         try:
-            outcome = self._compute(work, blocks, noise, count, partial(_report_skipped, complain))
+            if outcome := self._compute(work, blocks, noise, count, partial(_report_skipped, complain)):
+                with blame(self.workspace.job.app, "load"):
+                    return clause.pipeline.prepare(
+                        replace(outcome, count=count),
+                        client=self.name,
+                        round=work.round,
+                        given=work.stages,
+                        memory=work.memory,
+                        noise=noise,
+                        entropy=entropy,
+                    )
         except FedcoreError as error:
             complain(error)
             if not (privacy and privacy.unit == "client"):
                 return Outcome(failure=_REASONS.get(type(error), "error"), count=count)
-            outcome = None
-        if outcome is None:
-            # A failure is a fact about the client's data, so it must look like having none.
-            zeros = {slot: torch.zeros(shape) for slot, shape in clause.pipeline.layout.whole.items()}
-            return Outcome(zeros, noise_key=entropy(32))
-        return clause.pipeline.prepare(
-            replace(outcome, count=count),
-            client=self.name,
-            round=work.round,
-            given=work.stages,
-            memory=work.memory,
-            noise=noise,
-            entropy=entropy,
-        )
+        # A failure is a fact about the client's data, so it must look like having none.
+        zeros = {slot: torch.zeros(shape) for slot, shape in clause.pipeline.layout.whole.items()}
+        return Outcome(zeros, noise_key=entropy(32))
 
     def personal_model(self, model: Tensors, state: ClientState) -> nn.Module:
         """The run's final model as this client uses it. It is the workspace's, so the next query overwrites it."""
