@@ -38,6 +38,7 @@ from fedcore.trusted.work.workspace import Workspace
 
 _ROWS = 4
 _CLIP = 0.1
+_LAST_BITS = 1e-5
 
 
 class _Refusal(PluginError):
@@ -77,7 +78,8 @@ def covers(contract: Contract, clause: Clause) -> bool:
 def probe_rows(sums: Sums, rows_of: summing.RowsOf, form: Form) -> None:
     """Raises `InputError` if one example of this form can affect another's rows."""
     with seeded("probe"), torch.no_grad():
-        _Probe(sums.plugin, nn.Identity(), list(_made_up(form)), 3 * math.sqrt(2**-23)).sums(sums, rows_of)
+        probe = _Probe(sums.plugin, nn.Identity(), list(_made_up(form)), 3 * math.sqrt(2**-23))
+        probe.sums(sums, rows_of, is_strict=True)
 
 
 def _try_app(workspace: Workspace, form: Form, may_factor: bool) -> Factored:
@@ -106,7 +108,8 @@ def _try_app(workspace: Workspace, form: Form, may_factor: bool) -> Factored:
             if isinstance(query := clause.query, HookQuery) and covers(workspace.contract, clause):
                 sums = Sums(query.sums, query.plugin, query.hook)
                 with unchanged(app, model, parameters=True), torch.no_grad():
-                    probe.sums(sums, summing.of_outputs(sums, model.eval() if query.scores else nn.Identity()))
+                    rows_of = summing.of_outputs(sums, model.eval() if query.scores else nn.Identity())
+                    probe.sums(sums, rows_of, is_strict=not query.scores)
     return factored.get(model, {})
 
 
@@ -147,13 +150,14 @@ class _Probe:
             for inputs, targets in self.batches if factored.get(self.model) else ():
                 self._require_same_sum(params, (inputs[:_ROWS], targets[:_ROWS]), gradients)
 
-    def sums(self, sums: Sums, rows_of: summing.RowsOf) -> None:
+    def sums(self, sums: Sums, rows_of: summing.RowsOf, is_strict: bool) -> None:
+        """`is_strict` is for sums with no network before them, which round alike in batches of one shape."""
         # Rounding can move a score into the next of many narrow bins.
         slack = {name: spec.size // 100 for name, spec in sums.specs.items() if isinstance(spec, Histogram)}
-        self._require_separate(sums.hook, "the sum", rows_of, slack)
+        self._require_separate(sums.hook, "the sum", rows_of, slack, is_strict)
 
     def _require_separate(
-        self, hook: str, what: str, compute: Callable[[Tensor, Tensor], Tensors], slack: dict[str, int]
+        self, hook: str, what: str, compute: summing.RowsOf, slack: dict[str, int], is_strict: bool = False
     ) -> None:
         def run(batch: Batch, rows: list[int]) -> list[Tensors]:
             torch.default_generator.manual_seed(0)
@@ -161,8 +165,9 @@ class _Probe:
                 parts = compute(batch[0][rows], batch[1][rows])
             return [{name: part[place] for name, part in parts.items()} for place in range(len(rows))]
 
-        def compare(expected: Tensors, found: Tensors) -> None:
-            if name := self._differing(expected, found, slack):
+        def compare(expected: Tensors, found: Tensors, strictly: bool = False) -> None:
+            if key := _changed(expected, found) if strictly else self._differing(expected, found, slack):
+                name = summing.name_in(key)
                 raise _Refusal(
                     self.app,
                     hook,
@@ -176,7 +181,7 @@ class _Probe:
             try:
                 for kept, expected in enumerate(run(batch, own)):
                     among_others = [row if row == kept else row + _ROWS for row in own]
-                    compare(expected, run(batch, among_others)[kept])
+                    compare(expected, run(batch, among_others)[kept], is_strict)
             except _Refusal:
                 raise
             except FedcoreError as error:
@@ -237,6 +242,15 @@ class _Probe:
             if gap.abs().max() > slack[name] if name in slack else gap.norm() > self.tolerance * scale:
                 return name
         return None
+
+
+def _changed(expected: Tensors, found: Tensors) -> str | None:
+    """Judges each number on its own scale. A server that picks the weights could hide it under any other."""
+    for name, part in expected.items():
+        tolerance = _LAST_BITS if part.is_floating_point() else 0.0
+        if not torch.allclose(part.double(), found[name].double(), rtol=tolerance, atol=0.0, equal_nan=True):
+            return name
+    return None
 
 
 def _made_up(form: Form) -> Iterator[Batch]:

@@ -51,6 +51,11 @@ def checked(sums: Sums, compute: Callable[[Tensor, Tensor], Mapping[str, Any]]) 
     return rows_of
 
 
+def name_in(key: str) -> str:
+    """The sum that a key of a `RowsOf` belongs to."""
+    return key.partition("\0")[0]
+
+
 @torch.no_grad()
 def exact(sums: Sums, examples: Examples, rows_of: RowsOf) -> Tensors:
     totals = _zeros(sums)
