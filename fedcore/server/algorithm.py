@@ -1,15 +1,14 @@
 """Calls an algorithm's server hooks and checks what they return, so that a mistake is reported against its hook."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from fedcore.api.algorithm import Algorithm
-from fedcore.api.errors import PluginError, blame
+from fedcore.api.errors import PluginError
 from fedcore.api.queries import State
 from fedcore.api.randomness import seeded
-from fedcore.api.tensors import Tensors, outline
+from fedcore.api.tensors import Tensors, magnitude, outline
 from fedcore.training import hooks
 from fedcore.trusted.contract import Clause
 
@@ -26,22 +25,14 @@ def ask(clause: Clause, state: State) -> State | None:
 
 
 def update(clause: Clause, state: State, totals: object) -> State:
-    """`state` itself, if the algorithm changed nothing."""
     with _calling(clause.algorithm, "update", state):
-        after = clause.algorithm.update(state, clause.name, totals)
-        if after is state:
-            return state
-        after = _checked(clause.algorithm, "update", after, state.model)
-        measures = {str(name): float(number) for name, number in after.measures.items()}
-    return replace(after, measures={name: number for name, number in measures.items() if math.isfinite(number)})
+        after = _checked(clause.algorithm, "update", clause.algorithm.update(state, clause.name, totals), state.model)
+        return replace(after, measures=hooks.finite(after.measures))
 
 
-@contextmanager
-def _calling(algorithm: Algorithm, hook: str, state: State) -> Iterator[None]:
-    # A network's algorithm passes its state on to a strategy, which was tried for this before the run.
-    watched = () if algorithm.trains_network else ({"model": state.model}, state.extra)
-    with hooks.unchanged(algorithm, hook, *watched), blame(algorithm, hook):
-        yield
+def _calling(algorithm: Algorithm, hook: str, state: State) -> AbstractContextManager[None]:
+    # A network's algorithm passes its `extra` on to a strategy, which was tried for this before the run.
+    return hooks.pure(algorithm, hook, {"model": state.model}, {} if algorithm.trains_network else state.extra)
 
 
 def _checked(algorithm: Algorithm, hook: str, given: object, before: Tensors) -> State:
@@ -51,9 +42,9 @@ def _checked(algorithm: Algorithm, hook: str, given: object, before: Tensors) ->
     if given.model is before:
         return given
     hooks.bundle(algorithm, hook, {"model": given.model})
-    if algorithm.trains_network:
-        if outline(given.model) != outline(before):
-            raise PluginError(algorithm, hook, "changed the network's names, shapes or types. Keep them.")
-    elif name := next((name for name, tensor in given.model.items() if tensor.isnan().any()), None):
-        raise PluginError(algorithm, hook, f'"{name}" holds NaN. Allow for sums that are zero or noisy.')
+    if algorithm.trains_network and outline(given.model) != outline(before):
+        raise PluginError(algorithm, hook, "changed the network's names, shapes or types. Keep them.")
+    for name, tensor in given.model.items():
+        if tensor is not before.get(name) and tensor.is_floating_point() and math.isnan(magnitude(tensor)):
+            raise PluginError(algorithm, hook, f'"{name}" holds NaN. Allow for sums that are zero or noisy.')
     return given

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from fedcore.api.errors import blame
+from fedcore.api.exhibits import Curve, Table
 from fedcore.api.queries import State
 from fedcore.results.exhibits import Results, plain
 from fedcore.server.state import ServerState
@@ -26,7 +27,8 @@ def conclude(contract: Contract, state: ServerState, model: nn.Module, summary: 
         }
         if (own := algorithm._results(model, totals, summary)) is None:
             with blame(algorithm, "exhibits"):
-                shown = list(algorithm.exhibits(State(state.model, state.extra), totals))
+                given = algorithm.exhibits(State(state.model, state.extra), totals)
+                shown = [given] if isinstance(given, str | Curve | Table) else list(given)
                 exhibits = [plain(algorithm, "exhibits", each) for each in shown if not isinstance(each, str)]
             own = Results(exhibits=exhibits, withheld=[each for each in shown if isinstance(each, str)])
         results = Results(

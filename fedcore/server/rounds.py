@@ -32,13 +32,13 @@ class Rounds:
     def run(self) -> Script[None]:
         store, job = self.store, self.contract.job
         try:
-            while not stopping.is_over(job, store.state):
+            while not (stopping.is_over(job, store.state) or self._is_concluded()):
                 if not store.round and not store.state.progress.done:
                     self._begin()
                 elif not (store.state.progress.attempt or store.state.progress.done):
                     yield from self._leave_if_nothing_to_ask()
                 yield from self._play_round()
-            if job.task == "train" and not store.state.participation.updates:
+            if self._has_skipped_every_step():
                 raise RunError("Every round was skipped, so nothing was learnt.\nSee above which clients fell out.")
         except FedcoreError as error:
             yield RunEnded(str(error))
@@ -49,6 +49,25 @@ class Rounds:
     def _state(self) -> State:
         return State(self.store.state.model, self.store.state.extra)
 
+    @property
+    def _required(self) -> list[Clause]:
+        """The queries for whose sake there are rounds."""
+        return [
+            clause for clause in self.contract.clauses.values() if not (clause.query.first or clause.query.optional)
+        ]
+
+    def _has_nothing_to_ask(self) -> bool:
+        return all(self._given(clause) is None for clause in self._required)
+
+    def _is_concluded(self) -> bool:
+        """More rounds would only cost such a run its results, whose sums are no longer kept."""
+        return bool(self.store.state.conclusion) and self._has_nothing_to_ask()
+
+    def _has_skipped_every_step(self) -> bool:
+        done = self.store.state.participation
+        steps = (clause for clause in self._required if clause.is_step)
+        return not done.updates and any(clause.trains or clause.name in done.asked for clause in steps)
+
     def _begin(self) -> None:
         first = algorithm.init(self.contract.algorithms[0], self.store.state.model)
         stages = {name: states for name, clause in self.contract.clauses.items() if (states := clause.pipeline.init())}
@@ -56,16 +75,16 @@ class Rounds:
 
     def _leave_if_nothing_to_ask(self) -> Script[None]:
         """Goes straight to the last round, for the optional queries that have been paid for there."""
-        contract, last = self.contract, self.contract.job.rounds
-        steps = [clause for clause in contract.clauses.values() if not (clause.query.first or clause.query.optional)]
-        if cohorts.is_spent(contract, self.store.state, self.attendance.roster, self.gatherer.engaged):
+        contract, last, state = self.contract, self.contract.job.rounds, self.store.state
+        if cohorts.is_spent(contract, state, self.attendance.roster, self.gatherer.engaged):
             yield Notice(f"Training stops after round {self.store.round - 1}: the clients' budgets are spent.")
             self.store.change(record=Record(last, status="spent"))
-        elif all(self._given(clause) is None for clause in steps):
+        elif self._has_nothing_to_ask():
             self.store.change(record=Record(last, status="finished"))
         else:
             return
-        self.store.advance(done=tuple(clause.name for clause in steps))
+        done = tuple(clause.name for clause in self._required)
+        self.store.advance(done=done, sums={name: state.sums[name] for name in done if name in state.sums})
 
     def _play_round(self) -> Script[None]:
         store, contract = self.store, self.contract

@@ -89,7 +89,7 @@ class Participation:
     asked: dict[str, int] = field(default_factory=dict)
     """In how many rounds each query was asked."""
     updates: int = 0
-    """How many rounds have changed the algorithm's state."""
+    """How many rounds have had a sum that was not optional."""
     trained: dict[str, int] = field(default_factory=dict)
     """In how many rounds each client was asked to train, where that is limited."""
     counted: dict[str, int] = field(default_factory=dict)

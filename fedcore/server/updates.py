@@ -45,9 +45,8 @@ class ServerUpdate:
             return self._end_training()
         if (summed := state.progress.sums.get(clause.name)) is None:
             return False
-        totals, before = clause.totals(summed.values, summed.clients, summed.noises), State(state.model, state.extra)
-        if (after := algorithm.update(clause, before, totals)) is not before:
-            self._keep(after, summed.clients)
+        totals = clause.totals(summed.values, summed.clients, summed.noises)
+        self._keep(clause, algorithm.update(clause, State(state.model, state.extra), totals), summed.clients)
         store.note(**clause.algorithm._record(totals))
         return True
 
@@ -70,7 +69,7 @@ class ServerUpdate:
         )
         model = state.model | {name: state.model[name] + rest for name, rest in state.residual.items()}
         before = State(model | updates.buffers(opened.values, model), state.extra)
-        self._keep(algorithm.update(clause, before, aggregate), len(survivors))
+        self._keep(clause, algorithm.update(clause, before, aggregate), len(survivors))
         published, residual = self.downloads.publish(state.model, store.state.model)
         store.change(model=published, residual=residual)
         store.note(train_loss=mean_loss(opened.values), contributors=list(survivors))
@@ -86,9 +85,10 @@ class ServerUpdate:
             self.store.count(taken=(*state.participation.taken, (self.store.round, attempt)))
         return attempt > 0
 
-    def _keep(self, after: State, clients: int) -> None:
+    def _keep(self, clause: Clause, after: State, clients: int) -> None:
         store, record = self.store, self.store.state.record
         store.change(model=after.model, extra=after.extra)
-        if store.round:
+        store.note(measures=record.measures | dict(after.measures))
+        if not (clause.query.first or clause.query.optional):
             store.count(updates=store.state.participation.updates + (record.status != "updated"))
-            store.note(status="updated", clients=clients, measures=record.measures | dict(after.measures))
+            store.note(status="updated", clients=clients)

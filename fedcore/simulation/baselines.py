@@ -39,10 +39,10 @@ def check(job: Job, population: Population, key: str = "--baselines") -> None:
         raise InputError(f'{key}: a job whose task is "{job.task}" trains nothing to compare.\nLeave it out.')
     if overrides(job.app, "evaluate"):
         raise InputError(f"{key}: the client app keeps its data to itself, so none can be pooled.\nLeave it out.")
+    if not declare(scorer := scorer_of(job), "metrics", private=False):
+        raise InputError(f"{key}: {type(scorer).__name__} has no metrics to compare models by.\nDefine its `metrics`.")
     if not any(len(data.test) for data in population.values()):
         raise InputError(f"{key}: there are no test rows to compare models on.\nRaise app.test_fraction.")
-    if not declare(scorer_of(job), "metrics", private=False):
-        raise InputError(f"{key}: the client app has no metrics to compare models by.\nDefine its `metrics`.")
 
 
 def compare(job: Job, population: Population, model: Tensors, advance: Callable[[int, int], None]) -> dict[str, Any]:
@@ -120,10 +120,6 @@ def _shared_scores(workspace: Workspace, model: Tensors, test: Examples) -> Scor
     """Those that keep to `min_cell`."""
     scores, totals = score(workspace.job, workspace.load(model), test, min_cell=workspace.job.stats.min_cell)
     return {} if is_too_few(totals) else scores
-
-
-def score_model(workspace: Workspace, model: Tensors, test: Examples) -> Scores:
-    return score(workspace.job, workspace.load(model), test)[0]
 
 
 @contextmanager

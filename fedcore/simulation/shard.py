@@ -79,11 +79,7 @@ class Shard:
         may_differ = (workspace.job.simulation or Simulation()).batching and not batching
         self._reorders = may_differ and allows_channels_last(workspace, largest)
         remembers = overrides(workspace.job.strategy, "report") or overrides(workspace.job.strategy, "first_memory")
-        stages = workspace.contract.training.pipeline.stages if workspace.contract.training else ()
-        is_plain = (
-            all(isinstance(stage, Weight | Encoding) for stage in stages) and not workspace.job.aggregation.is_robust
-        )
-        self._needs_each = bool(remembers or faulty or not is_plain)
+        self._needs_each = bool(remembers or faulty or workspace.job.aggregation.is_robust)
 
     def perform(self, work: Work, names: list[str], states: Mapping[str, ClientState]) -> Partial:
         """`work` is what all have in common. `states` has those of the clients that have any."""
@@ -124,16 +120,12 @@ class Shard:
         """
         clients = {name: self._rows[name] for name in names if name in self._rows}
         query = self._workspace.contract.clauses[work.query].query
-        is_poolable = (
-            isinstance(query, Query)
-            and not isinstance(query, ClientQuery)
-            and not (self._job.privacy or self._job.personal)
-        )
+        is_poolable = isinstance(query, Query) and not (isinstance(query, ClientQuery) or self._job.personal)
         if self._trainer and isinstance(query, LocalTraining):
             memories = {name: state.memory.strategy for name, state in states.items() if state.memory}
             for group in self._trainer.groups(clients):
                 yield from self._train(work, {name: clients[name] for name in group}, memories, total)
-        elif not (is_poolable and clients and self._pool(work, query.rows, clients, total)):
+        elif not (is_poolable and clients and self._only_adds(work) and self._pool(work, query.rows, clients, total)):
             clients = {}
         yield from ((name, None) for name in names if name not in clients)
 
@@ -151,7 +143,7 @@ class Shard:
             yield from ((name, None) for name in clients)
             return
         rows = group.rows
-        if self._needs_each:
+        if self._needs_each or not self._only_adds(work):
             trained = group.stack.trained()
             for place, (name, loss) in enumerate(zip(clients, group.losses.tolist(), strict=True)):
                 result = Result(rows=len(clients[name]), loss=loss, steps=group.steps[place])
@@ -164,6 +156,11 @@ class Shard:
             total.add(values, float(rows.sum()))
         else:
             yield from ((name, None) for name in clients)
+
+    def _only_adds(self, work: Work) -> bool:
+        """Whether no stage has to see each client's result."""
+        stages = self._workspace.contract.clauses[work.query].pipeline.stages
+        return all(isinstance(stage, Weight | Encoding) for stage in stages)
 
     def _pool(self, work: Work, side: str, clients: Mapping[str, Examples], total: Partial) -> bool:
         """A sum over examples does not depend on whose they are."""

@@ -84,8 +84,8 @@ class Journal(Generic[Checkpoint]):
         self.history = [line for line in self.history if line["round"] <= self._rounds_done]
         # If the disk is what stopped the run, the first error says so already.
         with suppress(*([RunError] if error else [])):
-            has_model = self._state.participation.updates or self._contract.job.task == "evaluate"
-            if self._folder and has_model:
+            task, has_run = self._contract.job.task, self._state.participation.updates or error is None
+            if self._folder and (task == "evaluate" or (task == "train" and has_run)):
                 self._folder.write_model(self.model())
             self._write_summary()
             self._write_contributors()

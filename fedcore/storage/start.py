@@ -38,6 +38,8 @@ def read(job: Job) -> nn.Module | None:
     path = job.start / MODEL if job.start.is_dir() else job.start
     given, model = _tensors(path), first_model(job)
     if not has_network(job):
+        if spoilt := [name for name, tensor in given.items() if tensor.isnan().any()]:
+            raise InputError(f'start: "{spoilt[0]}" in {path} holds NaN.\nStart from another model.')
         model.load_state_dict(given)
         _warn(job, job.start)
         return model

@@ -9,6 +9,7 @@ from fedcore.api.algorithm import Algorithm
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import Job
 from fedcore.api.sections import Aggregation
+from fedcore.api.simulation import Simulation
 from fedcore.codecs import codec
 from fedcore.server.state import ServerState
 from fedcore.simulation import population
@@ -51,7 +52,7 @@ def results_of(job: Job, data: Any = None) -> Results:
     log.setLevel(min(log.getEffectiveLevel(), logging.WARNING))
     log.addFilter(overhear)
     try:
-        run = simulate(deepcopy(job), data=data)
+        run = simulate(_as_deployed(job), data=data)
     except RunError as error:
         raise InputError(str(errors[0] if errors else error)) from error
     finally:
@@ -78,6 +79,12 @@ def require_repeatable(plugin: object, job: Job, secure: Results, data: Any = No
         raise InputError(f"{name}: fails only after a resume. {error}\n{cure}") from error
     if place := difference(secure, resumed):
         raise InputError(f"{name}: {place} differs after a resume.\n{cure}")
+
+
+def _as_deployed(job: Job) -> Job:
+    """A copy that takes none of the simulator's short cuts, which round differently."""
+    options = {"masks": True, "batching": False, "workers": None, "scheduler": None}
+    return deepcopy(job).model_copy(update={"simulation": (job.simulation or Simulation()).model_copy(update=options)})
 
 
 def _restarting(job: Job, data: Any) -> Results:

@@ -1,4 +1,4 @@
-"""Calls a strategy's hooks and checks what they return, so that a mistake is reported against its hook."""
+"""Calls a plugin's hooks and checks what they return, so that a mistake is reported against its hook."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -81,8 +81,23 @@ def select(strategy: Strategy, pool: Pool, state: Bundle, fewest: int) -> list[s
 
 def measure(strategy: Strategy, params: Tensors, state: Bundle, aggregate: Aggregate) -> dict[str, float]:
     with blame(strategy, "measure"):
-        numbers = {str(name): float(each) for name, each in strategy.measure(params, state, aggregate).items()}
-    return {name: number for name, number in numbers.items() if math.isfinite(number)}
+        return finite(strategy.measure(params, state, aggregate))
+
+
+def finite(measures: Mapping[str, Any]) -> dict[str, float]:
+    """Those that a line of JSON can hold."""
+    return {str(name): number for name, each in measures.items() if math.isfinite(number := float(each))}
+
+
+@contextmanager
+def pure(plugin: object, hook: str, *given: Bundle) -> Iterator[None]:
+    """For an algorithm's hook, which may neither write into these tensors nor put others in their dicts."""
+    before = [(each, dict(each)) for bundle in given for each in (bundle, *bundle.values())]
+    with unchanged(plugin, hook, *given), blame(plugin, hook):
+        yield
+    for now, then in before:
+        if names := [name for name in now.keys() | then.keys() if now.get(name) is not then.get(name)]:
+            raise PluginError(plugin, hook, f'changed "{names[0]}" in place. Make a new dict: a | b, not a[key] = b.')
 
 
 @contextmanager

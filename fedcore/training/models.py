@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from fedcore.api.algorithm import Algorithm
 from fedcore.api.algorithms import algorithm_of, has_network
-from fedcore.api.errors import InputError, blame
+from fedcore.api.errors import InputError, PluginError
 from fedcore.api.job import Job
 from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
+from fedcore.training import hooks
 from fedcore.training.weights import Weights, build_model
 
 
@@ -22,18 +23,27 @@ class Fitted(nn.Module):
         self.algorithm, self.tensors = algorithm, dict[str, Tensor]()
 
     def forward(self, inputs: Tensor) -> Any:
-        for hook in ("forward", "predict"):
-            if overrides(self.algorithm, hook):
-                with blame(self.algorithm, hook):
-                    return getattr(self.algorithm, hook)(self.tensors, inputs)
-        name = type(self.algorithm).__name__
-        raise InputError(f"{name} has no `predict`. Load the run's model.safetensors in Python instead.")
+        algorithm, name = self.algorithm, type(self.algorithm).__name__
+        if not overrides(algorithm, hook := "forward" if overrides(algorithm, "forward") else "predict"):
+            raise InputError(f"{name} has no `predict`. Load the run's model.safetensors in Python instead.")
+        with hooks.pure(algorithm, hook, {"model": self.tensors}):
+            outputs = getattr(algorithm, hook)(self.tensors, inputs)
+        if hook == "predict" and not _are_columns(outputs, len(inputs)):
+            wanted = 'a dict of tensors, one named "prediction", with a row for each example'
+            raise PluginError(algorithm, hook, f"must return {wanted}.")
+        return outputs
 
     def state_dict(self, *_: Any, **__: Any) -> Any:
         return dict(self.tensors)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
         self.tensors = dict(state_dict)
+
+
+def _are_columns(given: object, rows: int) -> bool:
+    if not (isinstance(given, Mapping) and "prediction" in given):
+        return False
+    return all(isinstance(column, Tensor) and column.shape[:1] == (rows,) for column in given.values())
 
 
 def first_model(job: Job, *, copied: bool = True) -> nn.Module:

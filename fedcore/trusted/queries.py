@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fedcore.api.algorithm import Algorithm
@@ -56,7 +57,8 @@ def declared(job: Job, algorithms: tuple[Algorithm, ...] | None = None) -> dict[
     found: dict[str, Declared] = {}
     for algorithm in algorithms or algorithms_of(job):
         with blame(algorithm, "queries"):
-            queries = dict(algorithm.queries())
+            if not isinstance(queries := algorithm.queries(), Mapping):
+                raise PluginError(algorithm, "queries", f"returned {type(queries).__name__}. Return a dict by name.")
             for name, query in queries.items():
                 if problem := _problem(job, algorithm, name, query, found):
                     raise PluginError(algorithm, "queries", f"{name!r} {problem}")
@@ -90,6 +92,8 @@ def _due(query: BaseQuery, round: int, last: int) -> int:
 def _problem(job: Job, algorithm: Algorithm, name: str, query: object, earlier: dict[str, Declared]) -> str | None:
     if not isinstance(query, Query | LocalTraining | Gradients):
         return "is no Query, ClientQuery or LocalTraining."
+    if isinstance(query, Query) and not (isinstance(query.sums, Mapping) and (query.of is None or callable(query.of))):
+        return "needs a function, and a dict of sums by name."
     if not re.fullmatch(QUERY_NAME, name) or name in (SCALE, COUNT):
         return f'cannot be a name. Use up to 64 letters, digits and underscores, other than "{SCALE}" and "{COUNT}".'
     if name in earlier:

@@ -68,8 +68,13 @@ def works_on(contract: Contract, start: Tensors) -> list[Work]:
     for algorithm in contract.algorithms:
         with seeded(job.seed, "init"), blame(algorithm, "ask"):
             givens |= algorithm._first_givens(start if type(algorithm) is type(maker) else model)
-    return [
+    works = [
         Work(name, 1, given.model, given.extra, None, 1.0 if clause.needs_count else None, clause.pipeline.init())
         for name, clause in contract.clauses.items()
         if (given := givens.get(name)) is not None
     ]
+    if model:
+        return works
+    # Scoring and the later queries expect the model that the earliest query will lead to.
+    earliest = sorted(works, key=lambda work: not contract.clauses[work.query].query.first)[:1]
+    return [] if job.task == "evaluate" else earliest

@@ -43,9 +43,8 @@ def checked(sums: Sums, compute: Callable[[Tensor, Tensor], Mapping[str, Any]]) 
             if strays := given.keys() - sums.specs.keys():
                 raise PluginError(sums.plugin, sums.hook, f'gave "{min(strays)}", which is none of the query\'s sums.')
             for name, spec in sums.specs.items():
-                found |= _rows(
-                    sums, name, spec, given[name] if name in given else spec.of(inputs, targets), len(targets)
-                )
+                value = given[name] if name in given else spec.of(inputs, targets)
+                found |= _rows(sums, name, spec, value, len(targets))
             return found
 
     return rows_of
@@ -144,6 +143,8 @@ def _rows(sums: Sums, name: str, spec: Total | Histogram, given: Any, count: int
     if isinstance(given, Summed) and isinstance(spec, Total):
         return {name + _SUMMED: given.total.double().reshape(width)}
     parts = list(given) if isinstance(given, Outer) and isinstance(spec, Total) else [given]
+    if odd := [type(part).__name__ for part in parts if not isinstance(part, Tensor)]:
+        raise PluginError(sums.plugin, sums.hook, f'"{name}" gave {odd[0]}. Give a tensor.')
     if (
         any(part.shape[:1] != (count,) for part in parts)
         or torch.Size(part.shape[1:].numel() for part in parts).numel() != width

@@ -1,5 +1,6 @@
 """A client's answer to a query that trains nothing, before any noise."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -11,6 +12,7 @@ from fedcore.api.errors import PluginError, blame
 from fedcore.api.queries import ClientQuery, HookQuery, Query, State
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram
+from fedcore.training import hooks
 from fedcore.training.finiteness import require_finite
 from fedcore.training.gpu import moved, placed
 from fedcore.trusted.examples import Examples
@@ -30,11 +32,22 @@ def summed(task: Assignment, query: Query, sums: Sums) -> Outcome:
     elif isinstance(query, HookQuery) and query.scores:
         values = _scores(task, sums, examples)
     else:
-        given = State(task.work.model, task.work.shared)
-        values = _over_examples(task, sums, examples, rows.checked(sums, partial(query.of or _nothing, given)))
+        compute = partial(_call, task, query, sums) if query.of else _nothing
+        values = _over_examples(task, sums, examples, rows.checked(sums, compute))
     if task.job.privacy is None:
         require_finite(values, f"{type(sums.plugin).__name__}.{'evaluate' if examples.opaque else sums.hook}: ")
     return Outcome(values)
+
+
+def _call(task: Assignment, query: Query, sums: Sums, inputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
+    assert query.of is not None
+    with hooks.pure(sums.plugin, sums.hook, {"model": task.work.model}, task.work.shared):
+        given: object = query.of(State(task.work.model, task.work.shared), inputs, targets)
+    if not isinstance(given, Mapping):
+        raise PluginError(
+            sums.plugin, sums.hook, f"returned {type(given).__name__}. Return a dict of the sums by name."
+        )
+    return given
 
 
 def _nothing(*_: object) -> Tensors:
@@ -89,13 +102,10 @@ def _over_examples(task: Assignment, sums: Sums, examples: Examples, rows_of: ro
 @torch.no_grad()
 def _of_client(task: Assignment, query: ClientQuery, sums: Sums, examples: Examples) -> Tensors:
     """Under DP the client is the unit, so each value is clipped whole, and the client counts as one example."""
-    assert query.of is not None
     values = {name: torch.zeros(spec.size, dtype=torch.float64) for name, spec in query.sums.items()}
     if len(examples):
         with blame(sums.plugin, sums.hook):
-            given: Any = query.of(
-                State(task.work.model, task.work.shared), *examples.batch(torch.arange(len(examples)))
-            )
+            given = _call(task, query, sums, *examples.batch(torch.arange(len(examples))))
             for name, zeros in values.items():
                 if given[name].numel() != len(zeros):
                     problem = f'"{name}" has {given[name].numel()} numbers. Give {len(zeros)}, for the whole client.'

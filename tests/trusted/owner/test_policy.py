@@ -3,10 +3,12 @@ import math
 import pytest
 
 from fedcore.api import Job
+from fedcore.api.plugins import name_of
 from fedcore.trusted.disclosure import other_options, quoted, what_is_read, what_leaves
 from fedcore.trusted.owner.objections import default_refusals, objections
 from fedcore.trusted.owner.policy import REFUSALS, Policy
 from fedcore.trusted.protection import most_accuracy, what_protects_it
+from tests.support.algorithms import Halving
 from tests.support.deployment import APP
 from tests.support.toy import Toy
 
@@ -49,6 +51,13 @@ def codes(job, budget=None, **rules):
         ({}, {"apps": []}, ["app"]),
         ({}, {"apps": ["tabular"], "strategies": ["fedavg"]}, []),
         ({}, {"strategies": ["fedprox"]}, ["strategy"]),
+        ({}, {"algorithms": ["sgd"]}, []),
+        ({}, {"algorithms": []}, ["algorithm"]),
+        ({"task": "stats"}, {"algorithms": []}, []),
+        ({"algorithm": Halving()}, {}, []),
+        ({"algorithm": Halving()}, {"algorithms": [name_of(Halving())]}, []),
+        ({"algorithm": Halving()}, {"algorithms": ["sgd"]}, ["algorithm"]),
+        ({"algorithm": Halving(), "task": "evaluate"}, {"algorithms": ["sgd"]}, ["algorithm"]),
         ({}, {"app_options": {"patient": "id"}}, ["app"]),
         ({"app": APP | {"patient": "id"}}, {"app_options": {"patient": "id"}}, []),
         ({}, {"app_options": {"patient": False, "reading": {}}}, []),
