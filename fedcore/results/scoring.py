@@ -12,23 +12,20 @@ from fedcore.trusted.sums import Sums, declare
 from fedcore.trusted.work import own_loop, rows
 
 
-def metrics_of(job: Job) -> Sums:
-    scorer = scorer_of(job)
-    if not (specs := declare(scorer, "metrics", private=False)):
-        raise PluginError(
-            scorer, "metrics", "names nothing to sum, so there is nothing to score a model by. Define it."
-        )
-    return Sums(specs, scorer, "metrics")
-
-
 def score(
     job: Job, model: nn.Module, examples: Examples, client: str = "client", min_cell: int = 0
 ) -> tuple[dict[str, float], Totals]:
-    metrics = metrics_of(job).counting_patients(min_cell) if min_cell else metrics_of(job)
+    scorer = scorer_of(job)
+    metrics = Sums(declare(scorer, "metrics", private=False), scorer, "metrics")
+    if not metrics.specs:
+        raise PluginError(
+            scorer, "metrics", "names nothing to sum, so there is nothing to score a model by. Define it."
+        )
+    metrics = metrics.counting_patients(min_cell) if min_cell else metrics
     if examples.opaque:
         result = own_loop.call(job, "evaluate", model.eval(), examples, own_loop.turn(job, client, job.rounds, {}))
         sums = own_loop.sums(job.app, metrics, result, private=False)
     else:
         sums = rows.exact(metrics, examples, rows.of_outputs(metrics, model.eval()))
     totals = metrics.totals(sums)
-    return summarize(scorer_of(job), totals), totals
+    return summarize(scorer, totals), totals

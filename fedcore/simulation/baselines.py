@@ -2,7 +2,6 @@
 
 import logging
 import statistics
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -113,13 +112,17 @@ def _train_on(job: Job, rows: Examples) -> Iterator[Tensors]:
 
 
 def _last_model(job: Job, population: Population) -> Tensors:
-    return deque(_train(job, population), maxlen=1)[0]
+    return pooled_fit.last(_train(job, population))
 
 
 def _shared_scores(workspace: Workspace, model: Tensors, test: Examples) -> Scores:
     """Those that keep to `min_cell`."""
     scores, totals = score(workspace.job, workspace.load(model), test, min_cell=workspace.job.stats.min_cell)
     return {} if is_too_few(totals) else scores
+
+
+def score_model(workspace: Workspace, model: Tensors, test: Examples) -> Scores:
+    return score(workspace.job, workspace.load(model), test)[0]
 
 
 @contextmanager

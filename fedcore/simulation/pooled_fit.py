@@ -31,7 +31,7 @@ _LONGER, _PATIENCE = 4, 10
 def fit(job: Job, rows: Examples, train: Train) -> Tensors:
     workspace = Workspace(job)
     if workspace.contract.training is None:
-        return _last(train(job, rows))
+        return last(train(job, rows))
     if newton.is_convex(job, sum(param.numel() for param in workspace.weights.trainable.values())):
         [first] = train(job.model_copy(update={"rounds": 1}), rows)
         workspace.load(first)
@@ -41,7 +41,7 @@ def fit(job: Job, rows: Examples, train: Train) -> Tensors:
     if job.train.schedule == "constant" and rows.unit_count * _HELD_OUT >= _FEWEST_HELD_OUT:
         return _by_early_stopping(workspace, rows, train)
     # A schedule ends by settling down, and a few rows cannot tell one round from another.
-    return _last(train(job, rows))
+    return last(train(job, rows))
 
 
 def _overfits(job: Job, model: nn.Module, rows: Examples) -> bool:
@@ -96,7 +96,7 @@ def _by_early_stopping(workspace: Workspace, rows: Examples, train: Train) -> Te
         elif number - best_round >= _PATIENCE:
             break
     # The held-out patients are worth training on too, unless that would take long.
-    return _last(train(job.model_copy(update={"rounds": best_round}), rows)) if best_round <= job.rounds else best
+    return last(train(job.model_copy(update={"rounds": best_round}), rows)) if best_round <= job.rounds else best
 
 
 def _shuffled(job: Job, rows: Examples) -> Tensor:
@@ -112,5 +112,5 @@ def _parted(rows: Examples, is_held: Tensor) -> tuple[Examples, Examples]:
     return rows.select(is_held.nonzero()[:, 0]), rows.select((~is_held).nonzero()[:, 0])
 
 
-def _last(models: Iterator[Tensors]) -> Tensors:
+def last(models: Iterator[Tensors]) -> Tensors:
     return deque(models, maxlen=1)[0]

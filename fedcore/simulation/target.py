@@ -8,7 +8,6 @@ from typing import Any
 from fedcore.api.errors import InputError
 from fedcore.api.options import suggest
 from fedcore.api.tensors import Tensors
-from fedcore.results import scoring
 from fedcore.server import algorithm
 from fedcore.server.effects import RoundEnded
 from fedcore.simulation import baselines
@@ -62,7 +61,7 @@ class Target:
         return {"metric": self._metric, "value": self._value, "round": round, "seconds": seconds, "best": timing.best}
 
     def _scores(self, model: Tensors) -> dict[str, float]:
-        return scoring.score(self._workspace.job, self._workspace.load(model), self._test)[0]
+        return baselines.score_model(self._workspace, model, self._test)
 
     def _is_met(self, score: float) -> bool:
         return self._sign * score >= self._sign * self._value
