@@ -92,7 +92,8 @@ def finite(measures: Mapping[str, Any]) -> dict[str, float]:
 @contextmanager
 def pure(plugin: object, hook: str, *given: Bundle) -> Iterator[None]:
     """For an algorithm's hook, which may neither write into these tensors nor put others in their dicts."""
-    before = [(each, dict(each)) for bundle in given for each in (bundle, *bundle.values())]
+    dicts: list[Mapping[str, object]] = [*given, *(part for each in given for part in each.values())]
+    before = [(each, dict(each)) for each in dicts]
     with unchanged(plugin, hook, *given), blame(plugin, hook):
         yield
     for now, then in before:
