@@ -19,6 +19,7 @@ from fedcore.api import (
     InputError,
     Schema,
     Table,
+    Target,
     Tensors,
     Totals,
     Tuning,
@@ -61,6 +62,19 @@ class Tabular(ClientApp):
         None,
         description="How much each class's rows count in training, in the classes' order; `balanced` makes every "
         "class count equally. The predicted probabilities are then no longer risks.",
+    )
+    threshold: float = Field(
+        0.5,
+        gt=0,
+        lt=1,
+        exclude_if=lambda threshold: threshold == 0.5,
+        description="For `binary`: the probability over which the positive class is predicted.",
+    )
+    by: str | None = Field(
+        None,
+        min_length=1,
+        exclude_if=lambda by: by is None,
+        description="The category by which Table 1 is grouped. With none, it is the label.",
     )
     hidden: tuple[Annotated[int, Field(ge=1)], ...] = Field(
         (), description="The widths of an MLP's hidden layers. With none, the model is linear."
@@ -112,7 +126,11 @@ class Tabular(ClientApp):
             raise ValueError(f'"{self.time}" is the time, so it cannot also be the label or identify patients.')
         if self.class_weights and self.objective not in ("binary", "multiclass"):
             raise ValueError("app.class_weights is for a binary or multiclass label. Remove it.")
+        if self.threshold != 0.5 and self.objective != "binary":
+            raise ValueError("app.threshold is for a binary label. Remove it.")
         self._objective().check()
+        if (by := self._by()) and not self._is_category(by):
+            raise ValueError(f'app.by: "{self.by}" is no category. Name the label, or a column that has `values`.')
         return self
 
     def model(self) -> nn.Module:
@@ -170,8 +188,8 @@ class Tabular(ClientApp):
         private = any(totals.noise.values())
         profiles = self._description(private).profiles(totals, min_cell)
         if private:
-            return noisy_tables(profiles, totals, min_cell)
-        return exact_tables(profiles, min_cell, totals.repeats, self.clamp)
+            return noisy_tables(profiles, totals, min_cell, by=self._by())
+        return exact_tables(profiles, min_cell, totals.repeats, self.clamp, by=self._by())
 
     def statistics(self, private: bool) -> Sums:
         if private:
@@ -207,10 +225,10 @@ class Tabular(ClientApp):
         return self.patient and f"patient (all of a client's rows with one {self.patient[:80]!r})"
 
     def features(self) -> Mapping[str, Feature]:
-        return {
-            name: Feature(range=column.range, values=tuple(map(spell, column.values)) if column.values else None)
-            for name, column in self._features().items()
-        }
+        return _as_features(self._features())
+
+    def target(self) -> Target:
+        return Target(kind=self.objective, columns=_as_features(self._objective().described()))
 
     def reads(self) -> Sequence[str]:
         return self._loader().names
@@ -287,7 +305,20 @@ class Tabular(ClientApp):
             return Survival(label, column, time, self.columns.get(time, _UNDECLARED))
         if self.objective == "regression":
             return Regression(label, column, self.clamp)
-        return (Binary if self.objective == "binary" else Multiclass)(label, column, self.class_weights)
+        if self.objective == "binary":
+            return Binary(label, column, self.class_weights, self.threshold)
+        return Multiclass(label, column, self.class_weights)
+
+    def _is_category(self, name: str) -> bool:
+        if name == self._objective().label:
+            return self.objective in ("binary", "multiclass", "survival")
+        return self.columns.get(name, _UNDECLARED).values is not None
+
+    def _by(self) -> str | None:
+        """As Table 1's columns spell it."""
+        if self.by and key(self.by) == key(self.label):
+            return self._objective().label
+        return self.by and self._declared_name(self.by)
 
     def _features(self) -> dict[str, Column]:
         outcomes = self._objective().outcomes()
@@ -297,12 +328,19 @@ class Tabular(ClientApp):
         return Encoding(list(self._features().values()), self.clamp)
 
     def _description(self, private: bool) -> Description:
-        return Description(self._objective().described(), self._features(), private, self.clamp)
+        return Description(self._objective().described(), self._features(), private, self.clamp, self._by())
 
     def _loader(self) -> Loader:
         return self._bound or Loader(
             self._objective(), self._features(), self.patient, self.missing, self.reading, self.clamp
         )
+
+
+def _as_features(columns: Mapping[str, Column]) -> dict[str, Feature]:
+    return {
+        name: Feature(range=column.range, values=tuple(map(spell, column.values)) if column.values else None)
+        for name, column in columns.items()
+    }
 
 
 def _require_ranges(columns: Mapping[str, Column]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,7 +34,10 @@ _NOISY = Bins(
 _LOSS_BOUND = 4.0
 
 
+@dataclass(frozen=True)
 class Binary(Classifier):
+    threshold: float = 0.5
+
     def check(self) -> None:
         values = self.column.values
         if self.column.min is not None or self.column.max is not None or (values and len(values) != 2):

@@ -38,7 +38,12 @@ class Description:
     """The label comes first among the columns, and then the other outcomes and the features."""
 
     def __init__(
-        self, outcomes: Mapping[str, Column], features: Mapping[str, Column], private: bool, clamp: bool
+        self,
+        outcomes: Mapping[str, Column],
+        features: Mapping[str, Column],
+        private: bool,
+        clamp: bool,
+        by: str | None = None,
     ) -> None:
         columns = {**outcomes, **features}
         self._names, self._private, self._clamp = list(columns), private, clamp

@@ -12,7 +12,7 @@ _CLEAR = 2.0
 """A mean is shown only if its rows are this many times their count's noise."""
 
 
-def noisy_tables(profiles: Sequence[Profile], totals: Totals, min_cell: int) -> list[Table]:
+def noisy_tables(profiles: Sequence[Profile], totals: Totals, min_cell: int, *, by: str | None = None) -> list[Table]:
     label = profiles[0]
     rows, rows_noise = float(label.counts.sum()), label.noise * math.sqrt(label.bins.size - 1)
     if round(rows) < max(min_cell, 1):

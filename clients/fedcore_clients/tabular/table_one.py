@@ -18,7 +18,9 @@ _UNCLAMPED = f"{_ROWS} A number counts as it is, unless it is far outside its de
 _HEADING_ROOM = 36
 
 
-def exact_tables(profiles: Sequence[Profile], min_cell: int, repeats: int, clamp: bool) -> list[Table]:
+def exact_tables(
+    profiles: Sequence[Profile], min_cell: int, repeats: int, clamp: bool, *, by: str | None = None
+) -> list[Table]:
     label = profiles[0]
     sizes = label.counts.sum(1).round().long().tolist()
     if sum(sizes) - repeats < max(min_cell, 1):
@@ -47,13 +49,13 @@ def exact_tables(profiles: Sequence[Profile], min_cell: int, repeats: int, clamp
     key = "" if headings is groups else f'The counts after "{ALL}" are for each value of {label.name}.'
     shares = [name for heading in [ALL, *headings] for name in (heading, "%")]
     ranges = "Ranges with no rows are left out" + ", and those with few are joined to a neighbour" * (min_cell > 1)
-    by = f", and by {label.name}" if grouped else ""
+    split = f", and by {label.name}" if grouped else ""
     tables = [
         Table(title="Rows", columns=["Group", "Rows"], rows=[[ALL, sum(sizes)]], note=note),
-        Table(title=f"Numbers{by}", columns=["Column", "Group", "Mean", "SD", "Missing", "%"], rows=numbers),
-        Table(title=f"Categories{by}", columns=["Column", "Value", *shares], rows=counts[False], note=key),
+        Table(title=f"Numbers{split}", columns=["Column", "Group", "Mean", "SD", "Missing", "%"], rows=numbers),
+        Table(title=f"Categories{split}", columns=["Column", "Value", *shares], rows=counts[False], note=key),
         Table(
-            title=f"Histograms{by}",
+            title=f"Histograms{split}",
             columns=["Column", "Range", *shares],
             rows=counts[True],
             note=f"{ranges}. {key}".strip(),
