@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from fedcore.results.formats import Estimates, Methods, SurvivalCurves
 from fedcore.trusted.protection import OUTSIDE, Guarantee
 
 Scores = dict[str, float]
@@ -172,5 +173,8 @@ class Table(BaseModel):
         return self
 
 
+Exhibit = Curve | Table | Estimates | SurvivalCurves | Methods
+
+
 class Exhibits(BaseModel):
-    exhibits: list[Annotated[Curve | Table, Field(discriminator="kind")]]
+    exhibits: list[Annotated[Exhibit, Field(discriminator="kind")]]

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.disk.homes import JOB, SUMMARY
-from fedcore.report.formats import Curve, Exhibits, Round, Summary, Table
+from fedcore.report.formats import Curve, Exhibit, Exhibits, Round, Summary, Table
 from fedcore.storage.runs import EXHIBITS, FORMAT, METRICS
 from fedcore.trusted.protection import Protection
 
@@ -98,7 +98,7 @@ def read_run(folder: Path) -> RunRecord:
     concluded = summary.status == "completed" and not is_copy
     options: dict[str, Any] = optional(JOB, _read_options, {}, "the job's options")
     history: list[Round] = optional(METRICS, _read_history, [], "the course of the rounds", not is_copy)
-    exhibits: list[Curve | Table] = optional(EXHIBITS, _read_exhibits, [], "the app's curves and tables", concluded)
+    exhibits: list[Exhibit] = optional(EXHIBITS, _read_exhibits, [], "the app's curves and tables", concluded)
     _require_agreement(folder, summary, options)
     return RunRecord(
         folder,
@@ -169,7 +169,7 @@ def _read_history(path: Path) -> list[Round]:
     return lines
 
 
-def _read_exhibits(path: Path) -> list[Curve | Table]:
+def _read_exhibits(path: Path) -> list[Exhibit]:
     return _parse(_bytes(path), Exhibits).exhibits
 
 

@@ -6,25 +6,32 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
+from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from fedcore.api.algorithms import has_apps_outputs, scorer_of
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
-from fedcore.api.exhibits import Curve, Table
+from fedcore.api.exhibits import Curve, Estimates, Methods, SurvivalCurves, Table
 from fedcore.api.job import Job
 from fedcore.api.scores import Scores
 from fedcore.api.totals import Totals
+from fedcore.results import formats
 
 _Z = 1.96
 _RESAMPLES = 100
+_STORED: dict[type, type[BaseModel]] = {
+    Estimates: formats.Estimates,
+    SurvivalCurves: formats.SurvivalCurves,
+    Methods: formats.Methods,
+}
 
 
 @dataclass(frozen=True)
 class Results:
     intervals: dict[str, list[float]] = field(default_factory=dict)
     exhibits: list[dict[str, Any]] = field(default_factory=list)
-    """Plain data, each with a `kind` of "curve" or "table"."""
+    """Plain data, each with a `kind` of "curve", "table", "estimates", "survival" or "methods"."""
     withheld: list[str] = field(default_factory=list)
     """A sentence for each thing that is not shown."""
 
@@ -78,7 +85,21 @@ def plain(plugin: object, hook: str, exhibit: object) -> dict[str, Any]:
     if isinstance(exhibit, Table):
         rows = [[_cell(cell) for cell, _ in zip(row, exhibit.columns, strict=True)] for row in exhibit.rows]
         return {"kind": "table"} | asdict(exhibit) | {"columns": list(exhibit.columns), "rows": rows}
-    raise PluginError(plugin, hook, f"returned a {type(exhibit).__name__}. Return a list of Curve and Table objects.")
+    for kind, stored in _STORED.items():
+        if isinstance(exhibit, kind):
+            try:
+                return stored.model_validate(exhibit).model_dump()
+            except ValidationError as error:
+                raise PluginError(plugin, hook, f"returned {kind.__name__} {_fault(error)}. Correct that.") from None
+    cure = "Return a list of Curve, Table, Estimates, SurvivalCurves and Methods objects."
+    raise PluginError(plugin, hook, f"returned a {type(exhibit).__name__}. {cure}")
+
+
+def _fault(error: ValidationError) -> str:
+    first = error.errors()[0]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"][:4]).lstrip(".")
+    problem = first["msg"].removeprefix("Value error, ")
+    return f"with a fault{f' in {path}' * bool(path)}: {problem[0].lower()}{problem[1:]}"
 
 
 def _cell(cell: str | float | None) -> str | float | None:

@@ -22,7 +22,7 @@ from fedcore.disk.files import PARTIAL, append_line, replace_file, writing
 from fedcore.disk.homes import JOB, SUMMARY
 from fedcore.disk.locks import LOCK, locked
 from fedcore.server.state import Record
-from fedcore.storage import models
+from fedcore.storage import models, spreadsheets
 from fedcore.training.models import first_model
 
 FORMAT = 1
@@ -80,7 +80,8 @@ class RunFolder:
     def begin(self, job: Job, rounds_done: int) -> list[dict[str, Any]]:
         """Writes the job, and returns the lines of the rounds done, dropping any that the checkpoint missed."""
         history = [line for line in self.history() if line["round"] <= rounds_done]
-        for stale in (EXHIBITS, REPORT):  # They describe a model that more rounds would replace.
+        # They describe a model that more rounds would replace.
+        for stale in (EXHIBITS, REPORT, *spreadsheets.FILES):
             with writing(self.path / stale):
                 (self.path / stale).unlink(missing_ok=True)
         models.remove_export(self.path, job)
@@ -143,6 +144,8 @@ class RunFolder:
 
     def write_exhibits(self, exhibits: list[dict[str, Any]]) -> None:
         replace_file(self.path / EXHIBITS, json.dumps({"format": FORMAT, "exhibits": exhibits}).encode() + b"\n")
+        for name, content in spreadsheets.of_exhibits(exhibits).items():
+            replace_file(self.path / name, content)
 
     def read_model(self) -> tuple[Job, nn.Module]:
         """The trained model and its job. It needs neither the data nor the strategy, and the job has neither.

@@ -2,13 +2,14 @@
 
 import json
 import logging
+from typing import Any
 
 from fedcore.api.errors import InputError
 from fedcore.api.job import Job
 from fedcore.api.tensors import snapshot
 from fedcore.disk import checkpoint
 from fedcore.disk.homes import SUMMARY, Home
-from fedcore.storage import models
+from fedcore.storage import models, spreadsheets
 from fedcore.storage.runs import EXHIBITS, MODEL, PERSONAL_MODEL, RunFolder
 from fedcore.trusted.client.state import ClientState
 from fedcore.trusted.examples import Split, nothing
@@ -26,7 +27,7 @@ log = logging.getLogger("fedcore")
 
 
 def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -> None:
-    """Whatever the server sent, the files are JSON. The summary goes last, as it marks the run complete."""
+    """Whatever the server sent, the files are JSON or CSV. The summary goes last, as it marks the run complete."""
     try:
         summary = dict(json.loads(text))
     except (ValueError, TypeError, RecursionError):
@@ -43,7 +44,19 @@ def keep(home: ClientHome, folder: Home, text: str, model: bytes | memoryview) -
             log.warning("The model could not be exported. %s", home.keep_private(error))
     if exhibits := summary.pop("exhibits", None):
         folder.write(EXHIBITS, json.dumps(exhibits).encode() + b"\n")
+        _write_spreadsheets(folder, exhibits)
     folder.write(SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
+
+
+def _write_spreadsheets(folder: Home, exhibits: Any) -> None:
+    """They are made here, so that the server chooses no file's name and writes no formula."""
+    try:
+        files = spreadsheets.of_exhibits(exhibits["exhibits"])
+    except (ValueError, TypeError, LookupError):
+        log.warning("The server's results are malformed, so they were not written as CSV.")
+        return
+    for name, content in files.items():
+        folder.write(name, content)
 
 
 def _personalise(home: ClientHome, folder: Home) -> None:
