@@ -11,10 +11,10 @@ Fields = dict[str, Any]
 def from_first_format(stored: Fields) -> Fields:
     if "server" not in stored:
         return _client(stored)
-    clients = stored["clients"]
-    # A simulation's checkpoint holds its clients' states, and a deployed server's only their names.
-    own = {name: _client(state) for name, state in clients.items()} if isinstance(clients, dict) else clients
-    return stored | {"server": _server(stored["server"], json.loads(stored["job"])), "clients": own}
+    checkpoint = stored | {"server": _server(stored["server"], json.loads(stored["job"]))}
+    if "terms" in stored:  # A deployed server's. Its clients keep their own states.
+        return checkpoint
+    return checkpoint | {"clients": {name: _client(state) for name, state in stored["clients"].items()}, "split": 1}
 
 
 def _server(old: Fields, job: Fields) -> Fields:
@@ -44,8 +44,8 @@ def _server(old: Fields, job: Fields) -> Fields:
         "done": ("update", "convergence") if has_trained else (),
         "groups": old["done"] - has_trained,
         "sums": under_way,
+        # Upgrading restarts the clients, so it can no longer be opened. But it stays, as it may have no second try.
         "masked": masked,
-        "trained_in": {} if has_trained else old["trained_in"],
     }
     return {
         "model": old["model"],

@@ -52,10 +52,11 @@ class ServerUpdate:
 
     def _add_to_sums(self, clause: Clause, opened: Opened) -> None:
         sums, values, clients = self.store.state.progress.sums, dict(opened.values), len(opened.survivors)
-        noises, earlier = clause.pipeline.noises(opened.members, clients), sums.get(clause.name, Summed({}))
-        # Groups that an earlier release summed may have had other bins, and are then left out.
-        if all(value.shape == earlier.values.get(name, value).shape for name, value in values.items()):
-            values = {name: value + earlier.values.get(name, 0.0) for name, value in values.items()}
+        noises, earlier = clause.pipeline.noises(opened.members, clients), sums.get(clause.name)
+        # Groups that an earlier release summed may have had other bins, and are then left out. A sum that they lack is
+        # dropped, as it would cover only some of the rows.
+        if earlier and all(value.shape == earlier.values.get(name, value).shape for name, value in values.items()):
+            values = {name: value + earlier.values[name] for name, value in values.items() if name in earlier.values}
             clients, noises = clients + earlier.clients, noises + earlier.noises
         self.store.advance(sums=sums | {clause.name: Summed(values, clients, noises)})
         if not clause.query.optional and self.store.round and self.contract.job.task == "train":

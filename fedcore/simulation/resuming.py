@@ -27,7 +27,7 @@ class Checkpoint:
     spilled: dict[str, int] = field(default_factory=dict)
     """The other clients' states, by the numbers of their files."""
     timing: Timing = field(default_factory=Timing)
-    split: int = 1
+    split: int = SPLIT_VERSION
     """The version of the test split that the run began with."""
 
 

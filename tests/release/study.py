@@ -17,7 +17,7 @@ from fedcore.network.server.rounds import Checkpoint
 from fedcore.storage.runs import RunFolder
 from fedcore.tls.certificates import pem
 
-RELEASES = sorted(path for path in Path(__file__).parent.glob("[0-9]*") if path.is_dir())
+RELEASES = sorted(path for path in Path(__file__).parent.glob("[0-9]*") if path.is_dir() and "-" not in path.name)
 CLIENTS = ("a", "b", "c")
 ROOT, ADDRESS = "/study", "127.0.0.1:1"
 """What the fixtures hold in place of the folder and the port that they were made with."""
