@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+TABLE_FILES = tuple(f"table{number}.csv" for number in range(1, 10))
+"""A client writes them too, so a server must have no free choice of name."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Curve:
@@ -23,6 +26,8 @@ class Table:
     rows: Sequence[Sequence[str | float | None]]
     """A cell is text, a number, or None for nothing."""
     note: str = ""
+    file: str = ""
+    """One of "table1.csv" to "table9.csv", if the run folder should hold the headings and rows as CSV too."""
 
 
 @dataclass(frozen=True, kw_only=True)

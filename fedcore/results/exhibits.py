@@ -12,7 +12,7 @@ from torch import nn
 from fedcore.api.algorithms import has_apps_outputs, scorer_of
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import PluginError, blame
-from fedcore.api.exhibits import Curve, Estimates, Methods, SurvivalCurves, Table
+from fedcore.api.exhibits import TABLE_FILES, Curve, Estimates, Methods, SurvivalCurves, Table
 from fedcore.api.job import Job
 from fedcore.api.scores import Scores
 from fedcore.api.totals import Totals
@@ -84,7 +84,10 @@ def plain(plugin: object, hook: str, exhibit: object) -> dict[str, Any]:
         return {"kind": "curve"} | asdict(exhibit) | {"x": [x for x, _ in points], "y": [y for _, y in points]}
     if isinstance(exhibit, Table):
         rows = [[_cell(cell) for cell, _ in zip(row, exhibit.columns, strict=True)] for row in exhibit.rows]
-        return {"kind": "table"} | asdict(exhibit) | {"columns": list(exhibit.columns), "rows": rows}
+        if exhibit.file not in ("", *TABLE_FILES):
+            raise PluginError(plugin, hook, f'a Table\'s file is "{TABLE_FILES[0]}" to "{TABLE_FILES[-1]}". Use one.')
+        table = {"kind": "table"} | asdict(exhibit) | {"columns": list(exhibit.columns), "rows": rows}
+        return {key: value for key, value in table.items() if value or key != "file"}
     for kind, stored in _STORED.items():
         if isinstance(exhibit, kind):
             try:

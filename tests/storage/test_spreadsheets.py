@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fedcore import simulate
-from fedcore.api import Estimate, Estimates, Methods, SurvivalCurves
+from fedcore.api import Estimate, Estimates, Methods, SurvivalCurves, Table
 from fedcore.api.errors import PluginError
 from fedcore.disk.homes import Home
 from fedcore.network.client.results import keep
@@ -85,6 +85,16 @@ def test_a_client_keeps_the_summary_but_no_csv_of_malformed_results(tmp_path, ex
     assert sorted(path.name for path in tmp_path.iterdir()) == ["exhibits.json", "summary.json"]
 
 
+def test_a_table_is_written_to_the_file_that_it_names_and_a_server_can_name_no_other(tmp_path):
+    table = Table(title="", columns=["=A", "Größe"], rows=[["@B", -1.5], ["C", None]], file="table2.csv")
+    stored = plain(None, "exhibits", table)
+    exhibits = [stored, stored | {"file": "job.toml"}, stored | {"file": "../table1.csv"}]
+    (folder := tmp_path / "run").mkdir()
+    keep(None, Home(folder), json.dumps({"exhibits": {"exhibits": exhibits}}), b"")
+    assert [path.name for path in tmp_path.rglob("*.*") if path.suffix != ".json"] == ["table2.csv"]
+    assert (folder / "table2.csv").read_text("utf-8-sig").splitlines() == ["'=A,Größe", "'@B,-1.5", "C,"]
+
+
 def curves(**changes):
     return SurvivalCurves(title="", x_label="", ticks=range(5), groups=[replace(GROUPS[0], **changes)])
 
@@ -110,6 +120,7 @@ def test_tensors_and_arrays_are_taken_and_nan_is_no_number():
         (curves(low=[1.0]), r"groups\[0\]: .* differ in length"),
         (curves(times=range(37, 0, -1)), "not in order"),
         (curves(at_risk=[1]), "each of the ticks"),
+        (Table(title="", columns=[], rows=[], file="job.toml"), "table1.csv"),
         (Methods(text=None), "Methods .* text"),
         (ROWS[0], "Return a list of"),
     ],
