@@ -1,4 +1,4 @@
-"""Scores a model: on the test rows beside any algorithm that trains, or on all rows for `fedcore evaluate`."""
+"""Scores a model: beside training, on the test rows or by folds; or on all rows, for `fedcore evaluate`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -8,16 +8,17 @@ import torch
 from torch import nn
 
 from fedcore.api.algorithm import Algorithm
-from fedcore.api.algorithms import has_apps_outputs, scorer_of
+from fedcore.api.algorithms import algorithm_of, has_apps_outputs, scorer_of
 from fedcore.api.errors import InputError, PluginError, blame
-from fedcore.api.job import evaluation_gap, held_out
+from fedcore.api.job import evaluation_gap, fold_count, held_out
 from fedcore.api.options import suggest
 from fedcore.api.queries import BaseQuery, HookQuery, State
+from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Totals
 from fedcore.results import scores
 from fedcore.results.exhibits import Results, intervals_of, of_app
 from fedcore.trusted.secagg.layout import ROWS
-from fedcore.trusted.sums import PERSONAL, Specs, Sums, by_model, declare
+from fedcore.trusted.sums import PERSONAL, Specs, Sums, by_model, declare, fold_name
 
 CLIENT_SHARE = 0.1
 """Of the budget, where a whole client is the unit. Otherwise the test rows have a budget to themselves."""
@@ -27,7 +28,7 @@ class Evaluation(Algorithm):
     def queries(self) -> Mapping[str, BaseQuery]:
         job, scorer = self.job, scorer_of(self.job)
         sums, trains, scored = (
-            declare(scorer, "metrics", job.privacy is not None) if held_out(job) else {},
+            declare(scorer, "metrics", job.privacy is not None) if held_out(job) or fold_count(job) else {},
             job.task == "train",
             "the model",
         )
@@ -35,6 +36,7 @@ class Evaluation(Algorithm):
             own = {PERSONAL + name: spec for name, spec in sums.items()}
             sums = own if job.personal.keeps_layers else {**sums, **own}
             scored = "its personal model" if job.personal.keeps_layers else "the model, and its fine-tuned copy"
+        scored += f" by {fold_count(job)}-fold cross-validation" * bool(fold_count(job))
         if trains and job.evaluation.watches:
             self._require_watched(sums)
         if not (sums or trains):
@@ -48,12 +50,22 @@ class Evaluation(Algorithm):
             hook="metrics",
             scores=True,
             purpose=f"score {scored}",
-            rows="test",
+            rows="train" if fold_count(job) else "test",
             every=evaluation_gap(job),
             optional=trains,
             share=CLIENT_SHARE if job.privacy and job.privacy.unit == "client" else None,
         )
         return {"evaluation": query} if sums else {}
+
+    def ask(self, state: State, query: str) -> State | None:
+        if not fold_count(self.job):
+            return State(state.model)
+        with blame(maker := algorithm_of(self.job), "fold_models"):
+            return State(state.model, {fold_name(fold): model for fold, model in enumerate(maker.fold_models(state))})
+
+    def _first_givens(self, start: Tensors) -> Mapping[str, State | None]:
+        folds = {fold_name(fold): start for fold in range(fold_count(self.job))}
+        return dict.fromkeys(self.queries(), State(start, folds))
 
     def update(self, state: State, query: str, totals: Any) -> State:
         return state

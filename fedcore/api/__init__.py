@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fedcore.api.features import Feature, Target
     from fedcore.api.job import Job
     from fedcore.api.options import Options
-    from fedcore.api.queries import ClientQuery, Gram, LocalTraining, Outer, Query, State, Summed
+    from fedcore.api.queries import ClientQuery, LocalTraining, Outer, Query, State
     from fedcore.api.schema import Schema
     from fedcore.api.strategy import Aggregate, Local, Pool, Strategy
     from fedcore.api.tensors import Bundle, Tensors
@@ -33,7 +33,6 @@ __all__ = [
     "Exhibit",
     "Feature",
     "FedcoreError",
-    "Gram",
     "Group",
     "Histogram",
     "InputError",
@@ -50,7 +49,6 @@ __all__ = [
     "Schema",
     "State",
     "Strategy",
-    "Summed",
     "SurvivalCurves",
     "Table",
     "Target",

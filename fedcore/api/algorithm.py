@@ -82,23 +82,23 @@ class Algorithm(Scores):
         raise NotImplementedError
 
     def predict(self, model: Tensors, inputs: Tensor) -> Mapping[str, Tensor]:
-        """In place of `forward`: columns of its own, one named "prediction", with a row for each example."""
+        """Columns of its own, one named "prediction", with a row for each example."""
         raise NotImplementedError
 
     def metrics(self, private: bool) -> Mapping[str, Total | Histogram]:
-        """Beside `predict`: what to sum over the test examples, from (its columns, targets)."""
+        """With `predict` and no `forward`: what to sum over the test examples, from (its columns, targets)."""
         return {}
 
     def exhibits(self, state: State, totals: Mapping[str, Totals]) -> Sequence[Exhibit | str]:
         """On the server: what the report shows, and sentences on what it withholds. `totals` are the last round's."""
         return ()
 
-    def folds(self) -> int:
+    def fold_count(self) -> int:
         """Without DP: so many folds of cross-validation take the place of the test rows. With 0, they do not."""
         return 0
 
     def fold_models(self, state: State) -> Sequence[Tensors]:
-        """On the server, with `folds`: the model that was fitted without each. A row is scored by its fold's."""
+        """On the server, with folds: the model that was fitted without each. A row is scored by its fold's."""
         raise NotImplementedError
 
     def parameters(self) -> int | None:

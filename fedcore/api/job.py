@@ -200,7 +200,7 @@ def most_participations(job: Job) -> int:
 
 def evaluation_gap(job: Job) -> int:
     """The rounds from one evaluation to the next."""
-    if job.evaluation.every or job.privacy:
+    if job.evaluation.every or job.privacy or fold_count(job):
         return job.evaluation.every or job.rounds
     return -(-job.rounds // 10) if job.cohort.asynchronous else 1
 
@@ -244,10 +244,20 @@ def loose_delta(job: Job, units: int) -> str | None:
     )
 
 
+def fold_count(job: Job) -> int:
+    """How many folds of cross-validation give the scores, or 0. Under DP each fold's fit would cost as much again."""
+    if job.task != "train" or job.privacy or job.algorithm is None:
+        return 0
+    with blame(algorithm := algorithm_of(job), "fold_count"):
+        return algorithm.fold_count()
+
+
 def held_out(job: Job) -> float:
     """The share of rows that are test rows. A job that trains nothing looks at them all."""
     if job.task != "train":
         return 1.0
+    if fold_count(job):
+        return 0.0
     if has_apps_outputs(job) or overrides(algorithm := algorithm_of(job), "metrics"):
         return job.app.test_fraction
     with blame(algorithm, "queries"):

@@ -47,9 +47,9 @@ def _with_own_model(job: "Job", algorithm: Algorithm) -> Clashes:
     name, privacy = type(algorithm).__name__, job.privacy or Privacy()
     if overrides(job.app, "evaluate"):
         yield "app", f"{type(job.app).__name__} keeps its data to itself, so {name} can sum nothing over it."
-    if overrides(algorithm, "predict") and overrides(algorithm, "forward"):
-        yield "algorithm", f"{name} defines both `forward` and `predict`. Remove one."
-    if overrides(algorithm, "metrics") and not overrides(algorithm, "predict"):
+    if overrides(algorithm, "metrics") and overrides(algorithm, "forward"):
+        yield "algorithm", f"{name} has `metrics`, but the client app scores its `forward`. Remove one."
+    elif overrides(algorithm, "metrics") and not overrides(algorithm, "predict"):
         yield "algorithm", f"{name} has `metrics`, which score the columns of its `predict`. Define that."
     for_networks = {
         "train": job.train != Train(),

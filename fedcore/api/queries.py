@@ -20,10 +20,10 @@ class State:
     """Anything else, as dicts of tensors."""
     measures: Mapping[str, float] = field(default_factory=dict)
     """From `update`: numbers for the round's line in the history. They are not kept."""
-    round: int = 0
-    """For `ask` and `update`: the round under way, or 0 before the first."""
+    units: Tensor | None = None
+    """For a `ClientQuery`'s function: each example's patient, numbered from 0."""
     folds: Tensor | None = None
-    """For a query's function, if the algorithm has `folds`: each example's, from 0. A patient's rows share one."""
+    """Beside those: each example's fold of cross-validation, from 0. A patient's rows share one."""
 
 
 class Outer(NamedTuple):
@@ -33,22 +33,13 @@ class Outer(NamedTuple):
     right: Tensor
 
 
-class Gram(NamedTuple):
-    """For a `Total` of size p × p: each patient adds the outer product with itself of their rows' total.
-
-    That is the middle of a clustered sandwich variance. DP rules it out.
-    """
-
-    rows: Tensor
-
-
 class Summed(NamedTuple):
     """A batch's rows, added up already. No example's part of it can be clipped, so DP rules it out."""
 
     total: Tensor
 
 
-Compute = Callable[[State, Tensor, Tensor], Mapping[str, Tensor | Outer | Gram | Summed]]
+Compute = Callable[[State, Tensor, Tensor], Mapping[str, Tensor | Outer | Summed]]
 """From what the server gave, inputs and targets, to a value for each of a query's sums."""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fedcore.api.algorithms import scorer_of
 from fedcore.api.errors import InputError, RunError
-from fedcore.api.job import Job
+from fedcore.api.job import Job, fold_count
 from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
 from fedcore.results.scores import is_too_few
@@ -40,6 +40,8 @@ def check(job: Job, population: Population, key: str = "--baselines") -> None:
         raise InputError(f"{key}: the client app keeps its data to itself, so none can be pooled.\nLeave it out.")
     if not declare(scorer := scorer_of(job), "metrics", private=False):
         raise InputError(f"{key}: {type(scorer).__name__} has no metrics to compare models by.\nDefine its `metrics`.")
+    if fold_count(job):
+        raise InputError(f"{key}: models are compared on test rows, and this job has folds.\nTurn its folds off.")
     if not any(len(data.test) for data in population.values()):
         raise InputError(f"{key}: there are no test rows to compare models on.\nRaise app.test_fraction.")
 

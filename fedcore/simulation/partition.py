@@ -47,7 +47,9 @@ def deal(examples: Examples, options: Simulation, seed: int) -> dict[str, Exampl
     takers = owners[units]
     rows = examples.rows[torch.from_numpy(np.argsort(takers, kind="stable"))]
     hands, digits = rows.split(np.bincount(takers, minlength=clients).tolist()), len(str(clients))
-    return {f"client-{number:0{digits}}": examples.at(hand) for number, hand in enumerate(hands, 1)}
+    # The rows that were left out are counted once, at the first client.
+    rest = examples.with_traits(excluded={}, filtered=None)
+    return {f"client-{n:0{digits}}": (rest if n > 1 else examples).at(hand) for n, hand in enumerate(hands, 1)}
 
 
 def describe(job: Job, clients: Mapping[str, Split]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 from torch import nn
 
 from fedcore.api.errors import PluginError, RunError, blame
-from fedcore.api.job import what_is_predicted
+from fedcore.api.job import fold_count, what_is_predicted
 from fedcore.disk.files import replace_file
 from fedcore.results.exhibits import Results
 from fedcore.server import stopping
@@ -156,6 +156,7 @@ class Journal(Generic[Checkpoint]):
             "intervals": self.results.intervals,
             "withheld": self.results.withheld,
             "test_rows": scored.get("test_rows", 0),
+            "folds": fold_count(job),
             "test_clients": scored.get("test_clients", 0),
             "privacy": privacy,
             "disclosure": self._disclosure,

@@ -110,6 +110,8 @@ def _sums(job: Job, query: Query) -> str:
     )
     if not isinstance(query, HookQuery):
         what = f"{sum(spec.size for spec in query.sums.values()):,} {what}"
+    if query.counts_excluded and not job.privacy:
+        what = f"how many rows were left out for each reason, and {what}"
     # A plugin's sentence may hold the server's words, so it is kept to one line.
     purpose = " ".join("".join(c if c.isprintable() else " " for c in query.purpose).split())
     return f"{what}, which {purpose}" if purpose else what

@@ -19,6 +19,9 @@ from fedcore.trusted.stages.stage import Bound, Payload
 PATIENTS = " "
 """The name of the count of patients among exact sums, which no plugin can choose."""
 
+EXCLUDED = "  "
+"""The same for the counts of rows that the client app left out."""
+
 PERSONAL = "personal_"
 """Starts the name of each sum and score that is of the clients' personal models."""
 
@@ -33,11 +36,14 @@ class Sums:
     hook: str
     """What to blame for a mistake in them."""
     min_cell: int = 0
+    exclusions: tuple[str, ...] = ()
+    clamps_bins: bool = True
+    """Whether a bin out of range counts as the nearest. Under DP an error would betray the example."""
 
     @classmethod
     def of(cls, job: Job, query: Query, algorithm: object) -> Self:
         """Raises `PluginError` if the job cannot have these sums."""
-        sums = cls(query.sums, algorithm, getattr(query.of, "__name__", "queries"))
+        sums = cls(query.sums, algorithm, getattr(query.of, "__name__", "queries"), clamps_bins=bool(job.privacy))
         if isinstance(query, HookQuery):
             sums = cls(query.sums, query.plugin, query.hook)
         else:
@@ -46,6 +52,9 @@ class Sums:
             raise PluginError(algorithm, "queries", "a ClientQuery needs a function, and a Total for each value.")
         if not 0 < query.rows_share < 1:
             raise PluginError(algorithm, "queries", "rows_share must be between 0 and 1.")
+        if query.counts_excluded and not job.privacy:
+            with blame(job.app, "exclusions"):
+                sums = replace(sums, exclusions=tuple(job.app.exclusions()))
         return sums if job.privacy or overrides(job.app, "evaluate") else sums.counting_patients(job.stats.min_cell)
 
     def counting_patients(self, min_cell: int) -> Self:
@@ -57,6 +66,7 @@ class Sums:
         """`rows_share` is the count's part of the budget: 0 if it is paid for already, and None without DP."""
         shapes: Shapes = {name: (spec.size,) for name, spec in self.specs.items()} | {ROWS: (1,)}
         if rows_share is None:
+            shapes |= {EXCLUDED: (len(self.exclusions),)} if self.exclusions else {}
             counts = {name: shapes[name] for name, spec in self.specs.items() if isinstance(spec, Histogram)}
             wide = {name: shape for name, shape in shapes.items() if name not in counts}
             return Payload(shapes=shapes, layout=Layout(wide=wide, counts=counts))
@@ -84,6 +94,7 @@ class Sums:
             counted=counted,
             rows_noise=rows_noise,
             noises=noises,
+            excluded={name: round(float(values[EXCLUDED][place])) for place, name in enumerate(self.exclusions)},
         )
         if PATIENTS not in values:
             return totals
@@ -122,6 +133,11 @@ def _check(plugin: object, hook: str, specs: Specs, private: bool) -> None:
 def sensitivity(spec: Total | Histogram) -> float:
     """The largest L2 norm that one example can add."""
     return math.sqrt(spec.picks) if isinstance(spec, Histogram) else spec.bound or math.inf
+
+
+def fold_name(fold: int) -> str:
+    """Under this name, evaluation is given the model that was fitted without the fold."""
+    return f"fold {fold}"
 
 
 def by_model(named: Mapping[str, T]) -> dict[str, dict[str, T]]:

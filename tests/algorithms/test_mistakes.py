@@ -124,7 +124,7 @@ def test_what_is_for_a_network_is_refused_with_an_algorithm_that_trains_none(tmp
 @pytest.mark.parametrize(
     ("algorithm", "message"),
     [
-        (variant(LeastSquares, forward=giving(None)), "defines both `forward` and `predict`"),
+        (variant(LeastSquares, forward=giving(None)), "but the client app scores its `forward`"),
         (variant(Halving, metrics=giving({})), "score the columns of its `predict`"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from fedcore.trusted.examples.loading import load, unpack
 from fedcore.trusted.examples.rows import Examples, Split, Traits, contents, contents_of, nothing, pooled
-from fedcore.trusted.examples.splitting import SPLIT_VERSION, pin, scorable, split, split_each
+from fedcore.trusted.examples.splitting import SPLIT_VERSION, folds, pin, scorable, split, split_each
 
 __all__ = [
     "SPLIT_VERSION",
@@ -11,6 +11,7 @@ __all__ = [
     "Traits",
     "contents",
     "contents_of",
+    "folds",
     "load",
     "nothing",
     "pin",

@@ -65,6 +65,8 @@ def _whole(app: ClientApp, data: Data) -> Examples:
         form=like and form_of(like),
         like=like,
         augment=data.augment,
+        excluded=data.excluded,
+        filtered=data.filtered,
     )
     examples = Examples(source, rows, data.units, traits=traits)
     if stated_form(source) not in (None, examples.form):

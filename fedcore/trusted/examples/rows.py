@@ -1,7 +1,7 @@
 """Some rows of a data set, their units of privacy, and batches of them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
@@ -35,6 +35,9 @@ class Traits:
     like: Batch | None = None
     """The app's own made-up example."""
     augment: Callable[[Tensor], Tensor] | None = None
+    excluded: Mapping[str, int] = field(default_factory=dict)
+    filtered: int | None = None
+    """These two are as in `Data`."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,14 @@ class Examples:
         for position, row in enumerate(self.records):
             groups.setdefault(row if self.units is None else str(self.units[row]), []).append(position)
         return list(groups.values())
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """Each example's unit, numbered from 0."""
+        owners = np.empty(len(self), np.int64)
+        for owner, positions in enumerate(self.by_unit):
+            owners[positions] = owner
+        return torch.from_numpy(owners)
 
     @property
     def unit_count(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, repeat
 
 import torch
+from torch import Tensor
 
 from fedcore.api.randomness import derive_seed
 from fedcore.trusted.examples.origins import stated_form
@@ -35,6 +36,13 @@ def split_each(
     return {
         name: splits.get(name) or Split(each, each if each.opaque else each.at(none)) for name, each in clients.items()
     }
+
+
+def folds(examples: Examples, count: int, seed: int) -> Tensor:
+    """Each example's fold of cross-validation. Like its side of the split, it follows from its unit alone."""
+    salt, names = derive_seed(seed, "folds").to_bytes(8), _names(examples, contents(examples), SPLIT_VERSION)
+    draws = (hashlib.blake2b(name, digest_size=8, salt=salt).digest() for name in names)
+    return torch.tensor([int.from_bytes(draw) % count for draw in draws], dtype=torch.int64)
 
 
 def pin(examples: Examples, earlier: list[bytes] | None) -> tuple[Examples, list[bytes] | None]:

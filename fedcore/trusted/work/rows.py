@@ -123,9 +123,8 @@ def _in_order_of_unit(examples: Examples) -> tuple[Examples, Tensor | None]:
     """The same examples with each unit's together, and each one's unit if they can have several."""
     if examples.unit_count == len(examples):
         return examples, None
-    groups = examples.by_unit
-    owners = torch.arange(len(groups)).repeat_interleave(torch.tensor([len(group) for group in groups]))
-    return examples.select(torch.tensor([position for group in groups for position in group])), owners
+    owners, order = examples.owners.sort(stable=True)
+    return examples.select(order), owners
 
 
 def _new_bins(bins: Tensor, units: Tensor, size: int, seen: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,6 +152,8 @@ def _rows(sums: Sums, name: str, spec: Total | Histogram, given: Any, count: int
         problem = f'"{name}" gave the shape {shape}. Give ({count}, {width}): a row for each example.'
         raise PluginError(sums.plugin, sums.hook, problem)
     if isinstance(spec, Histogram):
-        # An error for a bin out of range would depend on one example, and so betray it.
-        return {name: given.reshape(count, width).long().clamp(0, spec.size - 1)}
+        bins = given.reshape(count, width).long()
+        if not (sums.clamps_bins or ((bins >= 0) & (bins < spec.size)).all()):
+            raise PluginError(sums.plugin, sums.hook, f'"{name}" gave a bin out of range. Give 0 to {spec.size - 1}.')
+        return {name: bins.clamp(0, spec.size - 1)}
     return {key: part.reshape(count, -1).double() for key, part in zip((name, name + _RIGHT), parts, strict=False)}

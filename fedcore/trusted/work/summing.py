@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from fedcore.api.errors import PluginError, blame
+from fedcore.api.job import fold_count
 from fedcore.api.queries import ClientQuery, HookQuery, Query, State
 from fedcore.api.tensors import Tensors
 from fedcore.api.totals import Histogram
 from fedcore.training import hooks
 from fedcore.training.finiteness import require_finite
 from fedcore.training.gpu import moved, placed
-from fedcore.trusted.examples import Examples
+from fedcore.trusted.examples import Examples, folds
 from fedcore.trusted.outcome import Outcome
 from fedcore.trusted.privacy.clipping import clip_rows
 from fedcore.trusted.secagg.layout import ROWS
-from fedcore.trusted.sums import PERSONAL, Sums, by_model, sensitivity
+from fedcore.trusted.sums import EXCLUDED, PERSONAL, Sums, by_model, fold_name, sensitivity
 from fedcore.trusted.work import own_loop, probe, rows
 from fedcore.trusted.work.assignment import Assignment
 from fedcore.trusted.work.fine_tuning import fine_tune
@@ -32,17 +33,19 @@ def summed(task: Assignment, query: Query, sums: Sums) -> Outcome:
     elif isinstance(query, HookQuery) and query.scores:
         values = _scores(task, sums, examples)
     else:
-        compute = partial(_call, task, query, sums) if query.of else _nothing
+        compute = partial(_call, query, sums, State(task.work.model, task.work.shared)) if query.of else _nothing
         values = _over_examples(task, sums, examples, rows.checked(sums, compute))
+    if sums.exclusions:
+        values[EXCLUDED] = torch.tensor([examples.traits.excluded.get(name, 0) for name in sums.exclusions]).double()
     if task.job.privacy is None:
         require_finite(values, f"{type(sums.plugin).__name__}.{'evaluate' if examples.opaque else sums.hook}: ")
     return Outcome(values)
 
 
-def _call(task: Assignment, query: Query, sums: Sums, inputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
+def _call(query: Query, sums: Sums, state: State, inputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
     assert query.of is not None
-    with hooks.pure(sums.plugin, sums.hook, {"model": task.work.model}, task.work.shared):
-        given: object = query.of(State(task.work.model, task.work.shared), inputs, targets)
+    with hooks.pure(sums.plugin, sums.hook, {"model": state.model}, state.extra):
+        given: object = query.of(state, inputs, targets)
     if not isinstance(given, Mapping):
         raise PluginError(
             sums.plugin, sums.hook, f"returned {type(given).__name__}. Return a dict of the sums by name."
@@ -72,6 +75,8 @@ def _score_model(task: Assignment, sums: Sums, examples: Examples) -> Tensors:
         if task.min_rows and task.work.memory is None:
             own_loop.require_rows(result, task.min_rows)
         return own_loop.sums(job.app, sums, result, private=job.privacy is not None)
+    if count := fold_count(job):
+        return _cross_validate(task, sums, examples, count)
     if task.workspace.contract.network is None:
         return _over_examples(task, sums, examples, rows.of_outputs(sums, model))
     with placed(model) as device:
@@ -80,6 +85,16 @@ def _score_model(task: Assignment, sums: Sums, examples: Examples) -> Tensors:
             return moved(model(inputs.to(device)), "cpu")
 
         return _over_examples(task, sums, examples, rows.of_outputs(sums, forward))
+
+
+def _cross_validate(task: Assignment, sums: Sums, examples: Examples, count: int) -> Tensors:
+    """Each row is scored by the model that was fitted without its fold."""
+    places, parts = folds(examples, count, task.job.seed), []
+    for fold in range(count):
+        with blame(sums.plugin, sums.hook):
+            model = task.workspace.load(task.work.shared[fold_name(fold)])
+        parts.append(rows.exact(sums, examples.select(places == fold), rows.of_outputs(sums, model)))
+    return {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
 
 
 def _over_examples(task: Assignment, sums: Sums, examples: Examples, rows_of: rows.RowsOf) -> Tensors:
@@ -105,7 +120,9 @@ def _of_client(task: Assignment, query: ClientQuery, sums: Sums, examples: Examp
     values = {name: torch.zeros(spec.size, dtype=torch.float64) for name, spec in query.sums.items()}
     if len(examples):
         with blame(sums.plugin, sums.hook):
-            given = _call(task, query, sums, *examples.batch(torch.arange(len(examples))))
+            places = folds(examples, fold_count(task.job) or 1, task.job.seed)
+            state = State(task.work.model, task.work.shared, units=examples.owners, folds=places)
+            given = _call(query, sums, state, *examples.batch(torch.arange(len(examples))))
             for name, zeros in values.items():
                 if given[name].numel() != len(zeros):
                     problem = f'"{name}" has {given[name].numel()} numbers. Give {len(zeros)}, for the whole client.'
