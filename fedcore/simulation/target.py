@@ -17,7 +17,7 @@ from fedcore.trusted.work.workspace import Workspace
 
 log = logging.getLogger("fedcore")
 
-_FALLING = {"loss", "error", "perplexity", "brier", "mae", "mse", "rmse"}
+_FALLING = {"loss", "error", "perplexity", "brier", "deviance", "mae", "mse", "rmse"}
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcore_clients.tables.findings import Findings
 from fedcore_clients.tables.limits import MAX_NUMBER
 from fedcore_clients.tables.numerals import Habit, TwoWays, decimal_mark, parse
 from fedcore_clients.tables.options import Column, Value
@@ -68,6 +69,14 @@ class ColumnReader:
                 spellings = [[value] for value in column.values or ()]
                 read[name] = self.choices(name, spellings, column.missing, lenient=bool(column.others))
         return read
+
+    def quiet(self) -> "ColumnReader":
+        """A reader whose problems and notes go nowhere."""
+        return replace(self, table=replace(self.table, findings=Findings("")))
+
+    def unclamped(self, name: str, column: Column) -> Floats:
+        """As `read` gives it but for the range, and with nothing added to the table's findings."""
+        return self.quiet().read({name: column.model_copy(update={"min": None, "max": None})})[name]
 
     def present(self, name: str, column: Column) -> NDArray[np.bool_]:
         """Which rows have something in this column, be it valid or not."""

@@ -1,7 +1,9 @@
 """The app's options, and its hooks, which join a table, the shared encoding and an objective."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -32,6 +34,7 @@ from fedcore_clients.tabular import outcome
 from fedcore_clients.tabular.binary import Binary
 from fedcore_clients.tabular.binding import BoundLoader, bind
 from fedcore_clients.tabular.coefficients import Effects, coefficients
+from fedcore_clients.tabular.count import Count
 from fedcore_clients.tabular.description import Description
 from fedcore_clients.tabular.encoding import Encoding
 from fedcore_clients.tabular.loading import Loader
@@ -52,11 +55,17 @@ class Tabular(ClientApp):
     """Predicts one column of a table from others, with a linear model or an MLP."""
 
     label: str = Field(min_length=1, description="The column to predict.")
-    objective: Literal["binary", "multiclass", "regression", "survival"] = Field(
+    objective: Literal["binary", "multiclass", "regression", "count", "survival"] = Field(
         "binary", description="The kind of label. For `survival` the label says whether the event happened."
     )
     time: str | None = Field(
         None, min_length=1, description="For `survival`: the column with the time to the event, or to the last contact."
+    )
+    exposure: str | None = Field(
+        None,
+        min_length=1,
+        exclude_if=lambda exposure: exposure is None,
+        description="For `count`: the column with the time or the population in which each row's events were counted.",
     )
     class_weights: Literal["balanced"] | tuple[float, ...] | None = Field(
         None,
@@ -122,8 +131,11 @@ class Tabular(ClientApp):
             raise ValueError('a survival job needs the column that holds each row\'s time. Add time = "COLUMN".')
         if self.time and self.objective != "survival":
             raise ValueError('app.time has no effect here. Remove it, or set app.objective = "survival".')
-        if self.time and key(self.time) in map(key, (self.label, self.patient or "")):
-            raise ValueError(f'"{self.time}" is the time, so it cannot also be the label or identify patients.')
+        if self.exposure and self.objective != "count":
+            raise ValueError('app.exposure has no effect here. Remove it, or set app.objective = "count".')
+        for role, name in (("time", self.time), ("exposure", self.exposure)):
+            if name and key(name) in map(key, (self.label, self.patient or "")):
+                raise ValueError(f'"{name}" is the {role}, so it cannot also be the label or identify patients.')
         if self.class_weights and self.objective not in ("binary", "multiclass"):
             raise ValueError("app.class_weights is for a binary or multiclass label. Remove it.")
         if self.threshold != 0.5 and self.objective != "binary":
@@ -182,7 +194,11 @@ class Tabular(ClientApp):
     def description(self, private: bool) -> Sums:
         if private:
             _require_ranges(self._objective().described() | self._features())
-        return self._description(private).sums()
+        sums = self._description(private).sums()
+        if self.objective != "count" or self.exposure:
+            return sums
+        # The exposure of 1 is no column of the table.
+        return {name: replace(each, of=_of_label(each.of)) for name, each in sums.items()}
 
     def tabulate(self, totals: Totals, min_cell: int) -> Sequence[Table]:
         private = any(totals.noise.values())
@@ -219,7 +235,9 @@ class Tabular(ClientApp):
         return self if self.clamp else self.model_copy(update={"clamp": True})
 
     def describe_outcome(self) -> str:
-        return outcome.describe(self.objective, self.label, self._objective().column, self.time, self.clamp)
+        return outcome.describe(
+            self.objective, self.label, self._objective().column, self.time, self.exposure, self.clamp
+        )
 
     def describe_unit(self) -> str | None:
         return self.patient and f"patient (all of a client's rows with one {self.patient[:80]!r})"
@@ -279,7 +297,12 @@ class Tabular(ClientApp):
         inputs, patients, notes = self.unlabelled(path)
         with torch.no_grad():
             outputs = torch.cat([model(batch) for batch in inputs.split(_PREDICT_BATCH)])
-        return {**patients, **self._objective().predictions(outputs)}, notes
+        columns = self._objective().predictions(outputs)
+        if found := self._loader().exposures(path):
+            rates, notes = columns["prediction"], [*notes, *found[1]]
+            counts = (found[0] * rates).tolist()
+            columns = {"prediction": [None if math.isnan(count) else count for count in counts], "rate": rates}
+        return {**patients, **columns}, notes
 
     def unlabelled(self, path: Path) -> tuple[Tensor, Mapping[str, Sequence[Any]], Sequence[str]]:
         return self._loader().unlabelled(path)
@@ -303,6 +326,9 @@ class Tabular(ClientApp):
         if self.time:
             time = self._declared_name(self.time)
             return Survival(label, column, time, self.columns.get(time, _UNDECLARED))
+        if self.objective == "count":
+            exposure = self.exposure and self._declared_name(self.exposure)
+            return Count(label, column, exposure, self.columns.get(exposure or "", _UNDECLARED), self.clamp)
         if self.objective == "regression":
             return Regression(label, column, self.clamp)
         if self.objective == "binary":
@@ -341,6 +367,10 @@ def _as_features(columns: Mapping[str, Column]) -> dict[str, Feature]:
         name: Feature(range=column.range, values=tuple(map(spell, column.values)) if column.values else None)
         for name, column in columns.items()
     }
+
+
+def _of_label(of: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda inputs, targets: of(inputs, targets[:, 0])
 
 
 def _require_ranges(columns: Mapping[str, Column]) -> None:

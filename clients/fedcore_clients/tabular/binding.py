@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedcore.api import Data, InputError, Schema
 from fedcore_clients.schemas.table import REDRAFT, TableSchema
 from fedcore_clients.tables import ColumnReader, Findings, Reading, Vocabulary, quote
+from fedcore_clients.tables.columns import ends
 from fedcore_clients.tables.spelling import UNREADABLE
 from fedcore_clients.tabular.loading import Loader, keep
 
@@ -30,8 +31,7 @@ class BoundLoader(Loader):
             return super().load(path)
         reader = self._labelled(self._open(path))
         for name, column in self.objective.outcomes().items():
-            values = self.values(reader, name, column)
-            usable = values >= 0 if name == self.time else ~np.isnan(values)
+            usable = self.objective.usable(name, self.values(reader, name, column))
             reader = keep(reader, usable, f'whose "{name}" cannot be read')
         if self.patient:
             reader = keep(reader, self._named(reader), "whose patient is not named")
@@ -44,8 +44,8 @@ class BoundLoader(Loader):
         reader, fits = ColumnReader(table, self.missing), {}
         for name, column in {**self.objective.outcomes(), **self.features}.items():
             values = self.values(reader, name, column)
-            least = column.min if column.min is not None else 0 if name == self.time else -np.inf
-            fits[name] = int(((values >= least) & (values <= (np.inf if column.max is None else column.max))).sum())
+            (low, high), usable = ends(column), name in self.features or self.objective.usable(name, values)
+            fits[name] = int((usable & (values >= low) & (values <= high)).sum())
         if self.patient:
             fits[self.patient] = int(self._named(reader).sum())
         return {name: count / max(len(table) + spoilt, 1) for name, count in fits.items()}

@@ -13,7 +13,9 @@ from torch.utils.data import TensorDataset
 from fedcore.api import Data
 from fedcore_clients.tables import Column, ColumnReader, Findings, Reading, Value, natural_order, read_table
 from fedcore_clients.tables.spelling import NO_YES, count_of, key, on_line, tidy
+from fedcore_clients.tabular.count import Count
 from fedcore_clients.tabular.objective import Objective
+from fedcore_clients.tabular.survival import Survival
 
 TIME_CURE = "A time is a plain number, such as the days from entry to the event or the last contact, and never a date."
 _STATUS_CURE = (
@@ -39,7 +41,7 @@ class Loader:
     @property
     def time(self) -> str | None:
         """The column of a survival job's times."""
-        return next((name for name in self.objective.outcomes() if name != self.objective.label), None)
+        return self.objective.time if isinstance(self.objective, Survival) else None
 
     def load(self, path: Path) -> Data:
         return self._examples(self._labelled(self._open(path)))
@@ -96,6 +98,26 @@ class Loader:
         }
         return inputs, patients, table.findings.notes
 
+    def exposures(self, path: Path) -> tuple[NDArray[np.float64], list[str]] | None:
+        """For each row of `unlabelled`, in a job that has them: its exposure, unclamped; and notes on those."""
+        objective = self.objective
+        if not (isinstance(objective, Count) and (name := objective.exposure)):
+            return None
+        reader = self.read(path, list(self.features), [name])
+        findings = reader.table.findings
+        if name not in reader.table.columns:
+            note = f'{findings.source}: there is no column "{name}", so each prediction is for an exposure of 1.'
+            return np.ones(len(reader.table)), [note]
+        values = reader.read({name: objective.exposure_column.model_copy(update={"min": None, "max": None})})[name]
+        objective.require_usable(reader, name, values)
+        findings.raise_problems()
+        lines = reader.table.lines[np.isnan(values)]
+        return values, [
+            f'{findings.source}: predicted only the rate for {count_of(len(lines), "row")} with no "{name}", '
+            f"{on_line(len(lines), first)}."
+            for first in lines[:1]
+        ]
+
     def _open(self, path: Path) -> ColumnReader:
         return self.read(path, self.names, keys=not self.patient)
 
@@ -105,10 +127,9 @@ class Loader:
 
     def values(self, reader: ColumnReader, name: str, column: Column) -> NDArray[np.float64]:
         """Before any clamping, and with nothing added to the table's findings."""
-        quiet = replace(reader, table=replace(reader.table, findings=Findings("")))
         if column.values is None and self.objective.described().get(name, column).values:
-            return quiet.choices(name, NO_YES, column.missing)
-        return quiet.read({name: column.model_copy(update={"min": None, "max": None})})[name]
+            return reader.quiet().choices(name, NO_YES, column.missing)
+        return reader.unclamped(name, column)
 
     def _cures(self) -> dict[str, str]:
         """Where the usual cure, to declare the cell's value or read it as missing, would not work."""

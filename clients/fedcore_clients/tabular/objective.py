@@ -5,11 +5,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcore.api import Curve, Histogram, Table, Tensors, Total, Totals, Tuning
 from fedcore_clients.scores.uncertainty import Interval
 from fedcore_clients.tables import Column, ColumnReader, Value
+from fedcore_clients.tables.columns import Floats
 from fedcore_clients.tabular.coefficients import Effects
 from fedcore_clients.toml_lines import toml_key
 
@@ -67,6 +70,10 @@ class Objective(ABC):
     def described(self) -> dict[str, Column]:
         """The same, with what the job may leave unsaid filled in."""
         return self.outcomes()
+
+    def usable(self, name: str, values: Floats) -> NDArray[np.bool_]:
+        """Which of an outcome column's values, before any clamping, can go into a target."""
+        return ~np.isnan(values)
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.loss(outputs, targets)

@@ -10,14 +10,16 @@ from fedcore_clients.tables.spelling import listing
 from fedcore_clients.tabular.objective import entry
 
 
-def describe(objective: str, label: str, column: Column, time: str | None, clamp: bool) -> str:
+def describe(objective: str, label: str, column: Column, time: str | None, exposure: str | None, clamp: bool) -> str:
     name, classes = quote(label), [spell(value) for value in column.values or ()]
-    if objective == "regression":
+    if objective in ("regression", "count"):
         # The scores and coefficients are those of the clamped label, which differ if it has a long tail.
-        ends = {"below": column.min, "above": column.max}
+        ends = {"below": None if objective == "count" and not column.min else column.min, "above": column.max}
         clamps = [f"a value {side} {end:.15g} counts as {end:.15g}" for side, end in ends.items() if end is not None]
         where = ", where " if clamp else ", where under DP "
-        return f"The model predicts the value of {name}{where * bool(clamps)}{' and '.join(clamps)}."
+        what = f"the value of {name}" if objective == "regression" else f"the expected count of {name}"
+        what += f" over each row's {quote(exposure)}" if exposure else ""
+        return f"The model predicts {what}{where * bool(clamps)}{' and '.join(clamps)}."
     if objective == "multiclass":
         return f"The model predicts the class of {name}{': ' * bool(classes)}{listing(classes)}."
     other, event = map(quote, classes) if classes else ("0 or no", "1 or yes")

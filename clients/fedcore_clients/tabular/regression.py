@@ -143,12 +143,7 @@ class Regression(Objective):
         return {"prediction": outputs[:, 0].tolist()}
 
     def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]:
-        if private:
-            return {"lr": 0.07 if hidden else 0.1}
-        # SGD on a squared error diverges above 2 / curvature. Standardised columns that all move together have a
-        # curvature of their number; a fresh MLP passes on about a tenth of that, and adds as much of its width.
-        curvature = max(columns, *hidden) / 8 if hidden else columns + 1
-        return {"lr": min(0.1, float(f"{1 / curvature:.2g}"))}
+        return {"lr": (0.07 if hidden else 0.1) if private else steady_rate(columns, hidden)}
 
     def _bounded_intervals(self, totals: Totals, scores: dict[str, float]) -> dict[str, Interval]:
         """Under DP there are no sums of higher powers, so variances are taken as the largest that the caps allow."""
@@ -182,6 +177,13 @@ class Regression(Objective):
 
     def _example(self) -> str:
         return entry(self.label, "min = LOWEST, max = HIGHEST")
+
+
+def steady_rate(columns: int, hidden: Sequence[int]) -> float:
+    # SGD on a squared error diverges above 2 / curvature. Standardised columns that all move together have a
+    # curvature of their number; a fresh MLP passes on about a tenth of that, and adds as much of its width.
+    curvature = max(columns, *hidden) / 8 if hidden else columns + 1
+    return min(0.1, float(f"{1 / curvature:.2g}"))
 
 
 def _buffers(label: Estimate) -> Tensors:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcore.api import Curve, Histogram, InputError, Table, Tensors, Totals, Tuning
@@ -26,7 +27,7 @@ from fedcore_clients.scores.uncertainty import (
     unit_interval,
 )
 from fedcore_clients.tables import Column, ColumnReader
-from fedcore_clients.tables.columns import KEPT
+from fedcore_clients.tables.columns import KEPT, Floats
 from fedcore_clients.tables.spelling import count_of
 from fedcore_clients.tabular import small_cells
 from fedcore_clients.tabular.binary import Binary
@@ -85,6 +86,9 @@ class Survival(Objective):
     def described(self) -> dict[str, Column]:
         least = self.time_column.min or 0.0
         return self._event().described() | {self.time: self.time_column.model_copy(update={"min": least})}
+
+    def usable(self, name: str, values: Floats) -> NDArray[np.bool_]:
+        return values >= 0
 
     def width(self) -> int:
         return 1
