@@ -34,6 +34,19 @@ def trains_network(job: "Job") -> bool:
     return job.task == "train" and has_network(job)
 
 
+def parameters_of(job: "Job") -> int | None:
+    """How many the job's statistical model has, if it fits or scores one. A network is never one."""
+    if job.task == "stats" or has_network(job):
+        return None
+    with blame(algorithm := algorithm_of(job), "parameters"):
+        return algorithm.parameters()
+
+
+def is_exact_fit(job: "Job") -> bool:
+    """Whether it fits a statistical model without DP, so that all its sums must cover the same clients."""
+    return job.task == "train" and job.privacy is None and parameters_of(job) is not None
+
+
 def has_apps_outputs(job: "Job") -> bool:
     """Whether the client app can score the model's outputs, and say what they predict."""
     return job.algorithm is None or job.algorithm.trains_network or overrides(job.algorithm, "forward")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from fedcore.api import plugins
 from fedcore.api.algorithm import Algorithm
+from fedcore.api.algorithms import is_exact_fit
 from fedcore.api.options import is_changed, overrides
 from fedcore.api.sections import Aggregation, Compression, Personal, Privacy, Train
 
@@ -64,6 +65,9 @@ def _with_own_model(job: "Job", algorithm: Algorithm) -> Clashes:
     for key, is_set in for_networks.items():
         if is_set and job.task == "train":
             yield key, f"is for training the client app's network, and {name} has a model of its own. Remove it."
+    for key in ("size", "deadline", "open"):
+        if getattr(job.cohort, key) and is_exact_fit(job):
+            yield f"cohort.{key}", f"every sum of {name}'s exact fit must cover the same clients. Remove it."
 
 
 def _with_own_loop(job: "Job") -> Clashes:

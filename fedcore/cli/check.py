@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedcore.api.algorithms import parameters_of
 from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job, held_out, needless_noise, what_is_predicted
 from fedcore.api.simulation import Simulation
@@ -13,10 +14,15 @@ from fedcore.simulation import population
 from fedcore.simulation.population import Population
 from fedcore.storage import start
 from fedcore.trusted import disclosure, examples, protection
+from fedcore.trusted.examples import Split
+from fedcore.trusted.owner import statistics
 from fedcore.trusted.owner.objections import default_refusals
+from fedcore.trusted.owner.policy import REFUSALS, Refusal, Rules, Statistics
+from fedcore.trusted.owner.reading import count_rows
 from fedcore.trusted.work.workspace import Workspace
 
 _CLIENTS_SHOWN = 8
+_REFUSALS_SHOWN = 5
 
 
 def check_job(path: Path, job: Job, data: Path | None) -> None:
@@ -33,6 +39,8 @@ def check_job(path: Path, job: Job, data: Path | None) -> None:
     if job.privacy and job.simulation and job.simulation.seeded_noise and data is None:
         lines.append("But simulation.seeded_noise is on, so a simulation of this job is NOT private.")
     lines += default_refusals(job)
+    if job.privacy is None and (job.task == "stats" or parameters_of(job) is not None):
+        lines += _under_statistics(job, clients)
     if advice := needless_noise(job):
         lines.append(advice)
     verdict = f"{path} is valid" + (f", and {data or 'its data'} fits it" if clients else "")
@@ -95,6 +103,35 @@ def _one_client(job: Job, data: Path) -> Population:
     if not len(split.train if job.task == "train" else split.test):
         raise InputError(f"{data}: there are no rows to use.\nCheck that it has rows, and that they have labels.")
     return {"client": split}
+
+
+def _under_statistics(job: Job, clients: Population) -> Iterator[str]:
+    """Who would refuse the job, and why, if each allowed statistics and changed none of their rules."""
+    heading = 'With jobs.without_dp = "statistics" and its default rules'
+    if found := list(statistics.objections(Statistics(), job)):
+        yield f"{heading}, every client would refuse it."
+        yield from (f"  {refusal.detail}\n  The server is told that {REFUSALS[refusal.code]}." for refusal in found)
+        return
+    by_code: dict[str, list[str]] = {}
+    for name, data in clients.items():
+        if refusal := _refusal_of(job, data):
+            by_code.setdefault(refusal.code, []).append(f"  {name}: {refusal.detail}")
+    if by_code:
+        yield f"{heading}, {sum(map(len, by_code.values())):,} of {len(clients):,} clients would refuse it."
+    elif clients:
+        yield f"{heading}, no client would refuse it."
+    for code, reasons in by_code.items():
+        yield from reasons[:_REFUSALS_SHOWN]
+        if len(reasons) > _REFUSALS_SHOWN:
+            yield f"  The same goes for {len(reasons) - _REFUSALS_SHOWN:,} more."
+        yield f"  The server is told that {REFUSALS[code]}."
+
+
+def _refusal_of(job: Job, data: Split) -> Refusal | None:
+    refusal, fewest = next(statistics.objections_to_rows(Statistics(), job, data), None), Rules().min_rows
+    if refusal is None and (rows := count_rows(data)) < fewest:
+        return Refusal("data", f"It has {rows} usable rows, and jobs.min_rows is {fewest}.")
+    return refusal
 
 
 def _rows_used(job: Job, clients: Population, data: Path | None) -> str:

@@ -41,12 +41,15 @@ def join(
         Literal["record", "client"] | None, typer.Option(help="What the budget protects: each patient by default.")
     ] = None,
     without_dp: Annotated[
-        Literal["never", "any"] | None,
-        typer.Option(help="Which jobs may run without differential privacy. With any, a server can copy rows out."),
+        Literal["never", "statistics", "any"] | None,
+        typer.Option(
+            help="Which jobs may run without differential privacy. With statistics, Table 1 and statistical models, "
+            "under disclosure rules. With any, a server can copy rows out."
+        ),
     ] = None,
     auto_approve: Annotated[bool, typer.Option("--auto-approve", help="Accept jobs that fit the policy.")] = False,
     trust_roster: Annotated[
-        bool, typer.Option("--trust-roster", help="Share noise with peers whom no person has confirmed.")
+        bool, typer.Option("--trust-roster", help="Share noise or statistics with peers whom no person has confirmed.")
     ] = False,
     allow_open: Annotated[
         bool, typer.Option("--allow-open", help="Allow runs that anyone invited may join, on the server's word.")
@@ -85,10 +88,14 @@ def join(
     say(f"Your policy is {folder / POLICY}. It sets {budget}.")
     if policy.jobs.without_dp == "any":
         say("It allows jobs without differential privacy, in which a server that cheats can copy rows out.")
+    shared = "noise"
+    if policy.jobs.without_dp == "statistics":
+        shared = "noise or exact statistics"
+        say("It allows exact statistics, under disclosure rules. A server that cheats can still isolate patients.")
     if policy.jobs.trust_roster:
-        say("It shares noise with peers whom nobody has confirmed, so ε holds only if the server invents none.")
+        say(f"It shares {shared} with peers whom nobody has confirmed, which is safe only if the server invents none.")
     elif policy.jobs.auto_approve:
-        say("It approves jobs without asking, but one that shares noise needs a person to confirm the peers once.")
+        say(f"It approves jobs without asking, but one that shares {shared} needs a person to confirm the peers once.")
     if policy.jobs.allow_open:
         say("It allows open rosters, in which a server that invents clients can take this one's masks off.")
     if policy.jobs.allow_asynchronous:

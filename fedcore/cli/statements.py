@@ -65,7 +65,7 @@ def print_status(status: dict[str, Any]) -> None:
     unit = f" The schema protects each {status['record']}." if status["record"] else ""
     show(f'Its data set is "{status["dataset"]}" ({status["data"]}).{unit}')
     budget = "; no budget is set" if status["epsilon_budget"] is None else f" of {status['epsilon_budget']:g}"
-    without = "refused" if status["without_dp"] == "never" else "allowed"
+    without = {"never": "refused", "statistics": "allowed for statistics only", "any": "allowed"}[status["without_dp"]]
     show(f"It has spent ε = {rounded_up(status['epsilon_spent'])}{budget}. Jobs without DP are {without}.")
     if job := status["job"]:
         show(f"Its last job is {quoted(job['name'])}, which is {job['state']}.")

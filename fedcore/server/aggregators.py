@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fedcore.server import robust
-from fedcore.server.attendance import Attendance, TooFewClients, require
+from fedcore.server.attendance import Attendance, TooFewClients, require, require_all
 from fedcore.server.effects import SaveServer
 from fedcore.server.exchange import Ask, Script
 from fedcore.server.state import MaskedSum, Store
@@ -79,10 +79,16 @@ class Aggregator(ABC):
             return whole
 
         survivors = yield from self._answered(Ask(requests, m.Upload, add))
-        require_enough(manifest, survivors)
+        self.require_uploaders(manifest, survivors)
         if manifest.has_thin_block(survivors):
             raise TooFewClients(f"each set of blocks needs {manifest.fewest_in_block} clients, and one kept fewer")
         return total, survivors
+
+    def require_uploaders(self, manifest: Manifest, present: Collection[str]) -> None:
+        """After each step up to the upload. Whoever leaves later is still in the sum."""
+        if self.contract.keeps_members:
+            require_all(manifest.members, present)
+        require_enough(manifest, present)
 
     def _answered(self, ask: Ask) -> Script[tuple[str, ...]]:
         yield ask
@@ -158,7 +164,7 @@ class Masked(Aggregator):
             return usable and len(offered.commitment) == 32 and offered.is_signed(manifest, name, roster)
 
         advertised = yield from self.ask(dict.fromkeys(seal.members, seal), m.Keys, keys_are_good)
-        require_enough(manifest, advertised)
+        self.require_uploaders(manifest, advertised)
         peers = {name: reply.keys for name, reply in advertised.items()}
         # One object for all where it can be, which a driver then encodes once.
         lists = dict.fromkeys(peers, m.Peers(tag, peers))
@@ -169,7 +175,7 @@ class Masked(Aggregator):
             m.Shares,
             lambda name, reply: _has_shares(reply.shares, lists[name].keys.keys() - {name}, SEALED_BYTES),
         )
-        require_enough(manifest, maskers)
+        self.require_uploaders(manifest, maskers)
         absent = tuple(name for name in seal.members if name not in maskers) if manifest.sparse else ()
 
         def inbox(name: str) -> m.Inbox:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fedcore.api.queries import State
 from fedcore.server.aggregators import Aggregator
-from fedcore.server.attendance import Attendance, require
+from fedcore.server.attendance import Attendance, require, require_all
 from fedcore.server.downloads import Downloads
 from fedcore.server.effects import SaveServer
 from fedcore.server.exchange import Pause, Script
@@ -44,6 +44,8 @@ class Attempts:
         cohort = yield from self.gatherer.gather(
             self.clause, group, lambda names: self._invite(given, names), self.aggregator
         )
+        if self.contract.keeps_members:
+            require_all(self._needed(group or ()), cohort.members)
         store.advance(trained_in=cohort.trained_in)
         members, sent = self._admitted(cohort.members), cohort.sent
 
@@ -75,6 +77,11 @@ class Attempts:
             digest=self.downloads.digest(given.model),
             taken=taken,
         )
+
+    def _needed(self, called: Sequence[str]) -> Sequence[str]:
+        """A client with no rows adds nothing to a fit, so it may sit out of the first sum, and thus of all."""
+        missing = self.attendance.missing
+        return self.store.state.participation.members or [name for name in called if missing.get(name) != "no_rows"]
 
     def _admitted(self, members: Members) -> Members:
         if (admitted := self.clause.pipeline.admit(members)) is not members:

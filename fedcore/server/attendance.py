@@ -26,6 +26,11 @@ class Attendance:
         self.asked_to_upload.clear()
 
 
+def require_all(members: Collection[str], present: Collection[str]) -> None:
+    if len(present) < len(members):
+        raise TooFewClients(f"every sum of an exact fit must cover the same {len(members)} clients")
+
+
 def require(needed: int, present: Collection[str]) -> None:
     if len(present) < needed:
         raise TooFewClients(f"{needed} clients are needed, and {len(present)} remained")

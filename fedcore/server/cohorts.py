@@ -95,10 +95,14 @@ def is_spent(contract: Contract, state: ServerState, clients: Iterable[str], eng
     return sum(islice(filter(None, able), contract.smallest)) < contract.smallest
 
 
-def groups(contract: Contract, clause: Clause, round: int, clients: Sequence[str]) -> list[Sequence[str] | None]:
+def groups(
+    contract: Contract, clause: Clause, state: ServerState, clients: Sequence[str]
+) -> list[Sequence[str] | None]:
     """A sample, or else every client once, in cohorts of a workable size."""
     job = contract.job
-    if clause.trains or (clause.query.optional and 0 < round < job.rounds):
+    if contract.keeps_members:
+        return [state.participation.members or clients]
+    if clause.trains or (clause.query.optional and 0 < state.record.round < job.rounds):
         return [None]
     if job.cohort.open:
         return [()]

@@ -12,14 +12,17 @@ from fedcore.server.gatherers import Group
 from fedcore.server.unmask import UnmaskingFailed
 from fedcore.trusted import messages as m
 from fedcore.trusted.client.effects import Notice
-from fedcore.trusted.contract import Clause
+from fedcore.trusted.contract import Clause, Contract
 from fedcore.trusted.stages.stage import CorruptSum, Opened
+
+_LASTING = {"few_patients", "not_finite"}
+"""Why a client may decline a sum over examples each time that it is given the same model."""
 
 
 def until_opened(attempts: Attempts, given: State, group: Group) -> Script[Opened | None]:
     """None if the round must go on without this sum. Raises `RunError` if it cannot."""
     clause, attendance, gatherer, store = attempts.clause, attempts.attendance, attempts.gatherer, attempts.store
-    place, missing = place_of(clause, store.round), attendance.missing
+    contract, place, missing = attempts.contract, place_of(clause, store.round), attendance.missing
     attendance.missed.clear()
     for retries_left in reversed(range(gatherer.begin(clause, group))):
         attendance.begin_attempt()
@@ -31,6 +34,8 @@ def until_opened(attempts: Attempts, given: State, group: Group) -> Script[Opene
             yield Notice(f"{place} is skipped: {failure}.")
             return None
         else:
+            if contract.keeps_members:
+                store.count(members=opened.survivors)
             yield from _remark_on(attempts, opened, place)
             return opened
         attendance.missed |= missing.keys()
@@ -41,15 +46,17 @@ def until_opened(attempts: Attempts, given: State, group: Group) -> Script[Opene
         # A client computes the same numbers again, so only other clients could end a divergence.
         if not retries_left or (_has_diverged(missing) and _calls_everyone(attempts, group)):
             break
+        if contract.keeps_members and {*_LASTING, "left"} & set(missing.values()):
+            break
         store.note(retries=store.state.record.retries + clause.is_step)
         yield Notice(f"{problem}. Trying again.")
-    # A step stops the run, so that it can be resumed with all its clients.
-    if not clause.is_step:
-        yield Notice(f"{problem}. Going on without it.")
+    if not _stops_the_run(contract, clause, missing):
+        cure = f" {_advice(contract, clause, missing)}" * ("few_patients" in missing.values())
+        yield Notice(f"{problem}. Going on without it.{cure}")
     elif clause.trains and _has_no_reserves(attempts):
         yield Notice(f"{problem}. It is skipped, as the other clients' budgets are spent.")
     else:
-        raise RunError(f"{problem}.\n{_advice(clause, missing)}")
+        raise RunError(f"{problem}.\n{_advice(contract, clause, missing)}")
     return None
 
 
@@ -72,6 +79,13 @@ def _remark_on(attempts: Attempts, opened: Opened, place: str) -> Script[None]:
         yield Notice(f"{place}: {opened.saturated} clients scaled values down to fit the encoding.")
 
 
+def _stops_the_run(contract: Contract, clause: Clause, missing: Mapping[str, str]) -> bool:
+    """A step does, so that it can be resumed with all its clients. So does any sum that an exact fit could yet get."""
+    if clause.query.optional:
+        return contract.keeps_members and not {*_LASTING, "error", "left"} & set(missing.values())
+    return clause.is_step or contract.keeps_members or "few_patients" in missing.values()
+
+
 def _has_no_reserves(attempts: Attempts) -> bool:
     """Whether all who could have stood in for the missing have trained as often as they may."""
     state, attendance = attempts.store.state, attempts.attendance
@@ -89,11 +103,18 @@ def _calls_everyone(attempts: Attempts, group: Group) -> bool:
     return group is not None or cohort_size(attempts.contract.job, clients) == clients
 
 
-def _advice(clause: Clause, missing: Mapping[str, str]) -> str:
+def _advice(contract: Contract, clause: Clause, missing: Mapping[str, str]) -> str:
+    if "few_patients" in missing.values():
+        return (
+            "A few of a client's patients outweigh all its others, as when a term separates the outcomes or a site is "
+            "small. Fit again with a ridge or with fewer terms, or have a small site pool its rows with another's."
+        )
     if "not_finite" in missing.values() and clause.trains:
         return "Training has diverged: lower train.lr. If a client's log names a hook, correct that instead."
     if {"not_finite", "error"} & set(missing.values()) and not clause.trains:
         return "Correct the function that the clients' logs name, and start a new run."
     if {"no_room", "few_in_block"} & set(missing.values()):
         return "Raise blocks.memory or the clients' own limits, or lower train.batch_size."
+    if contract.keeps_members:
+        return "Bring those clients back, and resume. To fit the model without them, start a new run."
     return "Bring more clients back, or lower cohort.min_size, and resume."

@@ -106,7 +106,7 @@ class Rounds:
 
     def _ask(self, clause: Clause, given: State) -> Script[None]:
         store = self.store
-        for group in cohorts.groups(self.contract, clause, store.round, self.attendance.present)[
+        for group in cohorts.groups(self.contract, clause, store.state, self.attendance.present)[
             store.state.progress.groups :
         ]:
             if opened := (yield from retries.until_opened(self.attempts[clause.name], given, group)):

@@ -95,6 +95,8 @@ class Participation:
     counted: dict[str, int] = field(default_factory=dict)
     taken: tuple[tuple[int, int], ...] = ()
     """These two are as in an invitation."""
+    members: tuple[str, ...] = ()
+    """Where all sums must cover the same clients: those in the first."""
 
 
 @dataclass(frozen=True)

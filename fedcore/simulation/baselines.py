@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fedcore.api.algorithms import scorer_of
+from fedcore.api.algorithms import parameters_of, scorer_of
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import Job, fold_count
 from fedcore.api.options import overrides
@@ -90,6 +90,8 @@ def _without_privacy(job: Job) -> dict[str, Any]:
     if job.privacy and job.privacy.unit == "record":
         # Settings chosen for noisy, clipped gradients would sell the baselines short.
         options["train"] = {}
+    if parameters_of(job) is not None:
+        options["cohort"] = job.cohort.model_copy(update={"size": None, "deadline": None, "open": False})
     # Nobody sees a baseline's model, so it may rest on any number of patients.
     return options | {"aggregation": {"method": "mean"}, "stats": {"min_cell": 0}}
 

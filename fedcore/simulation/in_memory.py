@@ -122,7 +122,7 @@ class InMemory(Aggregator):
             if step is m.Upload and self.clause.pipeline.uploads_once:
                 self._uploaded.update(present)
             answered[step] = present = self._answering(seal.tag, step, present)
-            require_enough(manifest, present)
+            (require_enough if step is m.Confirmation else self.require_uploaders)(manifest, present)
         if is_secure:
             require_helpers(manifest, present := self._answering(seal.tag, m.Reveal, present))
             for name in answered[m.Shares] if manifest.sparse else ():

@@ -9,7 +9,7 @@ from typing import Self
 from torch import nn
 
 from fedcore.api.algorithm import Algorithm, Architecture
-from fedcore.api.algorithms import algorithms_of, has_network
+from fedcore.api.algorithms import algorithms_of, has_network, is_exact_fit
 from fedcore.api.job import Job, fewest_in_block, smallest_sum
 from fedcore.api.options import overrides
 from fedcore.api.queries import Gradients, Query
@@ -96,6 +96,11 @@ class Contract:
     def keeps_model(self) -> bool:
         """Whether a client keeps its last model, and downloads only what it lacks."""
         return self.training is not None and any(stage.keeps_model for stage in self.training.pipeline.stages)
+
+    @cached_property
+    def keeps_members(self) -> bool:
+        """Whether every sum covers just the clients of the first. A dropout would change an exact fit's estimates."""
+        return is_exact_fit(self.job)
 
     @property
     def is_secure(self) -> bool:

@@ -26,7 +26,9 @@ QUERY_NAME = r"[A-Za-z0-9_]{1,64}"
 SCALE = "scale"
 """The sum of the updates' magnitudes, which sets their scale. Every other sum has its query's name."""
 
-Reason = Literal["no_rows", "not_finite", "error", "other_model", "refused", "lost_place", "spent", "no_room"]
+Reason = Literal[
+    "no_rows", "not_finite", "error", "other_model", "refused", "lost_place", "spent", "no_room", "few_patients"
+]
 """Why a client sits out. Only these codes leave it, never an error's text."""
 
 REASONS: dict[str, str] = {
@@ -38,6 +40,7 @@ REASONS: dict[str, str] = {
     "lost_place": "lost track of the round",
     "spent": "no more releases allowed",
     "no_room": "too little memory for any block",
+    "few_patients": "under this model its part would rest on too few patients",
     "few_in_block": "too few others trained its blocks",
     "stale": "work on too old a model",
     "silent": "no answer in time",

@@ -39,6 +39,11 @@ _COPYING = (
     "A server that cheats can copy rows out, masks or not: it chooses the model and the job's options, and can repeat "
     "a round or the job with one client left out."
 )
+_ISOLATING = (
+    "These rules guard against mistakes, and against a server that is curious but honest. A server that CHEATS can "
+    "still isolate patients and read their values, such as by subtracting two jobs that differ by one patient or one "
+    "client. Accept only if you trust the coordinator not to try."
+)
 _CLIENT_NEIGHBOURS = (
     "ε compares a client's data with having none: its taking part is not hidden, and telling one data set from "
     "another, even by one record, is bounded only by two or more times ε."
@@ -149,10 +154,12 @@ class Protection:
         return "cohort.colluders" if self.colluders is None else self.colluders
 
 
-def what_protects_it(job: Job, record: str | None = None) -> list[str]:
-    """For whoever decides on a job."""
+def what_protects_it(job: Job, record: str | None = None, rules: str | None = None) -> list[str]:
+    """For whoever decides on a job. `rules` are those under which a client takes exact statistics, in words."""
     protection = Protection.of(job, record)
     sentences = protection.holds() + protection.limits()
+    if rules:
+        return [*(sentence for sentence in sentences if sentence != _COPYING), rules, _ISOLATING]
     if job.task != "stats":
         sentences.append("The server chooses the starting model and every later one. No client can check them.")
     if overrides(job.app, "fit") and has_network(job):

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import newton
 from tests.support.commands import fedcore, files_under
 
 
@@ -62,3 +63,24 @@ def test_one_sidecar_serves_check_simulate_and_predict_and_stays_out_of_the_run(
     assert fedcore("simulate", "job.toml", "--out", "run", "--set", "rounds=1").status == 0
     assert len(fedcore("predict", "run", table).out.splitlines()) == 201
     assert not any(b"Alter" in contents for contents in files_under(project / "run").values() if contents)
+
+
+@pytest.mark.parametrize(
+    ("small", "options", "said"),
+    [
+        (0, [], ['set jobs.without_dp = "statistics"', "no client would refuse it"]),
+        (1, [], ["1 of 5 clients would refuse", "t0: There are 8 rows for 3 parameters", "Use fewer terms"]),
+        (7, [], ["7 of 11 clients would refuse", "The same goes for 2 more."]),
+        (1, ["--set", "task=stats"], ["t0: It has 8 usable rows, and jobs.min_rows is 10."]),
+        (0, ["--set", "stats.min_cell=2"], ['without_dp = "any"', "every client would refuse", "Raise stats.min_cell"]),
+    ],
+)
+def test_check_says_who_would_refuse_under_the_rules_for_statistics_and_why(project, small, options, said):
+    with (project / "patients.csv").open("a") as table:
+        table.writelines(f"t{site},{30 + 7 * row},F,{row % 2}\n" for site in range(small) for row in range(8))
+    with newton.installed(project / "site-packages"):
+        result = fedcore(
+            "check", "job.toml", "--set", "algorithm.name=newton", "--set", "app.test_fraction=0", *options
+        )
+    assert result.status == 0
+    assert [words for words in said if words not in " ".join(result.out.split())] == []

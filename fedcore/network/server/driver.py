@@ -144,7 +144,8 @@ class Driver:
         # first to come back must not shut out those who are a moment behind.
         if sum(name in connections.ready for name in self._clients) < self._contract.smallest:
             self._last_short = time.monotonic()
-        can_go_on = time.monotonic() - self._last_short > max(self._grace, TICK)
+        has_enough = time.monotonic() - self._last_short > max(self._grace, TICK)
+        can_go_on = has_enough and not self._contract.keeps_members
         effects: list[ServerEffect] = []
         for name in self._clients:
             if connections.is_out(name):

@@ -156,6 +156,8 @@ class Client:
         if not seals.follows(contract, tag, ready.invite.tag):
             raise Declined("lost_place")
         manifest = seals.checked(contract, seal, ready, self._name, self._roster)
+        if before.members and before.members != seals.kept_members(contract, manifest):
+            raise Violation("the cohort is not that of the run's first sum, so one could be subtracted from the other")
         # Asynchronous members have each had an invitation of their own, so there is none for all to vouch for.
         if before.receipt and not contract.job.cohort.asynchronous:
             memory.check(contract, before.receipt, ready.invite, self._name, seal.members)
@@ -202,12 +204,13 @@ class Client:
                     # So the upload itself is the one look.
                     self._change(opened=(*self.state.opened, tag.sum))
             case m.Survivors():
+                seals.check_survivors(self._contract, manifest, request.names)
                 reply = m.Confirmation(tag, member.confirm(request.names))
                 self._keep_receipt(tag, request.names, 0, is_signed=True)
             case m.Unmask():
                 reply = m.Reveal(tag, member.reveal(request.confirmations))
                 # After a crash the client must still know that this sum has had its one look.
-                self._change(opened=(*self.state.opened, tag.sum))
+                self._change(opened=(*self.state.opened, tag.sum), members=seals.kept_members(self._contract, manifest))
         # The server has moved past the earlier steps, so their replies, the upload above all, need not be kept.
         summing.answered.update({kind: (asked, None) for kind, (asked, _) in summing.answered.items()})
         summing.answered[type(request)] = (request, reply)

@@ -3,7 +3,7 @@
 from fedcore.trusted import messages as m
 from fedcore.trusted.client.phases import Ready, Result
 from fedcore.trusted.contract import Contract
-from fedcore.trusted.secagg.keys import Roster
+from fedcore.trusted.secagg.keys import Roster, digest
 from fedcore.trusted.secagg.manifest import Manifest
 from fedcore.trusted.secagg.member import Violation
 from fedcore.trusted.stages.pipeline import Pipeline
@@ -40,6 +40,17 @@ def checked(contract: Contract, seal: m.Seal, ready: Ready, name: str, roster: R
     if manifest.has_thin_block(members):
         raise Violation(f"a set of blocks has fewer than {manifest.fewest_in_block} clients")
     return manifest
+
+
+def kept_members(contract: Contract, manifest: Manifest) -> bytes:
+    """A hash of the members, if every later sum must have the same."""
+    return digest("members", manifest.members) if contract.keeps_members else b""
+
+
+def check_survivors(contract: Contract, manifest: Manifest, names: tuple[str, ...]) -> None:
+    """Even on a ring, a member is told of all the survivors, and reveals only what follows from that list."""
+    if contract.keeps_members and set(names) != set(manifest.members):
+        raise Violation("a member is missing from the sum, and all this run's sums must cover the same clients")
 
 
 def is_reserved(pipeline: Pipeline, result: Result, sum: m.Tag | Manifest) -> bool:

@@ -33,6 +33,8 @@ class ClientState:
     """The sums of this round's work that it has helped to unmask or, where it may upload only once, uploaded to."""
     answered: dict[str, int] = field(default_factory=dict)
     """How often it has answered each query."""
+    members: bytes = b""
+    """Where all sums must cover the same clients: a hash of those in the first that it helped to unmask."""
     count: float | None = None
     """The noisy count of its training units."""
     memory: Memory | None = None

@@ -23,6 +23,7 @@ from fedcore.trusted.owner.participation import (
     require_memory,
     require_same_data,
     require_willing,
+    under_policy,
 )
 from fedcore.trusted.owner.policy import Policy, Refusal
 from fedcore.trusted.owner.reading import Reader, follows_schema
@@ -69,9 +70,7 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
         workspace = Workspace(proposal.job, for_client=True)
     except Exception as error:
         raise cannot_run(error) from None
-    worker = Worker(
-        workspace, home.settings.name, reader.load(policy), policy.jobs.min_rows, memory=policy.limits.memory
-    )
+    worker = under_policy(Worker(workspace, home.settings.name, reader.load(policy)), policy)
     require_memory(worker)
     try:
         worker.rehearse()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from fedcore.api.plugins import name_of
 from fedcore.trusted import disclosure, protection
 from fedcore.trusted.disclosure import quoted, unreadable
+from fedcore.trusted.owner import statistics
 from fedcore.trusted.owner.consent import Proposal
 from fedcore.trusted.owner.home import Trust
 from fedcore.trusted.owner.policy import Policy
@@ -13,6 +14,7 @@ from fedcore.trusted.privacy.notation import rounded_up
 from fedcore.trusted.secagg.roster import fingerprint
 
 _NO_NOISE = "Among invented peers this client's share would be all the noise, and ε would NOT hold."
+_NO_MASKS = "Among invented peers the masks would hide nothing, and the server would read this client's own sums."
 
 
 def describe(
@@ -20,6 +22,7 @@ def describe(
 ) -> str:
     assert reader.schema is not None
     job, budget = proposal.job, policy.budget.epsilon
+    rules = statistics.in_words(policy.statistics, job) if statistics.applies(policy, job) else None
     purposes = {
         "train": f'trains a model with "{name_of(job.algorithm or job.strategy)}"',
         "stats": "describes all the clients' rows together",
@@ -38,12 +41,12 @@ def describe(
         "What would leave this client:",
         *(f"  - {release}" for release in disclosure.what_leaves(job)),
         "",
-        *protection.what_protects_it(job, reader.schema.unit() if follows_schema(reader.app) else "record"),
+        *protection.what_protects_it(job, reader.schema.unit() if follows_schema(reader.app) else "record", rules),
     ]
     if job.privacy and proposal.spend:
         limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
         lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {rounded_up(spent)}, {limit}.")
-    return "\n".join([*lines, "", *_peers(proposal, trust, reader.home.settings.name)])
+    return "\n".join([*lines, "", *_peers(proposal, trust, reader.home.settings.name, is_exact=bool(rules))])
 
 
 def _fit(reader: Reader, readable: Mapping[str, int]) -> Iterator[str]:
@@ -64,7 +67,7 @@ def _fit(reader: Reader, readable: Mapping[str, int]) -> Iterator[str]:
         yield warning
 
 
-def _peers(proposal: Proposal, trust: Trust, own_name: str) -> Iterator[str]:
+def _peers(proposal: Proposal, trust: Trust, own_name: str, is_exact: bool) -> Iterator[str]:
     job, roster = proposal.job, proposal.roster
     if job.cohort.open:
         yield "The other clients are not known in advance, so there is no fingerprint to compare."
@@ -83,3 +86,5 @@ def _peers(proposal: Proposal, trust: Trust, own_name: str) -> Iterator[str]:
         )
     if protection.assumption(job):
         yield _NO_NOISE
+    elif is_exact:
+        yield _NO_MASKS

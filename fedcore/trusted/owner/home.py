@@ -22,7 +22,7 @@ from fedcore.tls import certificates, keyfiles
 from fedcore.tls.certificates import Credentials
 from fedcore.trusted.owner import schemas
 from fedcore.trusted.owner.ledger import Ledger
-from fedcore.trusted.owner.policy import Allowance, DataSet, Limits, Policy, Rules
+from fedcore.trusted.owner.policy import Allowance, DataSet, Limits, Policy, Rules, Statistics
 from fedcore.trusted.owner.withdrawal import RUNS, WITHDRAWN
 from fedcore.trusted.secagg.keys import Identity
 
@@ -228,7 +228,7 @@ def draft_policy(given: Mapping[str, object]) -> str:
         "# This client's policy. It is yours: the server can neither read nor change it.\n"
         "# It is read again whenever a job is offered, and before anything is computed or uploaded.\nformat = 1\n"
     )
-    tables = (("data", DataSet), ("budget", Allowance), ("jobs", Rules), ("limits", Limits))
+    tables = (("data", DataSet), ("budget", Allowance), ("jobs", Rules), ("statistics", Statistics), ("limits", Limits))
     return header + "".join(f"\n[{name}]\n" + "\n".join(_options(name, kind, given)) for name, kind in tables)
 
 

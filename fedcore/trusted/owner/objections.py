@@ -7,6 +7,7 @@ from fedcore.api.errors import blame
 from fedcore.api.job import Job, smallest_sum
 from fedcore.api.plugins import default_name, name_of
 from fedcore.trusted.disclosure import quoted
+from fedcore.trusted.owner import statistics
 from fedcore.trusted.owner.policy import REFUSALS, Policy, Refusal
 from fedcore.trusted.protection import OPEN_ROSTER, UNEQUAL_MODELS, is_asynchronous
 
@@ -15,10 +16,10 @@ def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
     """All that can be held against a job without reading the data or the ledger."""
     rules, secure = policy.jobs, job.aggregation.method == "secure"
     if (privacy := job.privacy) is None or privacy.noise == "central":
-        if rules.without_dp == "never":
-            lack = "Its noise is left to the server" if privacy else "It has no differential privacy"
-            cure = 'If you trust the coordinator with the rows themselves, set jobs.without_dp = "any".'
-            yield Refusal("needs_dp", f"{lack}, so a server that cheats could copy rows out. {cure}")
+        if rules.without_dp == "statistics":
+            yield from statistics.objections(policy.statistics, job)
+        elif rules.without_dp == "never":
+            yield _lack_of_dp(policy, job)
     else:
         if policy.budget.epsilon is not None and privacy.delta > policy.budget.delta:
             yield Refusal("budget", f"Its δ is {privacy.delta:g}, and budget.delta is {policy.budget.delta:g}.")
@@ -59,6 +60,16 @@ def objections(policy: Policy, job: Job) -> Iterator[Refusal]:
             yield Refusal("columns", "Its client app does not say which columns it reads, and jobs.columns is set.")
         elif others:
             yield Refusal("columns", f"It reads {quoted(*others)}, which jobs.columns does not list.")
+
+
+def _lack_of_dp(policy: Policy, job: Job) -> Refusal:
+    """It names the narrowest setting that would let the job in."""
+    if not any(statistics.objections(policy.statistics, job)):
+        cure = 'To allow exact statistics, under disclosure rules, set jobs.without_dp = "statistics".'
+        return Refusal("needs_statistics", f"It has no differential privacy. {cure}")
+    lack = "Its noise is left to the server" if job.privacy else "It has no differential privacy"
+    cure = 'If you trust the coordinator with the rows themselves, set jobs.without_dp = "any".'
+    return Refusal("needs_dp", f"{lack}, so a server that cheats could copy rows out. {cure}")
 
 
 def unlisted(job: Job, columns: Iterable[str]) -> list[str] | None:

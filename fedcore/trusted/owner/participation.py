@@ -16,7 +16,7 @@ from fedcore.trusted.client.effects import Answer, Charge, ClientEffect, KeepMod
 from fedcore.trusted.client.machine import Client
 from fedcore.trusted.client.state import ClientState
 from fedcore.trusted.disclosure import quoted
-from fedcore.trusted.owner import last_model
+from fedcore.trusted.owner import last_model, statistics
 from fedcore.trusted.owner.consent import Proposal, cannot_run
 from fedcore.trusted.owner.home import Approval, ClientHome, Trust
 from fedcore.trusted.owner.objections import objections
@@ -52,11 +52,14 @@ def require_willing(home: ClientHome, proposal: Proposal, approval: Approval | N
 
 
 def objection_to_peers(policy: Policy, proposal: Proposal, trust: Trust, name: str) -> Refusal | None:
-    """Why the client may not share its noise with this roster, if so."""
+    """Why the client may not rely on this roster, if so. Invented peers would add no noise, and hide no sum."""
     privacy = proposal.job.privacy
-    shares_noise = privacy is not None and privacy.noise == "distributed"
-    if shares_noise and not policy.jobs.trust_roster and (peers := proposal.unconfirmed_peers(trust, name)):
+    if policy.jobs.trust_roster or not (peers := proposal.unconfirmed_peers(trust, name)):
+        return None
+    if privacy and privacy.noise == "distributed":
         return Refusal("unconfirmed", f"Its noise is shared with peers whom nobody has confirmed: {quoted(*peers)}.")
+    if statistics.applies(policy, proposal.job):
+        return Refusal("unconfirmed", f"Its sums hide only among peers whom nobody has confirmed: {quoted(*peers)}.")
     return None
 
 
@@ -76,6 +79,11 @@ def _is_latest(home: ClientHome, policy: Policy, folder: Home) -> bool:
 def limit_threads(limits: Limits) -> None:
     if limits.threads and torch.get_num_threads() > limits.threads:
         torch.set_num_threads(limits.threads)
+
+
+def under_policy(worker: Worker, policy: Policy) -> Worker:
+    min_patients = policy.statistics.min_patients if statistics.applies(policy, worker.workspace.job) else 0
+    return replace(worker, min_rows=policy.jobs.min_rows, min_patients=min_patients, memory=policy.limits.memory)
 
 
 def require_memory(worker: Worker) -> None:
@@ -137,7 +145,8 @@ class Participation:
             raise Refusal("withdrawn", "The policy's [data] has changed since the client joined the run.")
         require_same_data(self._reader, self._approval)
         limit_threads(policy.limits)
-        self._worker = replace(self._worker, min_rows=policy.jobs.min_rows, memory=policy.limits.memory)
+        self._reader.require_rules(policy, data)
+        self._worker = under_policy(self._worker, policy)
         if policy.limits.memory != self.limits.memory:
             require_memory(self._worker)
         self.limits = policy.limits

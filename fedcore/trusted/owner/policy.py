@@ -10,9 +10,20 @@ from fedcore.api.options import JobPath, Options
 REFUSALS = {
     "needs_dp": "its policy requires differential privacy that it can check. Give the job a [privacy] table with local "
     'or distributed noise, or ask its owner to set jobs.without_dp = "any"',
+    "needs_statistics": "its policy requires differential privacy that it can check. Give the job a [privacy] table "
+    'with local or distributed noise, or ask its owner to set jobs.without_dp = "statistics"',
+    "not_statistics": "without differential privacy it takes only `fedcore stats` and statistical models, under secure "
+    "aggregation and with a closed roster. Make the job such a one, give it local or distributed noise, or ask its "
+    'owner to set jobs.without_dp = "any"',
+    "min_cell": "its policy hides larger counts than the job would. Raise stats.min_cell",
+    "values": "a category, or another list in [app], has more values than its policy allows. Group them into fewer",
+    "parameters": "it has too few rows for so many parameters. Use fewer terms or categories, or have a small site "
+    "pool its rows with another's",
+    "filter": "the job's filter would keep too few of its patients, or drop so few that they could be told apart. "
+    "Widen the filter or remove it, or have the owner leave those rows out of the export",
     "needs_local": "its policy requires local noise",
-    "unconfirmed": "it shares noise only among peers whom a person has confirmed. Its owner can approve the job by "
-    'hand or set jobs.trust_roster, or the job can set privacy.noise = "local"',
+    "unconfirmed": "it shares noise, or exact statistics, only among peers whom a person has confirmed. Its owner can "
+    'approve the job by hand or set jobs.trust_roster, or the job can set privacy.noise = "local"',
     "unit": "its budget is kept for another unit of privacy (budget.unit)",
     "budget": "the job would overspend its privacy budget",
     "needs_secure": "its policy requires secure aggregation",
@@ -66,17 +77,18 @@ class Allowance(Options):
 
 
 class Rules(Options):
-    without_dp: Literal["never", "any"] = Field(
+    without_dp: Literal["never", "statistics", "any"] = Field(
         "never",
-        description='Which jobs may run without differential privacy: "never", or "any", with which a server that '
-        "cheats can copy rows out.",
+        description='Which jobs may run without differential privacy: "never"; "statistics", under the rules of '
+        '[statistics]; or "any", with which a server that cheats can copy rows out.',
     )
     auto_approve: bool = Field(
         False, description="Accept jobs that fit this policy, and new peers, without asking. Never a changed key."
     )
     trust_roster: bool = Field(
         False,
-        description="Share noise with peers whom no person has confirmed. If the server invents them, ε does not hold.",
+        description="Share noise or exact statistics with peers whom no person has confirmed. If the server invents "
+        "them, neither ε nor the masks hold.",
     )
     allow_open: bool = Field(
         False,
@@ -103,6 +115,20 @@ class Rules(Options):
     )
 
 
+class Statistics(Options):
+    rows_per_parameter: float = Field(
+        3, ge=0, description='With jobs.without_dp = "statistics": the fewest rows for each parameter of a model.'
+    )
+    max_values: int = Field(40, ge=1, description="The most values in a category, or in any list of a job's [app].")
+    min_subset: int = Field(
+        5, ge=0, description="A job's filter must keep this many patients, and drop none or at least as many."
+    )
+    min_patients: int = Field(
+        5, ge=0, description="Decline a step in which fewer patients than this would hold over 95% of the weight."
+    )
+    min_cell: int = Field(5, ge=0, description="A job's stats.min_cell must hide counts of fewer patients than this.")
+
+
 class Limits(Options):
     threads: int | None = Field(None, ge=1, le=1024, description="The most threads to train with: all by default.")
     memory: float | None = Field(
@@ -116,4 +142,5 @@ class Policy(Options):
     data: DataSet
     budget: Allowance = Allowance()
     jobs: Rules = Rules()
+    statistics: Statistics = Statistics()
     limits: Limits = Limits()

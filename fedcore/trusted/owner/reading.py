@@ -18,6 +18,7 @@ from fedcore.disk.homes import Home
 from fedcore.trusted import examples
 from fedcore.trusted.disclosure import quoted
 from fedcore.trusted.examples import Examples, Split
+from fedcore.trusted.owner import statistics
 from fedcore.trusted.owner.consent import cannot_run, set_off
 from fedcore.trusted.owner.contents import Contents
 from fedcore.trusted.owner.home import SCHEMA, ClientHome
@@ -123,12 +124,15 @@ class Reader:
             self.folder.write_record(_KEYS, _Keys([key.hex() for key in self._keys]))
 
     def load(self, policy: Policy) -> Split:
-        """For a run. Only a job without DP is refused for what the data holds: its server can read the rows anyway."""
+        """For a run. Only a job without DP is refused for what the data holds."""
         try:
             data = self.split()
+            self.require_rules(policy, data)
             # Leaving out a few rows, and not one more than that, would let one patient bring in all the others.
             if not (self._protects_records or data.train.opaque) and (rows := count_rows(data)) < policy.jobs.min_rows:
                 raise InputError(f"{self.path} has {rows} usable rows; jobs.min_rows is {policy.jobs.min_rows}.")
+        except Refusal:
+            raise
         except Exception as error:
             if self.job.privacy is None:
                 self.home.ledger(policy).note_refusal(self.job.name)
@@ -137,6 +141,14 @@ class Reader:
             log.warning("NO DATA is used: this client sends noise alone. %s", self.home.keep_private(error))
             return self._sides(examples.nothing())
         return data
+
+    def require_rules(self, policy: Policy, data: Split) -> None:
+        """Raises `Refusal` if the rows break a rule for statistics."""
+        applies = statistics.applies(policy, self.job)
+        for refusal in statistics.objections_to_rows(policy.statistics, self.job, data) if applies else ():
+            self.home.ledger(policy).note_refusal(self.job.name)
+            details = self.home.keep_private(InputError(refusal.detail))
+            raise Refusal(refusal.code, f"On this data it breaks a rule of [statistics]. {details}")
 
     @property
     def _protects_records(self) -> bool:

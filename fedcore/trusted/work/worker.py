@@ -30,6 +30,7 @@ from fedcore.trusted.work import own_loop, probe, rehearsal
 from fedcore.trusted.work.assignment import Assignment
 from fedcore.trusted.work.block_choice import choose_blocks, only
 from fedcore.trusted.work.bounds import checked_on
+from fedcore.trusted.work.concentration import FewPatients, require_spread
 from fedcore.trusted.work.fine_tuning import fine_tune
 from fedcore.trusted.work.isolation import Isolation
 from fedcore.trusted.work.memory_estimate import InsufficientMemory
@@ -37,7 +38,12 @@ from fedcore.trusted.work.summing import summed
 from fedcore.trusted.work.updating import Stepped, sum_gradients, train
 from fedcore.trusted.work.workspace import Workspace
 
-_REASONS: dict[type, Reason] = {NotFinite: "not_finite", MadeNotFinite: "not_finite", own_loop.TooFewRows: "no_rows"}
+_REASONS: dict[type, Reason] = {
+    NotFinite: "not_finite",
+    MadeNotFinite: "not_finite",
+    own_loop.TooFewRows: "no_rows",
+    FewPatients: "few_patients",
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class Worker:
     stepped: Stepped | None = None
     memory: float | None = None
     """The client's own limit, in megabytes."""
+    min_patients: int = 0
+    """Under a policy's rules for statistics: the fewest on whom a model's weights may rest."""
 
     def require_memory(self) -> None:
         """Raises `InsufficientMemory`, with how much is needed, unless the job or some block of it fits the limit."""
@@ -96,6 +104,9 @@ class Worker:
                 noise.add(torch.tensor(self.data.train.unit_count), contract.budget.sigma(contract.budget.count))
             )
         try:
+            if self.min_patients:
+                rows = self.data.train if clause.query.rows == "train" else self.data.test
+                require_spread(self.workspace.job, work, rows, self.min_patients)
             if outcome := self._compute(work, blocks, noise, count, partial(_report_skipped, complain)):
                 with blame(self.workspace.job.app, "load"):
                     return clause.pipeline.prepare(

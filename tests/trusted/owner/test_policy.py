@@ -76,6 +76,8 @@ def test_a_policy_objects_to_just_what_it_forbids(job, policy, expected):
     ("options", "said"),
     [
         ({}, ["[privacy]", 'jobs.without_dp = "any"']),
+        ({"task": "stats"}, ["[privacy]", 'jobs.without_dp = "statistics"']),
+        ({"task": "stats", "stats": {"min_cell": 1}}, ['jobs.without_dp = "any"']),
         ({"privacy": {"epsilon": 3, "noise": "distributed"}}, None),
         ({"privacy": {"epsilon": 3.01}}, ["ε = 3"]),
         ({"privacy": {}, "cohort": {"open": True}}, ["jobs.allow_open"]),
