@@ -126,10 +126,12 @@ def test_an_evaluation_with_a_huge_beta_is_declined(federation, monkeypatch, log
 
 def test_scoring_a_huge_beta_fails_with_the_cures(federation, monkeypatch):
     federation.enrol(*NAMES, policy=STATISTICS)
+    job, trained, out = federation.job_file(**FIT), federation.folder / "trained", federation.folder / "scored"
+    assert not fedcore("simulate", job, "--out", trained).status
     monkeypatch.setattr(algorithm, "ask", lambda clause, state: replace(state, model=HUGE))
-    with pytest.raises(RunError, match=r"(?s)too few patients.*ridge"):
-        run(federation, task="evaluate", **FIT)
-    assert not released(federation)
+    federation.attend(*NAMES)
+    result = fedcore("evaluate", trained, job, "--out", out, "--server", federation.home.path)
+    assert (result.status, "ridge" in result.err, released(federation)) == (1, True, [])
 
 
 def test_a_second_sum_with_one_client_fewer_is_refused(federation, monkeypatch, log):

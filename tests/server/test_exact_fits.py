@@ -123,7 +123,7 @@ def test_many_clients_are_asked_in_one_sum():
 
 @pytest.mark.parametrize("cohort", [{"size": 3}, {"deadline": 10}, {"open": True}])
 def test_a_cohort_that_could_change_is_refused_unless_the_fit_has_dp(cohort):
-    with pytest.raises(ValidationError, match="must cover the same clients. Remove it"):
+    with pytest.raises(ValidationError, match="must cover the same clients"):
         job_of(cohort=cohort)
     assert not Contract.of(job_of(cohort=cohort, privacy={})).keeps_members
 

@@ -59,7 +59,7 @@ def objection_to_peers(policy: Policy, proposal: Proposal, trust: Trust, name: s
     if privacy and privacy.noise == "distributed":
         return Refusal("unconfirmed", f"Its noise is shared with peers whom nobody has confirmed: {quoted(*peers)}.")
     if statistics.applies(policy, proposal.job):
-        return Refusal("unconfirmed", f"Its sums hide only among peers whom nobody has confirmed: {quoted(*peers)}.")
+        return Refusal("unconfirmed", f"Its sums are masked with peers whom nobody has confirmed: {quoted(*peers)}.")
     return None
 
 

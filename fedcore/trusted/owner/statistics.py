@@ -22,7 +22,7 @@ def applies(policy: Policy, job: Job) -> bool:
 def objections(rules: Statistics, job: Job) -> Iterator[Refusal]:
     """All that can be held against a job that has no DP for the client to check, without reading the data."""
     if reason := _why_not_statistics(job):
-        yield Refusal("not_statistics", f'{reason}, so it takes jobs.without_dp = "any".')
+        yield Refusal("not_statistics", f'{reason}. Only jobs.without_dp = "any" allows that.')
         return
     if job.stats.min_cell < rules.min_cell:
         yield Refusal(
@@ -66,7 +66,7 @@ def in_words(rules: Statistics, job: Job) -> str:
     if job.task == "train":
         kept.append("every sum covers the same clients, so that none can be subtracted from another")
     heading = "Your policy allows exact statistics. This client takes part only while:"
-    hiding = f"The server sees exact sums. It is to hide counts under {job.stats.min_cell}, which no client can check."
+    hiding = f"The server sees exact sums, and is trusted to keep counts under {job.stats.min_cell} out of the results."
     return "\n".join([heading, *(f"  - {rule}" for rule in kept), hiding])
 
 
@@ -74,7 +74,7 @@ def _why_not_statistics(job: Job) -> str | None:
     if job.privacy:
         return "Its noise is left to the server"
     if job.task != "stats" and parameters_of(job) is None:
-        return "Its model is not a statistical one, and a server that cheats could copy rows out with it"
+        return "Its model is not a statistical one, so a server that cheats could copy rows out"
     if not (overrides(job.app, "features") and overrides(job.app, "target")):
         return "Its client app does not say what its columns hold"
     if job.aggregation.method != "secure":
