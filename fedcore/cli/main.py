@@ -165,10 +165,10 @@ def evaluate(
 
     if data is None:
         study.evaluate(run, job, overrides, server_folder, out, resume)
-    elif job or out or server_folder or overrides or resume:
+    elif job or out or server_folder or resume:
         raise InputError("--data scores one table here, and takes no job or other option.\nLeave them, or --data, out.")
     else:
-        study.score_table(run, data)
+        study.score_table(run, data, overrides)
 
 
 @app.command()

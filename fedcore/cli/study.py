@@ -15,7 +15,7 @@ from fedcore.cli import closing
 from fedcore.cli.console import log_with_times, out, say, show
 from fedcore.cli.predict import read_trained
 from fedcore.cli.report import point_to_report
-from fedcore.cli.simulate import following, load_job
+from fedcore.cli.simulate import following, load_job, parse_overrides
 from fedcore.disk.homes import JOB, Home
 from fedcore.results.exhibits import of_model
 from fedcore.results.scoring import score
@@ -26,8 +26,8 @@ from fedcore.trusted import examples
 if TYPE_CHECKING:
     from fedcore.trusted.owner.home import ClientHome
 
-_OF_THE_DATA = ("reading", "missing", "patient")
-"""The keys of `[app]` that concern the clients' files, and not the model."""
+_NOT_OF_THE_MODEL = ("reading", "missing", "patient", "threshold")
+"""The keys of `[app]` that concern the clients' files or the scoring."""
 
 
 def show_stats(
@@ -52,8 +52,8 @@ def evaluate(
     """The model's own app reads the data, whatever app the job names: with other columns the weights mean nothing."""
     for assignment in assignments or []:
         table, key, *_ = [*assignment.partition("=")[0].strip().split("."), ""]
-        if table in ("seed", "algorithm") or (table == "app" and key not in _OF_THE_DATA):
-            cure = "Of [app], only reading, missing and patient may be set."
+        if table in ("seed", "algorithm") or (table == "app" and key not in _NOT_OF_THE_MODEL):
+            cure = "Of [app], only reading, missing, patient and threshold may be set."
             raise InputError(
                 f'--set "{assignment}": the model keeps the app, algorithm and seed that it was trained with.\n{cure}'
             )
@@ -63,7 +63,7 @@ def evaluate(
     )
     # Ignoring the job's patient column would quietly make each row the unit of privacy.
     own = given["app"] if isinstance(given.get("app"), dict) else {}
-    app = origin["app"] | {key: own[key] for key in _OF_THE_DATA if key in own}
+    app = origin["app"] | {key: own[key] for key in _NOT_OF_THE_MODEL if key in own}
     fixed = {"task": "evaluate", "app": app, "seed": origin.get("seed", 0), "strategy": {}}
     fixed["algorithm"] = origin.get("algorithm")
     loaded = _load(job or trained / JOB, assignments, fixed)
@@ -85,9 +85,13 @@ def evaluate(
     _close(summary, loaded, folder)
 
 
-def score_table(trained: Path, data: Path) -> None:
+def score_table(trained: Path, data: Path, assignments: list[str] | None) -> None:
     """On every row of the data."""
+    if (overrides := parse_overrides(assignments)).keys() - {"app.threshold"}:
+        raise InputError("--data scores one table here, and only app.threshold may be set.\nLeave the others out.")
     job, model = read_trained(trained)
+    if overrides:
+        job = Job.load(trained / JOB, {"strategy": {}, "simulation": None} | overrides)
     rows, notes = examples.load(job.app, data)
     for note in notes:
         say(note, "yellow")

@@ -116,6 +116,15 @@ def test_evaluate_scores_one_table_at_home(trained):
     assert "Nothing was sent" in result.out
 
 
+def test_evaluate_takes_another_threshold_from_the_job_or_the_command(trained):
+    risks = pd.Series(map(float, fedcore("predict", "run", "others.csv").out.split()[1:]))
+    accuracy = ((risks > 0.2) == pd.read_csv("others.csv").ill).mean()
+    (trained / "low.toml").write_text("[app]\nthreshold = 0.2\n" + (trained / "others.toml").read_text())
+    for words in ("low.toml", "others.toml --set app.threshold=0.2", "--data others.csv --set app.threshold=0.2"):
+        out = fedcore("evaluate", "run", *words.split()).out
+        assert re.search(r"accuracy +(\S+)", out)[1] == f"{accuracy:.3f}" and "is over 0.2." in out
+
+
 def test_evaluate_warns_when_it_scores_the_training_rows(trained):
     for rows in ([], ["job.toml"], ["--data", "patients.csv"]):
         assert "trained on patients.csv" in fedcore("evaluate", "run", *rows).err
@@ -167,6 +176,8 @@ def test_bad_input_is_refused_with_advice_and_changes_nothing(trained):
         "evaluate run --server server": "Add --out",
         "evaluate run --data new.csv": '"ill"',
         "evaluate run --data unlabelled.csv": "no rows to score",
+        "evaluate run --data others.csv --set seed=1": "only app.threshold",
+        "evaluate run --data others.csv --set app.threshold=15": "app.threshold",
         "evaluate run others.toml --data others.csv": "takes no job",
     }.items():
         result = fedcore(*command.split())

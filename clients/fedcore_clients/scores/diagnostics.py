@@ -18,6 +18,7 @@ from fedcore_clients.scores.ranking import (
     smaller_class,
     tied_share,
 )
+from fedcore_clients.scores.recalibration import intercept_and_slope
 from fedcore_clients.scores.suppression import HIDDEN, cuts, fewest, hidden_in_confusion, is_small, legend
 from fedcore_clients.scores.uncertainty import (
     MOST_NOISE,
@@ -46,6 +47,7 @@ _RATES = {
     "Negative predictive value": ([0], [2]),
     "Prevalence": ([2, 3], [0, 1]),
 }
+_CALIBRATION = ("Calibration intercept", "Calibration slope")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,38 @@ class Patients:
 
     def by_class(self) -> list[int]:
         return [fewest(own, self.repeats) for own in self.cells]
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """The true negatives, false positives, false negatives and true positives at a threshold."""
+
+    threshold: float
+    rows: Tensor
+    variances: Tensor
+    """Those of the DP noise in `rows`."""
+    plausible: Tensor
+    """The same rows, with none negative."""
+    class_noise: float
+
+    @classmethod
+    def at_half(cls, counts: Tensor, noise: float) -> "Decisions":
+        """From the histogram of the logit, whose middle edge is 0."""
+        by_cell = counts.reshape(4, -1)
+        variances = noise**2 * (by_cell.count_nonzero(1) + _UNSEEN)
+        return cls(0.5, by_cell.sum(1), variances, plausible(counts).reshape(4, -1).sum(1), _class_noise(counts, noise))
+
+    @classmethod
+    def counted(cls, threshold: float, rows: Tensor, noise: float) -> "Decisions":
+        return cls(threshold, rows, torch.full_like(rows, noise**2), rows.clamp(min=0), _class_noise(rows, noise))
+
+    def rate(self, right: list[int], wrong: list[int]) -> tuple[float, float]:
+        """The rate, and the deviation of its noise by the delta method."""
+        cells = self.rows.clamp(min=0)
+        among = cells[right + wrong].sum()
+        rate = cells[right].sum() / among
+        variance = (1 - rate) ** 2 * self.variances[right].sum() + rate**2 * self.variances[wrong].sum()
+        return float(rate), float(variance.sqrt() / among)
 
 
 def curves(
@@ -135,7 +169,12 @@ def curves(
 
 
 def measures(
-    counts: Tensor, noise: float, brier: tuple[float, Interval, float], min_cell: int, patients: Patients
+    counts: Tensor,
+    noise: float,
+    decisions: Decisions,
+    brier: tuple[float, Interval, float],
+    min_cell: int,
+    patients: Patients,
 ) -> Table:
     """`brier` has that score, its interval for sampling, and its noise."""
     rows: list[Sequence[str | float | None]] = []
@@ -143,22 +182,22 @@ def measures(
     def add(name: str, score: float, interval: Interval, spread: float) -> None:
         rows.append([name, score, *widened(score, interval, spread)] if spread < MOST_NOISE else [name, *[None] * 3])
 
-    clean = plausible(counts)
-    cells = clean.reshape(4, -1).sum(1)
+    clean, cells = plausible(counts), decisions.plausible
     # A patient's rows count as one in an interval, as in `by_patient`.
     weight = 1 - patients.repeats / max(float(cells.sum()), 1.0)
     for name, (right, wrong) in _RATES.items():
         among = float(cells[right + wrong].sum())
         # With the prevalence and the accuracy, any one of the other rates gives all four cells.
         told = patients.by_class() if name == "Prevalence" else [*patients.cells[0], *patients.cells[1]]
-        if among < max(0.5, _class_noise(counts, noise)):
+        if among < max(0.5, decisions.class_noise):
             rows.append([name, None, None, None])
         elif not noise and any(is_small(count, min_cell) for count in told):
             rows.append([name, HIDDEN, HIDDEN, HIDDEN])
         else:
-            rate, spread = _rate(right, wrong, counts, noise)
+            rate, spread = decisions.rate(right, wrong)
             add(name, rate, wilson(rate, weight * among), spread)
-    if not noise and any(is_small(count, min_cell) for count in patients.by_class()):
+    has_small_class = not noise and any(is_small(count, min_cell) for count in patients.by_class())
+    if has_small_class:
         rows.append(["Average precision", HIDDEN, HIDDEN, HIDDEN])
     elif noise and (lost_in_noise(counts.chunk(2)[1], noise) or not tied_share(clean) < _MOST_TIED):
         rows.append(["Average precision", None, None, None])
@@ -169,10 +208,17 @@ def measures(
     score, interval, spread = brier
     is_lost = noise and not spread < positive_limit(score, MOST_NOISE / 2)
     rows.append(["Brier score", *([None] * 3 if is_lost else [score, *widened(score, interval, spread)])])
-    note = "A row is predicted positive if its probability is over 0.5. A measure with no rows to count is left empty."
-    if noise:
+    note = f"A row is predicted positive if its probability is over {decisions.threshold}."
+    note += " A measure with no rows to count is left empty."
+    if not noise:
+        fits = [[HIDDEN] * 3] * 2 if has_small_class else intercept_and_slope(counts, weight)
+        rows += [[name, *(fit or [None] * 3)] for name, fit in zip(_CALIBRATION, fits, strict=True)]
+        note += " So is a slope of predictions that are all but equal, or that separate the classes. Risks that are"
+        note += " right have a calibration intercept of 0, with the slope held at 1, and a slope of 1."
+    else:
         note += " So is one that is lost in the DP noise. The intervals include that noise."
         note += " Average precision comes from bins, and may be off by about 0.01 more."
+        note += " There is no calibration slope or intercept under DP."
     if any(HIDDEN in row for row in rows):
         note += f" {legend(min_cell)}"
     return Table(title="Performance", columns=["Measure", "Score", "95% from", "to"], rows=rows, note=note)
@@ -200,16 +246,6 @@ def confusion(
 
 def _class_noise(counts: Tensor, noise: float) -> float:
     return noise * math.sqrt(int(counts.count_nonzero()) / 2)
-
-
-def _rate(right: list[int], wrong: list[int], counts: Tensor, noise: float) -> tuple[float, float]:
-    """The rate, and the deviation of its noise by the delta method."""
-    by_cell = counts.reshape(4, -1)
-    cells, variances = by_cell.sum(1).clamp(min=0), noise**2 * (by_cell.count_nonzero(1) + _UNSEEN)
-    among = cells[right + wrong].sum()
-    rate = cells[right].sum() / among
-    variance = (1 - rate) ** 2 * variances[right].sum() + rate**2 * variances[wrong].sum()
-    return float(rate), float(variance.sqrt() / among)
 
 
 def _spaced(length: Tensor) -> Tensor:

@@ -72,14 +72,17 @@ class Binary(Classifier):
             **mean_sums("loss", self.loss, _LOSS_BOUND if private else None),
             **mean_sums("brier", _squared_error, 1.0 if private else None, share=0.5),
         }
+        # The score's bins have an edge at a half, and at no other threshold.
+        cells = {} if self.threshold == 0.5 else {"confusion": Histogram(self._cell, size=4, share=2.0)}
         if private:
             bins = _NOISY.histograms(lambda outputs: outputs[:, 0], lambda _, targets: targets.long(), 2, share=12.0)
-            return {**bins, **means}
+            return {**bins, **means, **cells}
         edges = ranking.fine_edges(_BINS)
         return {
             "scores": Histogram(lambda outputs, targets: ranking.bin_of(outputs[:, 0], targets, edges), size=2 * _BINS),
             **means,
-            "confusion.patients": Histogram(_cell, size=4, distinct=True),
+            **cells,
+            "confusion.patients": Histogram(self._cell, size=4, distinct=True),
         }
 
     def summarize(self, totals: Totals) -> dict[str, float]:
@@ -89,7 +92,7 @@ class Binary(Classifier):
             counts, scores = noisy.counts.wide, {} if noisy.score is None else {"auroc": noisy.score}
         elif (area := ranking.auroc(counts)) is not None:
             scores = {"auroc": area, "auprc": unit_interval(float(ranking.average_precision(counts)))}
-        cells = counts.reshape(2, 2, -1).sum(2)
+        cells = totals.sums.get("confusion", counts).reshape(2, 2, -1).sum(2)
         accuracy = unit_interval(float(cells.trace() / cells.sum().clamp(min=1)))
         return scores | {"accuracy": accuracy, "loss": mean_loss(totals)}
 
@@ -116,13 +119,19 @@ class Binary(Classifier):
             noisy = _NOISY.read(totals)
             counts, noise, risks = noisy.for_curves()
             cells, cell_noise = noisy.wide.reshape(2, 2, -1).sum(2), noisy.noise * math.sqrt(noisy.occupied / 2)
+        decisions = diagnostics.Decisions.at_half(counts, noise)
+        if "confusion" in totals.sums:
+            cells, cell_noise = totals.sums["confusion"].reshape(2, 2), totals.noise["confusion"]
+            decisions = diagnostics.Decisions.counted(self.threshold, cells.ravel(), cell_noise)
         squares, squares_noise = float(totals.sums["brier"]) / totals.rows, totals.noise["brier"] / totals.rows
         brier = unit_interval(squares), around_mean(by_patient(totals), "brier", 1.0), squares_noise
-        rule = f'"{self._names()[1]}" is predicted where its probability is over 0.5. {self.caveat()}'.strip()
+        rule = (
+            f'"{self._names()[1]}" is predicted where its probability is over {self.threshold}. {self.caveat()}'.strip()
+        )
         patients = diagnostics.Patients.of(totals, cells)
         return [
             *diagnostics.curves(counts, risks, noise, self.caveat(), min_cell, patients, "auroc" not in totals.lost),
-            diagnostics.measures(counts, noise, brier, min_cell, patients),
+            diagnostics.measures(counts, noise, decisions, brier, min_cell, patients),
             diagnostics.confusion(cells, self.label, self._names(), cell_noise, rule, min_cell, patients),
         ]
 
@@ -150,6 +159,11 @@ class Binary(Classifier):
         # With any other count there is nothing to choose, and loading names the line at fault.
         return found if len(found) == 2 and any(usual.find(str(value)) is None for value in found) else None
 
+    def _cell(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # The probability that `predictions` gives, so that a row on the threshold falls on the same side there.
+        is_positive = outputs[:, 0] > 0 if self.threshold == 0.5 else outputs[:, 0].double().sigmoid() > self.threshold
+        return 2 * targets + is_positive
+
     def _names(self) -> list[str]:
         return [spell(value) for value in self.column.values or (0, 1)]
 
@@ -160,10 +174,6 @@ class Binary(Classifier):
 def _noisy_ranking(totals: Totals) -> Ranking:
     counts = _NOISY.read(totals)
     return Ranking(counts, lambda each: (each[1], each[0]), math.hypot(*map(counts.relative_noise, (0, 1))))
-
-
-def _cell(outputs: Tensor, targets: Tensor) -> Tensor:
-    return 2 * targets + (outputs[:, 0] > 0)
 
 
 def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
