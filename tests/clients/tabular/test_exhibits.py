@@ -57,7 +57,7 @@ def test_curves_stay_possible_under_noise_and_on_few_rows(add_up, rows, noise):
 
 
 @pytest.mark.parametrize(
-    ("cells", "starred", "drawn"), [([30, 5, 6, 20], 0, 3), ([30, 5, 2, 20], 4, 3), ([30, 9, 1, 2], 6, 0)]
+    ("cells", "starred", "drawn"), [([30, 5, 6, 20], 0, 3), ([30, 5, 2, 20], 4, 3), ([30, 9, 1, 2], 8, 0)]
 )
 def test_a_small_cell_of_the_confusion_table_is_hidden_with_the_rates_that_give_it(add_up, cells, starred, drawn):
     kinds = torch.arange(4).repeat_interleave(torch.tensor(cells))
