@@ -11,15 +11,34 @@ from rich.table import Table
 from fedcore.api.job import Job
 from fedcore.cli.console import out, plain, show
 from fedcore.cli.progress import duration
+from fedcore.report import estimates
 from fedcore.report.formats import Summary
-from fedcore.report.notation import LOST, count, untrained, without_padding
+from fedcore.report.notation import LOST, count, cross_validation, untrained, visible, without_padding
+from fedcore.results.formats import Estimates
+from fedcore.storage.spreadsheets import ESTIMATES
 from fedcore.trusted.owner.objections import default_refusals
 from fedcore.trusted.protection import Protection
 from fedcore.trusted.sums import PERSONAL, by_model
 
+_MOST_TERMS = 30
 
-def print_closing(summary: dict[str, Any], job: Job) -> None:
+
+def print_closing(
+    summary: dict[str, Any], job: Job, exhibits: Sequence[dict[str, Any]] = (), is_kept: bool = False
+) -> None:
+    """`is_kept` says that the run has a folder."""
     print_heading(summary)
+    fits = [Estimates.model_validate(each) for each in exhibits if each["kind"] == "estimates"]
+    curves = [each for each in exhibits if each["kind"] == "survival"]
+    for fit in fits:
+        _print_estimates(fit, is_kept)
+    if fits or curves:
+        for sentence in summary["withheld"]:
+            show(visible(sentence))
+        summary = summary | {"withheld": []}
+    for each in curves:
+        where = "the curves are in the report" if is_kept else "add --out RUN to see the curves"
+        show(visible(f"\n{each['title']}: {where}. {each['note']}".rstrip()))
     rows = _rows(summary)
     if names := list(dict.fromkeys(name for scores in rows.values() for name in scores)):
         table = Table(_rows_scored(summary), box=box.SIMPLE_HEAD)
@@ -28,9 +47,27 @@ def print_closing(summary: dict[str, Any], job: Job) -> None:
         for label, scores in rows.items():
             table.add_row(label, *(scores.get(name, "") for name in names))
         out.print(table)
+    elif fits or curves:
+        out.print()
     else:
         show("The final model has no scores. `fedcore evaluate` can score it.")
     print_protection(summary, job)
+
+
+def _print_estimates(fit: Estimates, is_kept: bool) -> None:
+    written = estimates.table(fit, brief=True)
+    out.print(plain(f"\n{visible(written.title)}"))
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
+    for name, numeric in zip(written.columns, written.numeric, strict=True):
+        table.add_column(plain(name), justify="right" if numeric else "left", overflow="fold", no_wrap=numeric)
+    for term, *figures in written.rows[:_MOST_TERMS]:
+        table.add_row(plain(term), *(figure.replace("−", "-") for figure in figures))
+    out.print(table)
+    if more := len(written.rows[_MOST_TERMS:]):
+        where = f"{ESTIMATES} has them all." if is_kept else f"Add --out RUN to get them all in {ESTIMATES}."
+        show(f"And {count(more, 'more term')}. {where}")
+    if written.note:
+        show(visible(written.note))
 
 
 def print_heading(summary: dict[str, Any]) -> None:
@@ -82,6 +119,8 @@ def print_protection(summary: dict[str, Any], job: Job) -> None:
 
 def _rows_scored(summary: dict[str, Any]) -> str:
     """Under DP the count is noisy."""
+    if summary.get("folds"):
+        return f"On {count(summary['test_rows'], 'row')}"
     return "On the test rows" if summary["privacy"] else f"On {count(summary['test_rows'], 'test row')}"
 
 
@@ -116,6 +155,8 @@ def _rows(summary: dict[str, Any]) -> dict[str, dict[str, str]]:
 
 
 def _course(summary: dict[str, Any]) -> Iterator[str]:
+    if summary.get("folds") and summary["metrics"]:
+        yield f"The scores come from {cross_validation(summary['folds'])} by patient, over all rows."
     yield from summary["withheld"]
     if faulty := summary.get("faulty_clients"):
         yield f"Simulated as faulty: {', '.join(faulty[:5])}{f' and {len(faulty) - 5} more' if faulty[5:] else ''}."

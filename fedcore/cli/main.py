@@ -125,11 +125,15 @@ def simulate(
 def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
     table: Annotated[Path, typer.Argument(metavar="TABLE", help="The rows to score.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Set an option of the algorithm, as in algorithm.horizon=365."),
+    ] = None,
 ) -> None:
     """Score a table with a run's model, as CSV on standard output."""
     from fedcore.cli.predict import print_predictions
 
-    print_predictions(run, table)
+    print_predictions(run, table, overrides or ())
 
 
 @app.command()

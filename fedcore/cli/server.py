@@ -96,13 +96,14 @@ def run(
 
     from fedcore.cli.simulate import following, load_job, print_result
     from fedcore.network.server import hosting
+    from fedcore.storage.runs import RunFolder
 
     log_with_times()
     if job and out:
         loaded = load_job(job, overrides)
         with following(out) as progress:
             summary = hosting.host(home, loaded, out, resume, metrics, progress)
-        print_result(summary, loaded, out)
+        print_result(summary, loaded, out, RunFolder(out).read_exhibits())
     else:
         with suppress(KeyboardInterrupt):
             hosting.enrol_only(home, metrics)

@@ -15,6 +15,7 @@ from fedcore.cli.progress import show_progress
 from fedcore.cli.report import point_to_report
 from fedcore.report.board import charting
 from fedcore.simulation.run import Run, run
+from fedcore.storage import spreadsheets
 from fedcore.storage.journal import Progress
 from fedcore.storage.runs import CHECKPOINT
 
@@ -30,7 +31,7 @@ def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:
 def run_simulation(job: Job, out: Path | None, baselines: bool, resume: bool, tensorboard: bool = False) -> Run:
     with following(out) as progress, charting(out if tensorboard else None, progress) as observer:
         result = run(job, out, baselines, resume, observer)
-    print_result(result.summary, job, out)
+    print_result(result.summary, job, out, result.exhibits)
     return result
 
 
@@ -46,8 +47,10 @@ def following(out: Path | None) -> Iterator[Progress]:
         raise typer.Exit(console.INTERRUPTED) from None
 
 
-def print_result(summary: dict[str, Any], job: Job, out: Path | None) -> None:
-    print_closing(summary, job)
+def print_result(summary: dict[str, Any], job: Job, out: Path | None, exhibits: list[dict[str, Any]]) -> None:
+    print_closing(summary, job, exhibits, is_kept=out is not None)
     if out:
         console.show(f"The model and its metrics are in {out}")
+        if files := [str(out / name) for name in spreadsheets.FILES if (out / name).exists()]:
+            console.show(f"Results as CSV: {', '.join(files)}")
         point_to_report(out)

@@ -1,6 +1,5 @@
 """`fedcore stats` and `fedcore evaluate`: jobs that train nothing, simulated or deployed, and scoring at home."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from fedcore.disk.homes import JOB, Home
 from fedcore.results.exhibits import of_model
 from fedcore.results.scoring import score
 from fedcore.simulation.run import run
-from fedcore.storage.runs import EXHIBITS
+from fedcore.storage.runs import RunFolder
 from fedcore.trusted import examples
 
 if TYPE_CHECKING:
@@ -107,7 +106,7 @@ def score_at_home(home: "ClientHome", trained: Path) -> None:
     job, model = read_trained(trained)
     data = own_data(home, Home(trained), job)
     if not data.test.opaque and job.task == "train":
-        if job.app.test_fraction:
+        if held_out(job):
             say("These are the rows that this client held out of training.")
         else:
             say("The job held no rows out, so the model has seen these and the scores flatter it.", "yellow")
@@ -171,7 +170,7 @@ def _carry_out(
 
         log_with_times()
         summary = hosting.host(ServerHome(server), job, folder, resume, None, progress, model)
-        return summary, json.loads((folder / EXHIBITS).read_bytes())["exhibits"]
+        return summary, RunFolder(folder).read_exhibits()
 
 
 def _close(summary: dict[str, Any], job: Job, folder: Path | None) -> None:

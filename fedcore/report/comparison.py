@@ -8,7 +8,7 @@ from fedcore.report import guarantees, results
 from fedcore.report import notation as write
 from fedcore.report.charts import Chart, Line
 from fedcore.report.formats import Curve
-from fedcore.report.overview import STATUSES, TASKS, Caution
+from fedcore.report.overview import STATUSES, Caution, task
 from fedcore.report.records import RunRecord
 from fedcore.report.tables import TextTable, text_table
 from fedcore.trusted.privacy.notation import rounded_up
@@ -40,6 +40,7 @@ class Comparison:
                 "The test rows chose it, which flatters it.",
                 False,
             ),
+            ("Cross-validated", lambda run: run.summary.folds, "The scores are over all rows, fold by fold.", False),
             ("With faulty clients", lambda run: run.summary.faulty_clients, "The simulation made them so.", False),
             ("With personal models", results.has_personal, "Each is scored on its own client's rows only.", False),
             ("A client's copy", lambda run: run.is_copy, "The figures are the server's word.", False),
@@ -64,7 +65,7 @@ class Comparison:
             [
                 self._labels[key],
                 run.summary.name,
-                TASKS[run.summary.task],
+                task(run),
                 STATUSES[run.summary.status],
                 write.number(run.summary.clients),
                 write.number(run.summary.rounds),
@@ -114,7 +115,7 @@ class Comparison:
 
     def learning_curves(self) -> list[Chart]:
         drawn: list[tuple[str, str, Callable[[RunRecord], Points]]] = [
-            (write.metric(name), "On the test rows", partial(results.metric_by_round, name=name))
+            (write.metric(name), results.scores_axis(*self.runs.values()), partial(results.metric_by_round, name=name))
             for name in self._metrics[: results.MOST_CURVES + 1]
         ]
         drawn += [("Training loss", "Mean loss", results.training_loss), ("Budget spent", "ε so far", _spending)]

@@ -31,6 +31,7 @@ class Disclosure(BaseModel):
     smallest_sum: Count | None = None
     shares: dict[str, float] = {}
     of_test_rows: list[str] = ["evaluation"]
+    purposes: dict[str, str] = {}
     record: str | None = None
     outside_epsilon: list[str] = []
 
@@ -76,6 +77,7 @@ class Clock(BaseModel):
 
 class Summary(BaseModel):
     name: str
+    version: str | None = None
     task: Literal["train", "stats", "evaluate"] = "train"
     outcome: str | None = None
     status: Literal["running", "completed", "interrupted", "failed"]
@@ -94,10 +96,12 @@ class Summary(BaseModel):
     withheld: list[str] = []
     test_rows: Count = 0
     test_clients: Count = 0
+    folds: Count = 0
     privacy: Spent | None
     disclosure: Disclosure = Disclosure()
     traffic: Traffic
     simulated: bool = False
+    masks_skipped: bool = False
     not_private: str | None = None
     baselines: Baselines | None = None
     faulty_clients: list[str] = []

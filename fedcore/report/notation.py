@@ -65,6 +65,11 @@ def interval(bounds: tuple[float, float] | None) -> str:
     return f"{number(bounds[0])} to {number(bounds[1])}" if bounds else ""
 
 
+def tick(value: float, digits: int = 6) -> str:
+    """A round number on an axis."""
+    return f"{value:z,.{digits}g}".replace("-", "−")
+
+
 def delta(value: float) -> str:
     return f"{value:.15f}".rstrip("0").rstrip(".")
 
@@ -113,6 +118,14 @@ def _inline(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         return str(int(value))
     return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def one_line(name: str) -> str:
+    return visible(name).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def cross_validation(folds: int) -> str:
+    return f"{folds}-fold cross-validation"
 
 
 def visible(text: str) -> str:

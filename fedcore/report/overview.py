@@ -87,7 +87,7 @@ def cautions(run: RunRecord) -> list[Caution]:
 def figures(run: RunRecord) -> list[Figure]:
     summary, found = run.summary, []
     for name, score in list(summary.metrics.items())[:1]:
-        label = write.metric(name) + ", with noise" * bool(summary.privacy)
+        label = write.metric(name) + ", with noise" * bool(summary.privacy) + ", cross-validated" * bool(summary.folds)
         detail = f"95% interval {write.interval(summary.intervals[name])}" if name in summary.intervals else ""
         found.append(Figure(label, write.number(score), detail))
     if summary.task == "stats" and summary.test_rows and run.counts_rows:
@@ -117,6 +117,10 @@ def paragraphs(run: RunRecord) -> list[str]:
     return [" ".join(filter(None, told)), _protection(run)]
 
 
+def task(run: RunRecord) -> str:
+    return "Statistical model" if run.is_statistical else TASKS[run.summary.task]
+
+
 def what_a_round_is(run: RunRecord) -> str:
     if not run.has_network:
         return "each client computes figures from its own rows, and the server uses their sum to update the model"
@@ -126,7 +130,7 @@ def what_a_round_is(run: RunRecord) -> str:
 
 def rows_scored(run: RunRecord) -> str:
     summary = run.summary
-    noun = "test row" if summary.task == "train" else "row"
+    noun = "test row" if summary.task == "train" and not summary.folds else "row"
     if not run.counts_rows:
         return f"the {noun}s of {write.count(summary.test_clients, 'client')}"
     rows = write.count(summary.test_rows, noun)
@@ -145,7 +149,8 @@ def _deed(run: RunRecord) -> str:
     model = f"the shared layers of a {model}" if run.keeps_layers else f"one {model}"
     if not done:
         return f"{clients} set out to train {model} together."
-    return f"{clients} trained {model} together, in {write.count(summary.rounds, 'round')}."
+    verb = "fitted" if run.is_statistical else "trained"
+    return f"{clients} {verb} {model} together, in {write.count(summary.rounds, 'round')}."
 
 
 def _course(run: RunRecord) -> str:
@@ -177,12 +182,13 @@ def _outcome(run: RunRecord) -> str:
     if summary.lost_in_noise and not summary.metrics:
         return "The model's scores are lost in the privacy noise, so this report cannot say how good it is."
     if not summary.metrics:
-        return "The model has no scores, so this report cannot say how good it is."
+        return "" if run.is_statistical else "The model has no scores, so this report cannot say how good it is."
     name, score = next(iter(summary.metrics.items()))
     whose = "personal models'" if name.startswith(PERSONAL) else "model's"
     bounds = f" (95% interval {write.interval(summary.intervals[name])})" if name in summary.intervals else ""
     measure = write.metric(name.removeprefix(PERSONAL))
-    text = f"On {rows_scored(run)}, the {whose} {measure} is {write.number(score)}{bounds}."
+    how = f"By {write.cross_validation(summary.folds)} over" if summary.folds else "On"
+    text = f"{how} {rows_scored(run)}, the {whose} {measure} is {write.number(score)}{bounds}."
     if lost := [write.metric(each) for each in summary.lost_in_noise]:
         text = f"{write.listing(lost)} {'is' if len(lost) == 1 else 'are'} lost in the privacy noise. {text}"
     if name in summary.metrics_noise:

@@ -7,11 +7,24 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fedcore.report import adaptations, guarantees, notation, overview, participation, partition, results
+from fedcore.report import (
+    adaptations,
+    estimates,
+    guarantees,
+    methods,
+    notation,
+    overview,
+    participation,
+    partition,
+    results,
+)
 from fedcore.report.comparison import Comparison
+from fedcore.report.forest import forest
 from fedcore.report.plots import Plots
 from fedcore.report.records import RunRecord
-from fedcore.report.tables import exhibit_grid
+from fedcore.report.survival import survival
+from fedcore.report.tables import exhibit_grid, with_purposes
+from fedcore.results.formats import Estimates, SurvivalCurves
 
 
 def run_page(run: RunRecord) -> str:
@@ -25,6 +38,10 @@ def run_page(run: RunRecord) -> str:
         participation=participation,
         adaptations=adaptations,
         partition=partition.picture(run),
+        estimates=[(estimates.table(each), forest(each)) for each in run.of_kind(Estimates)],
+        survivals=[survival(each) for each in run.of_kind(SurvivalCurves)],
+        methods=methods.paragraph(run),
+        budget=with_purposes(guarantees.budget_table(run), run.summary.disclosure.purposes),
         curves=[results.exhibit_chart(curve) for curve in run.curves],
         tables=[exhibit_grid(table) for table in run.tables],
     )

@@ -77,7 +77,10 @@ def traffic(run: RunRecord) -> TextTable:
 
 
 def options(run: RunRecord) -> list[tuple[str, str]]:
-    """Leaves out the tables that the run's task ignores."""
+    """Leaves out those that had no effect on this kind of run."""
     unused: tuple[str, ...] = ("train.", "strategy.", "evaluation.", "personal.", "compression.", "blocks")
     unused = unused if run.summary.task != "train" else ()
+    if not (run.summary.task == "train" and run.has_network):
+        unused += ("privacy.clip", "privacy.max_rounds")
+    unused += ("app.test_fraction",) * bool(run.summary.folds)
     return [(key, write.option(key, value)) for key, value in run.options.items() if not key.startswith(unused)]

@@ -12,6 +12,7 @@ from fedcore.api import jobfile
 from fedcore.api.errors import InputError
 from fedcore.disk.homes import JOB, SUMMARY
 from fedcore.report.formats import Curve, Exhibit, Exhibits, Round, Summary, Table
+from fedcore.results.formats import Estimates, SurvivalCurves
 from fedcore.storage.runs import EXHIBITS, FORMAT, METRICS
 from fedcore.trusted.protection import Protection
 
@@ -25,12 +26,27 @@ class RunRecord:
     options: dict[str, Any]
     """The job, with dotted keys."""
     history: list[Round]
-    curves: list[Curve]
-    tables: list[Table]
+    exhibits: list[Exhibit]
     gaps: list[str]
     """A sentence for each file that could not be used."""
     is_copy: bool
     """A client's copy of a deployed run: the server's summary, and no record of the rounds."""
+
+    def of_kind(self, kind: type[T]) -> list[T]:
+        return [exhibit for exhibit in self.exhibits if isinstance(exhibit, kind)]
+
+    @property
+    def curves(self) -> list[Curve]:
+        return self.of_kind(Curve)
+
+    @property
+    def tables(self) -> list[Table]:
+        return self.of_kind(Table)
+
+    @property
+    def is_statistical(self) -> bool:
+        """Whether the model's estimates or survival curves are what the run was for, more than its scores."""
+        return bool(self.of_kind(Estimates) or self.of_kind(SurvivalCurves))
 
     @property
     def private(self) -> bool:
@@ -105,8 +121,7 @@ def read_run(folder: Path) -> RunRecord:
         summary,
         options,
         [line for line in history if line.round <= summary.rounds],
-        [exhibit for exhibit in exhibits if isinstance(exhibit, Curve)],
-        [exhibit for exhibit in exhibits if isinstance(exhibit, Table)],
+        exhibits,
         gaps,
         is_copy,
     )

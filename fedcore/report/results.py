@@ -28,6 +28,11 @@ def scores(run: RunRecord) -> TextTable | None:
     ]
     if run.options.get("app.name") == "flower":
         notes = ["The Flower client chose these rows, and fedcore cannot tell whether it also trained on them."]
+    elif summary.folds:
+        notes = [
+            f"The patients were divided into {summary.folds} folds, and each row was scored by the model that was"
+            " fitted without its fold. The folds come from the same clients: this is internal validation."
+        ]
     elif summary.task == "train":
         notes = ["Test rows are held out of training, but come from the same clients: this is internal validation."]
     else:
@@ -42,7 +47,8 @@ def scores(run: RunRecord) -> TextTable | None:
     if summary.intervals:
         notes.append(f"Intervals allow for the sampling of these rows{' and for the noise' * bool(summary.privacy)}.")
     columns = ["Measure", "Score", "95% interval", "Noise"]
-    return text_table(f"Scores on {rows_scored(run)}", columns, rows, note=" ".join(notes))
+    how = f"by {write.cross_validation(summary.folds)} over" if summary.folds else "on"
+    return text_table(f"Scores {how} {rows_scored(run)}", columns, rows, note=" ".join(notes))
 
 
 def has_personal(run: RunRecord) -> bool:
@@ -82,10 +88,17 @@ def training_loss(run: RunRecord) -> list[tuple[float, float]]:
     return [(line.round, line.train_loss) for line in run.history if line.train_loss is not None]
 
 
+def scores_axis(*runs: RunRecord) -> str:
+    kinds = dict.fromkeys("by cross-validation" if run.summary.folds else "on the test rows" for run in runs)
+    return " or ".join(kinds or ["on the test rows"]).capitalize()
+
+
 def learning_curves(run: RunRecord) -> list[Chart]:
+    if run.is_statistical:  # The scores of the steps toward a fit say nothing about it.
+        return []
     losses = [
         Line("Training rows", training_loss(run)),
-        Line("Test rows", metric_by_round(run, "loss"), 1),
+        Line("Cross-validated" if run.summary.folds else "Test rows", metric_by_round(run, "loss"), 1),
         Line("Test rows, personal models", metric_by_round(run, f"{PERSONAL}loss"), 2),
     ]
     drawn = [("Loss", "Mean loss", [line for line in losses if line.points])]
@@ -93,7 +106,7 @@ def learning_curves(run: RunRecord) -> list[Chart]:
     for name in [name for name in names if name != "loss"][:MOST_CURVES]:
         personal = Line("Personal models", metric_by_round(run, PERSONAL + name), 2)
         shared = Line("Shared model" * bool(personal.points), metric_by_round(run, name))
-        drawn.append((write.metric(name), "On the test rows", [line for line in (shared, personal) if line.points]))
+        drawn.append((write.metric(name), scores_axis(run), [line for line in (shared, personal) if line.points]))
     return [
         Chart(title, "Round", y_label, lines, by_round=True)
         for title, y_label, lines in drawn
@@ -107,7 +120,7 @@ def measure_curves(run: RunRecord) -> list[Chart]:
         for name, value in line.measures.items():
             points.setdefault(name, []).append((line.round, value))
     charts = [Chart(name, "Round", "Value", [Line("", each)], by_round=True) for name, each in points.items()]
-    return charts[:_MOST_MEASURES]
+    return [chart for chart in charts if run.has_network or len(chart.lines[0].points) > 1][:_MOST_MEASURES]
 
 
 def learning_note(run: RunRecord) -> str:

@@ -1,7 +1,7 @@
 """Tables, with every cell already written as text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fedcore.report.formats import Table
 from fedcore.report.notation import number, without_padding
@@ -28,6 +28,14 @@ def text_table(
     kept = [place for place in range(len(columns)) if not rows or any(row[place] for row in rows)]
     cells = [[row[place] for place in kept] for row in rows]
     return TextTable(title, [columns[place] for place in kept], cells, [place not in words for place in kept], note)
+
+
+def with_purposes(table: TextTable | None, purposes: Mapping[str, str]) -> TextTable | None:
+    """Says what each row's query is for. Its name stays beneath, since a client's ledger goes by that."""
+    if table is None:
+        return None
+    rows = [[f"sums that {purposes[name]}\n{name}" if name in purposes else name, *rest] for name, *rest in table.rows]
+    return replace(table, rows=rows)
 
 
 def exhibit_grid(table: Table) -> TextTable:

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from copy import copy
 from dataclasses import Field, asdict, replace
+from functools import cache
+from importlib.metadata import version
 from types import TracebackType
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
@@ -10,6 +12,7 @@ from torch import nn
 
 from fedcore.api.errors import PluginError, RunError, blame
 from fedcore.api.job import fold_count, what_is_predicted
+from fedcore.api.queries import Query
 from fedcore.disk.files import replace_file
 from fedcore.results.exhibits import Results
 from fedcore.server import stopping
@@ -138,6 +141,7 @@ class Journal(Generic[Checkpoint]):
             }
         return {
             "format": FORMAT,
+            "version": _version(),
             "name": job.name,
             "task": job.task,
             "outcome": self._outcome,
@@ -203,6 +207,11 @@ class Journal(Generic[Checkpoint]):
             self._folder.write_summary(self.summary)
 
 
+@cache
+def _version() -> str:
+    return version("fedcore-fl")
+
+
 def _disclosure(contract: Contract) -> dict[str, Any]:
     """What the report must say and cannot work out later, because it runs no plugin."""
     with blame(contract.job.app, "reads"):
@@ -214,6 +223,11 @@ def _disclosure(contract: Contract) -> dict[str, Any]:
         "smallest_sum": contract.smallest,
         "shares": _shares(contract),
         "of_test_rows": [name for name, clause in contract.clauses.items() if clause.query.rows == "test"],
+        "purposes": {
+            name: " ".join(clause.query.purpose.split())
+            for name, clause in contract.clauses.items()
+            if isinstance(clause.query, Query) and clause.query.purpose
+        },
         "record": record_of(contract.job),
         "outside_epsilon": _outside_epsilon(contract),
     }

@@ -1,7 +1,7 @@
 """The run folder: the resolved job, the checkpoint, a line of metrics a round, the model and the summary."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -147,7 +147,11 @@ class RunFolder:
         for name, content in spreadsheets.of_exhibits(exhibits).items():
             replace_file(self.path / name, content)
 
-    def read_model(self) -> tuple[Job, nn.Module]:
+    def read_exhibits(self) -> list[dict[str, Any]]:
+        """Of a run that this process has just completed."""
+        return list(json.loads((self.path / EXHIBITS).read_bytes())["exhibits"])
+
+    def read_model(self, overrides: Mapping[str, Any] | None = None) -> tuple[Job, nn.Module]:
         """The trained model and its job. It needs neither the data nor the strategy, and the job has neither.
 
         In a client's folder it is the client's personal model, if the job makes any.
@@ -156,7 +160,7 @@ class RunFolder:
             raise InputError(
                 f"{self.path}: this is not a run folder, as it has no {JOB}.\nGive the run's --out folder."
             )
-        job = Job.load(self.path / JOB, {"strategy": {}, "simulation": None})
+        job = Job.load(self.path / JOB, {**(overrides or {}), "strategy": {}, "simulation": None})
         return job, self._model_of(job)
 
     def _model_of(self, job: Job) -> nn.Module:

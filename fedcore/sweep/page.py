@@ -9,7 +9,7 @@ from fedcore.report.charts import Chart, Line
 from fedcore.report.overview import Caution
 from fedcore.report.pages import render
 from fedcore.report.plots import ticks
-from fedcore.report.results import metric_by_round
+from fedcore.report.results import metric_by_round, scores_axis
 from fedcore.report.tables import text_table
 from fedcore.sweep.results import Results, Row
 
@@ -40,6 +40,7 @@ def sweep_page(results: Results) -> str:
     return render(
         "sweep.html",
         results=results,
+        scored=scores_axis(*(run for row in results.rows for run in row.runs)),
         cautions=_cautions(results),
         table=text_table("", columns, rows, range(len(results.keys)), " ".join(results.notes())),
         spreads=[_plot(results, metric) for metric in plotted],

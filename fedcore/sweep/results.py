@@ -95,6 +95,10 @@ class Results:
         if not self.metrics:
             return ["No run was scored. Check that app.test_fraction is above 0."] * bool(runs)
         found = ["Scores are means over the seeds, ± one standard deviation."] * (len(self.seeds) > 1)
+        if folds := sorted({run.summary.folds for run in runs} - {0}):
+            whose = "The scores" + " of runs with folds" * any(not run.summary.folds for run in runs)
+            kinds = "- or ".join(map(str, folds))
+            found.append(f"{whose} come from {kinds}-fold cross-validation by patient, over all rows.")
         if any(run.summary.privacy for run in runs):
             found.append("Under DP the scores carry noise.")
         if any(run.summary.kept_round for run in runs):
@@ -102,7 +106,8 @@ class Results:
         if any(row.failed for row in self.rows):
             found.append("Failed runs are in no mean, which flatters their settings.")
         if len(self.rows) > 1:
-            found.append("The best of several settings looks better on these test rows than it will on new ones.")
+            rows = "rows" if folds else "test rows"
+            found.append(f"The best of several settings looks better on these {rows} than it will on new ones.")
         return found
 
     def as_csv(self) -> str:

@@ -23,8 +23,15 @@ class Fitted(nn.Module):
         self.algorithm, self.tensors = algorithm, dict[str, Tensor]()
 
     def forward(self, inputs: Tensor) -> Any:
+        return self._call("forward" if overrides(self.algorithm, "forward") else "predict", inputs)
+
+    def predict(self, inputs: Tensor) -> Any:
+        """The algorithm's own columns, even if it also has outputs for the client app to score."""
+        return self._call("predict", inputs)
+
+    def _call(self, hook: str, inputs: Tensor) -> Any:
         algorithm, name = self.algorithm, type(self.algorithm).__name__
-        if not overrides(algorithm, hook := "forward" if overrides(algorithm, "forward") else "predict"):
+        if not overrides(algorithm, hook):
             raise InputError(f"{name} has no `predict`. Load the run's model.safetensors in Python instead.")
         with hooks.pure(algorithm, hook, {"model": self.tensors}):
             outputs = getattr(algorithm, hook)(self.tensors, inputs)

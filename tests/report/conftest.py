@@ -1,7 +1,9 @@
 import pytest
 
 from fedcore import simulate
+from tests.report.published import Published
 from tests.report.study import study_job
+from tests.support.toy import Toy
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +25,11 @@ def plain(tmp_path_factory):
 @pytest.fixture(scope="session")
 def private(tmp_path_factory):
     return _run(tmp_path_factory, "private", baselines=True, privacy={"epsilon": 2})
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    return _run(tmp_path_factory, "published", algorithm=Published(), app=Toy(), rounds=25)
 
 
 @pytest.fixture(scope="session")

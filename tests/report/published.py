@@ -1,11 +1,13 @@
 """A made-up statistical model, whose exhibits are fixed and whose names are hostile."""
 
+import json
 import math
 
 import torch
 
 from fedcore.api import Algorithm, Estimate, Estimates, Group, Methods, Query, State, SurvivalCurves, Table, Total
-from tests.report.study import FORMULA, IMAGE, MATHS, SCRIPT
+from fedcore.results.exhibits import plain
+from tests.report.study import FORMULA, IMAGE, MATHS, SCRIPT, copy
 
 ESCAPE, QUOTED = "\x1b[2Jred", 'Größe, "cm"\nby tape'
 WITHHELD = "The estimate of SITE=rare is not shown, as it has no events."
@@ -35,6 +37,13 @@ def exponential(name, rate, rows=200, times=range(0, 370, 10), ticks=(0, 90, 180
         high=[share**0.8 for share in survival],
         at_risk=[count if (count := round(rows * math.exp(-2 * rate * tick))) >= 5 else "*" for tick in ticks],
     )
+
+
+def showing(run, to, *exhibits, **changes):
+    """A copy of a run folder with these exhibits."""
+    stored = {"format": 1, "exhibits": [plain(None, "exhibits", exhibit) for exhibit in exhibits]}
+    (copy(run, to, **changes) / "exhibits.json").write_text(json.dumps(stored))
+    return to
 
 
 ROWS = [
