@@ -21,7 +21,8 @@ class TableOne(Algorithm):
             raise PluginError(
                 app, "description", "names nothing to sum, so `fedcore stats` has nothing to show. Define it."
             )
-        query = HookQuery(None, sums, plugin=app, hook="description", purpose="describe each column", rows="test")
+        purpose = "describe each column" + ("" if self.job.privacy else ", and may be fine enough to list its values")
+        query = HookQuery(None, sums, plugin=app, hook="description", purpose=purpose, rows="test")
         return {"description": query}
 
     def ask(self, state: State, query: str) -> State | None:

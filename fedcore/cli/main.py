@@ -139,6 +139,9 @@ def predict(
 @app.command()
 def stats(
     job: JobArgument,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The category that makes the groups; the label by default.")
+    ] = None,
     out: OutOption = None,
     server_folder: ServerOption = None,
     overrides: SetOption = None,
@@ -147,7 +150,7 @@ def stats(
     """Describe all the clients' rows together: a study's Table 1."""
     from fedcore.cli.study import show_stats
 
-    show_stats(job, overrides, server_folder, out, resume)
+    show_stats(job, by, overrides, server_folder, out, resume)
 
 
 @app.command()

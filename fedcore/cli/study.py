@@ -30,9 +30,9 @@ _NOT_OF_THE_MODEL = ("reading", "missing", "patient", "threshold")
 
 
 def show_stats(
-    job: Path, assignments: list[str] | None, server: Path | None, folder: Path | None, resume: bool
+    job: Path, by: str | None, assignments: list[str] | None, server: Path | None, folder: Path | None, resume: bool
 ) -> None:
-    loaded = _load(job, assignments, {"task": "stats"})
+    loaded = _load(job, assignments, {"task": "stats"} | ({} if by is None else {"app.by": by}))
     summary, exhibits = _carry_out(loaded, None, server, folder, resume)
     closing.print_heading(summary)
     for table in exhibits:

@@ -37,6 +37,7 @@ from fedcore_clients.tabular.coefficients import Effects, coefficients
 from fedcore_clients.tabular.count import Count
 from fedcore_clients.tabular.description import Description
 from fedcore_clients.tabular.encoding import Encoding
+from fedcore_clients.tabular.groups import MOST_GROUPS
 from fedcore_clients.tabular.loading import Loader
 from fedcore_clients.tabular.multiclass import Multiclass
 from fedcore_clients.tabular.noisy_table_one import noisy_tables
@@ -83,7 +84,7 @@ class Tabular(ClientApp):
         None,
         min_length=1,
         exclude_if=lambda by: by is None,
-        description="The category by which Table 1 is grouped. With none, it is the label.",
+        description="The category by which Table 1 is grouped. With none, it is the label, but not under DP.",
     )
     hidden: tuple[Annotated[int, Field(ge=1)], ...] = Field(
         (), description="The widths of an MLP's hidden layers. With none, the model is linear."
@@ -143,6 +144,8 @@ class Tabular(ClientApp):
         self._objective().check()
         if (by := self._by()) and not self._is_category(by):
             raise ValueError(f'app.by: "{self.by}" is no category. Name the label, or a column that has `values`.')
+        if by and len(self.columns.get(by, _UNDECLARED).values or ()) > MOST_GROUPS:
+            raise ValueError(f'app.by: "{self.by}" has over {MOST_GROUPS} values. Name a column with fewer.')
         return self
 
     def model(self) -> nn.Module:
@@ -202,10 +205,12 @@ class Tabular(ClientApp):
 
     def tabulate(self, totals: Totals, min_cell: int) -> Sequence[Table]:
         private = any(totals.noise.values())
-        profiles = self._description(private).profiles(totals, min_cell)
+        description = self._description(private)
+        groups = description.groups(totals, min_cell)
+        profiles = description.profiles(totals, groups, min_cell)
         if private:
-            return noisy_tables(profiles, totals, min_cell, by=self._by())
-        return exact_tables(profiles, min_cell, totals.repeats, self.clamp, by=self._by())
+            return noisy_tables(groups, profiles, totals, min_cell)
+        return exact_tables(groups, profiles, min_cell, totals.repeats, self.clamp)
 
     def statistics(self, private: bool) -> Sums:
         if private:

@@ -1,6 +1,7 @@
 """How Table 1 divides a column's values. The bins follow from the job alone, so that clients' counts add."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -12,6 +13,7 @@ from fedcore_clients.tables import Column, spell
 
 MOST = 10
 _MOST_PRIVATE = 6
+_MOST_FOR_QUARTILES = 30
 _LEADING = (1, 1.2, 1.4, 1.6, 1.8, 2, 3, 4, 5, 6, 7, 8, 9)
 _SIZES = [float(f"{digits}e{power}") for power in range(-4, 10) for digits in _LEADING]
 _ANY_SCALE = (*(-size for size in reversed(_SIZES)), 0.0, *_SIZES)
@@ -35,6 +37,14 @@ class Bins:
             return cls(column, (-math.inf, *_ANY_SCALE, math.inf))
         return cls(column, _round_edges(*column.range, _MOST_PRIVATE if private else MOST), not (private or clamp))
 
+    @classmethod
+    def around_round_numbers(cls, column: Column) -> "Bins":
+        """For quartiles under DP. Readings heap at round numbers, and a heap on an edge would seem higher."""
+        assert column.range
+        low, high = column.range
+        middles = ((one + other) / 2 for one, other in pairwise(_round_edges(low, high, _MOST_FOR_QUARTILES)))
+        return cls(column, (low, *middles, high))
+
     @property
     def size(self) -> int:
         return len(self.edges) or len(self.column.values or ()) + 1
@@ -53,28 +63,28 @@ class Bins:
         edges = (-math.inf, *self.edges[1:-1], math.inf) if self.is_open else self.edges
         return [_span(low, high, high == edges[-1], whole) for low, high in pairwise(edges)]
 
-    def merged(self, rows: list[int], patients: list[int], least: int, repeats: int) -> tuple["Bins", list[slice]]:
-        """Joins a number's small bins to their neighbours, since a starred bin would show where an outlier lies.
+    def merged(
+        self, rows: Sequence[int], patients: Sequence[Sequence[int]], least: int, repeats: int
+    ) -> tuple["Bins", list[slice]]:
+        """Joins a number's bins that are small in any group, since a starred bin would show where an outlier lies.
 
         With no range, a few bins of similar counts are left. Each slice has the old bins that make up a new one.
         """
-        *rows, _ = rows
-        *patients, _ = patients
-        if not self.edges or (self.column.range and not any(is_small(count, least) for count in patients)):
-            return self, [slice(place, place + 1) for place in range(self.size)]
+        rows, groups = rows[:-1], [own[:-1] for own in patients]
+        if self.column.range and not any(is_small(count, least) for own in groups for count in own):
+            return self, [slice(place, place + 1) for place in range(len(rows))]
         wanted, cuts = 0 if self.column.range else sum(rows) / MOST, [0]
         for place, count in enumerate(rows):
-            if count and sum(rows[cuts[-1] : place]) >= wanted:
-                sides = patients[cuts[-1] : place], patients[place:]
-                if all(fewest(side, repeats) >= max(least, 1) for side in sides):
+            if count and sum(rows[cuts[-1] : place]) >= max(wanted, 1):
+                sides = [side for own in groups for side in (own[cuts[-1] : place], own[place:])]
+                if not any(is_small(fewest(side, repeats), least) for side in sides):
                     cuts.append(place)
         cuts.append(len(rows))
-        parts = [slice(*ends) for ends in pairwise([*cuts, self.size])]
-        return replace(self, edges=tuple(self.edges[cut] for cut in cuts)), parts
+        return replace(self, edges=tuple(self.edges[cut] for cut in cuts)), [slice(*ends) for ends in pairwise(cuts)]
 
-    def counts_values(self, counts: Tensor) -> bool:
+    def counts_values(self, counts: Sequence[int]) -> bool:
         """Whether each bin in use is so narrow that it counts one whole number. The last may count two."""
-        spans = zip(pairwise(self.edges), counts[:-1].tolist(), strict=True)
+        spans = zip(pairwise(self.edges), counts[:-1], strict=True)
         return all(high - low <= 1 for (low, high), count in spans if count)
 
 

@@ -1,7 +1,7 @@
 """The sums behind Table 1, and each column's figures as read from them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -11,31 +11,47 @@ from torch import Tensor
 from fedcore.api import Histogram, Total, Totals
 from fedcore_clients.tables import Column
 from fedcore_clients.tabular.bins import Bins
+from fedcore_clients.tabular.groups import Groups
 from fedcore_clients.tabular.objective import Sums
-from fedcore_clients.tabular.small_cells import Outliers, Spread
+from fedcore_clients.tabular.quartiles import BLOCK, Grid, grids
+from fedcore_clients.tabular.small_cells import Outliers, Spread, joined
 
-_MOST_GROUPS = 6
+_MOST_CLASSES = 6
+"""A label with more makes no groups unless it is asked to."""
+_QUARTILES = "quartiles"
 
 
 @dataclass(frozen=True)
 class Profile:
-    """One column. Each tensor has a row for each outcome class, or just one if the rows are not grouped."""
+    """One column. Each tensor and list has an entry for all the table's rows, and then one for each group."""
 
     name: str
     bins: Bins
+    is_outcome: bool
+    """If so, it is never missing."""
     counts: Tensor
-    noise: float
-    """The deviation of the noise in each count."""
-    sums: Tensor | None
-    """For a number: the sums of its values and squares and, without DP, how many values are not whole."""
     patients: Tensor
-    """Like `counts`, with each patient once in a bin."""
-    telling: list[bool]
-    """For a number without DP: whether its mean rests on few patients, over all the rows and then in each class."""
+    """Like `counts`, with each patient once in a bin. It is a lower bound."""
+    noise: float
+    """The deviation of the noise in each count that was summed."""
+    sums: Tensor | None = None
+    """For a number: the sums of its values and squares and, without DP, how many values are not whole."""
+    telling: Sequence[bool] = ()
+    """For a number without DP: whether its mean rests on few patients."""
+    present: Sequence[int] = ()
+    """For a number without DP: at least how many patients have a value."""
+    grid: Grid | Bins | None = None
+    """For a number's quartiles. The sums of release 0.1.0 have none."""
+    fine: Tensor | None = None
+    """The counts on that grid."""
+    fine_patients: Tensor | None = None
 
 
 class Description:
-    """The label comes first among the columns, and then the other outcomes and the features."""
+    """The label comes first among the columns, and then the other outcomes and the features.
+
+    The key is the column that makes the groups. If it is a feature, rows that lack it are one group more.
+    """
 
     def __init__(
         self,
@@ -46,95 +62,171 @@ class Description:
         by: str | None = None,
     ) -> None:
         columns = {**outcomes, **features}
-        self._names, self._private, self._clamp = list(columns), private, clamp
+        self._names, self._outcomes, self._private, self._clamp = list(columns), len(outcomes), private, clamp
         self._bins = [Bins.of(column, private, clamp) for column in columns.values()]
         self._numbers = [index for index, column in enumerate(columns.values()) if column.values is None]
-        classes = len(self._bins[0].column.values or ())
-        self._groups = classes if 1 < classes <= _MOST_GROUPS and not private else 1
-        self._spread = Spread("numbers", (1 + self._groups) * len(self._numbers), self._numbers_by_group)
+        self._key = self._names.index(by) if by else 0
+        self._others = [index for index in range(len(columns)) if index != self._key]
+        self._may_lack = self._key >= len(outcomes)
+        classes = len(self._bins[self._key].column.values or ())
+        # Under DP, the figures of all the rows would carry the noise of every group.
+        self._is_grouped = bool(by and classes) or (1 < classes <= _MOST_CLASSES and not private)
+        self._groups = classes + self._may_lack if self._is_grouped else 1
         numbers = [column for column in columns.values() if column.values is None]
-        self._outliers = Outliers("numbers", numbers * (1 + self._groups), self._numbers_by_group)
+        self._grids: Sequence[Grid | Bins] = (
+            [Bins.around_round_numbers(column) for column in numbers]
+            if private
+            else grids(numbers, clamp, self._groups)
+        )
+        self._subsets = 1 + self._groups + self._may_lack
+        self._spread = Spread("numbers", self._subsets * len(numbers), self._numbers_by_subset)
+        self._outliers = Outliers("numbers", numbers * self._subsets, self._numbers_by_subset)
 
     def sums(self) -> Sums:
-        label, *others = self._bins
-        *starts, width = accumulate((bins.size for bins in others), initial=0)
-
-        def places(inputs: Tensor, targets: Tensor) -> Tensor:
-            cells = _cells(inputs, targets)[:, 1:].unbind(1)
-            found = torch.stack([bins.place(column) for bins, column in zip(others, cells, strict=True)], 1)
-            return found + torch.tensor(starts) + width * self._group(targets)[:, None]
-
-        # The label is never missing. It has a sum to itself, since under DP its total is also the count of rows.
+        key, count = self._bins[self._key], len(self._numbers)
+        # The key has a sum to itself, since under DP its total is also the count of rows.
         counts = {
-            "label": Histogram(lambda *batch: label.place(_cells(*batch)[:, 0]), size=label.size - 1, share=2.0),
-            "columns": Histogram(places, size=self._groups * width, picks=len(others), share=len(others)),
+            "label": Histogram(
+                lambda *batch: key.place(_cells(*batch)[:, self._key]), size=key.size - 1 + self._may_lack, share=2.0
+            ),
+            "columns": self._histogram(self._others, [self._bins[index] for index in self._others], share=1.0),
         }
         sums: Sums = {**counts}
         if not self._private:
             sums |= {f"{name}.patients": replace(each, distinct=True) for name, each in counts.items()}
-        if not (count := len(self._numbers)):
+        if not count:
             return sums
+        sums[_QUARTILES] = fine = self._histogram(self._numbers, self._grids, share=0.5)
+        size = self._groups * count
         if not self._private:
+            sums[f"{_QUARTILES}.patients"] = replace(
+                fine, of=lambda *batch: fine.of(*batch) // BLOCK, size=fine.size // BLOCK, distinct=True
+            )
             sums |= {} if self._clamp else self._outliers.sums()
-            return sums | {"powers": Total(self._powers, size=self._groups * count * 3), **self._spread.sums()}
-        # Centring the squares on their range halves the noise that they need.
+            return sums | {"powers": Total(self._powers, size=3 * size), **self._spread.sums()}
+        # A row is in one group, so groups raise no bound. Centring the squares on their range halves theirs.
         return sums | {
             "values": Total(
-                lambda *batch: self._scaled(*batch).nan_to_num(0.0), size=count, bound=math.sqrt(count), share=count
+                lambda *batch: self._in_group(self._scaled(*batch), *batch),
+                size=size,
+                bound=math.sqrt(count),
+                share=count,
             ),
             "squares": Total(
-                lambda *batch: (self._scaled(*batch) ** 2 - 0.5).nan_to_num(0.0),
-                size=count,
+                lambda *batch: self._in_group(self._scaled(*batch) ** 2 - 0.5, *batch),
+                size=size,
                 bound=math.sqrt(count) / 2,
                 share=count,
             ),
         }
 
-    def profiles(self, totals: Totals, min_cell: int) -> list[Profile]:
-        names = "label", "columns"
-        counts = self._by_column(*(totals.sums[name] for name in names))
-        patients = self._by_column(*(totals.sums.get(f"{name}.patients", totals.sums[name]) for name in names))
-        sums, telling = {}, {}
-        if self._spread.is_counted(totals):
-            few = self._spread.rests_on_few(totals, min_cell) | self._outliers.dominate(totals, min_cell)
-            telling = dict(zip(self._numbers, few.reshape(1 + self._groups, -1).T.tolist(), strict=True))
-        if self._numbers and self._private:
-            pairs = torch.stack([totals.sums["values"], totals.sums["squares"]], 1)
-            sums = dict(zip(self._numbers, pairs[:, None], strict=True))
-        elif self._numbers:
-            sums = dict(zip(self._numbers, totals.sums["powers"].reshape(self._groups, -1, 3).unbind(1), strict=True))
-        return [
+    def groups(self, totals: Totals, min_cell: int) -> Groups:
+        rows = totals.sums["label"] if self._private else totals.sums["label"].round()
+        if not self._is_grouped:
+            return Groups.whole([float(rows.sum())])
+        patients = totals.sums.get("label.patients", rows).round().tolist()
+        names = self._bins[self._key].names()
+        return Groups.of(self._names[self._key], names, rows.tolist(), patients, 0 if self._private else min_cell)
+
+    def profiles(self, totals: Totals, groups: Groups, min_cell: int) -> list[Profile]:
+        def added(parts: Tensor) -> Tensor:
+            return torch.stack([parts[list(members)].sum(0) for members in groups.members])
+
+        def fewest(parts: Tensor) -> Tensor:
+            most = torch.stack([parts[list(members)].amax(0) for members in groups.members])
+            return most.maximum(added(parts) - totals.repeats)
+
+        sums, names = totals.sums, ("label", "columns")
+        counts = self._by_column(*(sums[name] for name in names))
+        patients = self._by_column(*(sums.get(f"{name}.patients", sums[name]) for name in names))
+        found = [
             Profile(
                 name,
                 self._bins[index],
-                counts[index],
-                totals.noise["columns" if index else "label"],
-                sums.get(index),
-                patients[index],
-                telling.get(index, []),
+                index < self._outcomes,
+                added(counts[index]),
+                fewest(patients[index]),
+                totals.noise["label" if index == self._key else "columns"],
             )
             for index, name in enumerate(self._names)
         ]
+        if not self._numbers:
+            return found
+        powers = torch.stack([sums["values"], sums["squares"]], 1) if self._private else sums["powers"]
+        powers = added(powers.reshape(self._groups, len(self._numbers), -1))
+        telling, present = self._few(totals, groups, min_cell)
+        fine = self._on_grids(sums.get(_QUARTILES), 1)
+        blocks = self._on_grids(sums.get(f"{_QUARTILES}.patients"), BLOCK)
+        for place, index in enumerate(self._numbers):
+            found[index] = replace(
+                found[index],
+                sums=powers[:, place],
+                telling=telling[:, place].tolist(),
+                present=present[:, place].long().tolist(),
+                grid=self._grids[place] if fine else None,
+                fine=added(fine[place]) if fine else None,
+                fine_patients=fewest(blocks[place]) if blocks else None,
+            )
+        return found
 
-    def _by_column(self, label: Tensor, others: Tensor) -> list[Tensor]:
-        label = torch.cat([label, torch.zeros(1)])
-        parts = others.reshape(self._groups, -1).split([bins.size for bins in self._bins[1:]], 1)
-        return [label.diag()[:-1] if self._groups > 1 else label[None], *parts]
+    def _histogram(self, columns: Sequence[int], bins: Sequence[Grid | Bins], share: float) -> Histogram:
+        """By group, column and bin. `share` is each column's."""
+        *starts, width = accumulate((each.size for each in bins), initial=0)
 
-    def _numbers_by_group(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The numbers, and then the same for each class, in which the other classes' rows have none."""
-        values = _cells(inputs, targets)[:, self._numbers]
-        own = [values.where(self._group(targets)[:, None] == group, torch.nan) for group in range(self._groups)]
-        return torch.cat([values, *own], 1)
+        def places(inputs: Tensor, targets: Tensor) -> Tensor:
+            cells = _cells(inputs, targets)
+            found = torch.stack([each.place(cells[:, index]) for index, each in zip(columns, bins, strict=True)], 1)
+            return found + torch.tensor(starts) + width * self._group(inputs, targets)[:, None]
 
-    def _group(self, targets: Tensor) -> Tensor:
-        return targets.reshape(len(targets), -1)[:, 0].long().clamp(0, self._groups - 1)
+        return Histogram(places, size=self._groups * width, picks=len(columns), share=share * len(columns))
+
+    def _by_column(self, key: Tensor, others: Tensor) -> list[Tensor]:
+        key = key if self._may_lack else torch.cat([key, torch.zeros(1)])
+        parts = list(others.reshape(self._groups, -1).split([self._bins[index].size for index in self._others], 1))
+        parts.insert(self._key, key.diag()[: self._groups] if self._is_grouped else key[None])
+        return parts
+
+    def _on_grids(self, counts: Tensor | None, block: int) -> Sequence[Tensor]:
+        sizes = [grid.size // block for grid in self._grids]
+        return () if counts is None else counts.reshape(self._groups, -1).split(sizes, 1)
+
+    def _few(self, totals: Totals, groups: Groups, min_cell: int) -> tuple[Tensor, Tensor]:
+        """By group and number: whether the mean rests on few patients, and at least how many have a value."""
+        if not self._spread.is_counted(totals):
+            nothing = torch.zeros(len(groups.members), len(self._numbers))
+            return nothing.bool(), nothing
+        subsets = [0 if groups.left_out is None else -1, *(1 + members[0] for members in groups.members[1:])]
+
+        def by_group(figures: Tensor) -> Tensor:
+            return figures.reshape(self._subsets, -1)[subsets]
+
+        def few(totals: Totals) -> Tensor:
+            return by_group(self._spread.rests_on_few(totals, min_cell) | self._outliers.dominate(totals, min_cell))
+
+        # Adding two groups may count a patient twice, so the first must pass alone too.
+        both = totals
+        for first, second in (members for members in groups.members[1:] if len(members) > 1):
+            both = joined(totals, "numbers", self._subsets, 1 + first, 1 + second)
+        return few(totals) | few(both), by_group(self._spread.presence(totals)[:, 0])
+
+    def _numbers_by_subset(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The numbers of all rows, of each group, and perhaps of those with a key. Other rows have none there."""
+        values, group = _cells(inputs, targets)[:, self._numbers], self._group(inputs, targets)[:, None]
+        subsets = [group == each for each in range(self._groups)] + [group < self._groups - 1] * self._may_lack
+        return torch.cat([values, *(values.where(subset, torch.nan) for subset in subsets)], 1)
+
+    def _group(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return self._bins[self._key].place(_cells(inputs, targets)[:, self._key]).clamp(max=self._groups - 1)
+
+    def _in_group(self, values: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Each row's values in its group's place, with zeros for what is missing and in the other places."""
+        chosen = self._group(inputs, targets)[:, None] == torch.arange(self._groups)
+        return (chosen[:, :, None] * values.nan_to_num(0.0)[:, None]).flatten(1)
 
     def _powers(self, inputs: Tensor, targets: Tensor) -> Tensor:
         values = _cells(inputs, targets)[:, self._numbers].double().nan_to_num(0.0)
         powers = torch.stack([values, values**2, (values != values.round()).double()], 2).flatten(1)
-        chosen = self._group(targets)[:, None] == torch.arange(self._groups)
-        return (chosen[:, :, None] * powers[:, None]).flatten(1)
+        return self._in_group(powers, inputs, targets)
 
     def _scaled(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """The numbers, with each declared range as −1 to 1."""

@@ -1,6 +1,7 @@
 """Exact counts of patients, by which the server knows what rests on too few of them to be learnt or shown."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ _MODULI = (17, 19, 23)
 """Values are told apart by their bits' remainders, which say nothing of their size. One pair in 7,429 looks alike."""
 _DOMINANT = 0.9
 """With this share of a column's variance, one value is about the deviation times the root of the count."""
+_POWERS = 6
+"""A count, a sum and a sum of squares, of all the values and of those inside the range."""
 
 
 def outcomes(classes: int) -> dict[str, Histogram]:
@@ -48,6 +51,16 @@ def too_few(least: int, have: str, cure: str = "Add more patients") -> InputErro
         f"stats.min_cell: fewer than {least} of the patients in training {have}, so the model would describe them.\n"
         f"{cure}. If the model and its report will not be shared, set stats.min_cell = 0."
     )
+
+
+def joined(totals: Totals, name: str, parts: int, first: int, second: int) -> Totals:
+    """The sums of a `Spread` and `Outliers` whose columns are in equal parts, with the second added to the first."""
+    sums = dict(totals.sums)
+    for each in (each for each in sums if each.startswith(f"{name}.")):
+        by_part = sums[each].reshape(1 if each.endswith(".patients") else _POWERS, parts, -1).clone()
+        by_part[:, first] += by_part[:, second]
+        sums[each] = by_part.ravel()
+    return replace(totals, sums=sums)
 
 
 class Spread:
@@ -113,7 +126,7 @@ class Outliers:
         count = len(self._low)
         return {
             self._patients: Histogram(bins, size=2 * count, picks=count, distinct=True),
-            self._powers: Total(powers, size=6 * count),
+            self._powers: Total(powers, size=_POWERS * count),
         }
 
     def dominate(self, totals: Totals, min_cell: int) -> Tensor:
