@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.filesize import decimal
 from rich.table import Table
 
@@ -98,18 +99,36 @@ def print_scores(
 def print_table(exhibit: dict[str, Any]) -> None:
     if exhibit["title"]:
         out.print(plain(f"\n{exhibit['title']}"))
-    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
-    for place, name in enumerate(exhibit["columns"]):
-        numeric = any(isinstance(row[place], int | float) for row in exhibit["rows"])
-        table.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
-    above = None
+    lines, above = [list(exhibit["columns"])], None
+    numeric = [any(isinstance(row[place], int | float) for row in exhibit["rows"]) for place in range(len(lines[0]))]
     for row in exhibit["rows"]:
         cells = [_cell(cell, name) for cell, name in zip(row, exhibit["columns"], strict=True)]
-        table.add_row(*map(plain, ["" if isinstance(above, str) and row[0] == above else cells[0], *cells[1:]]))
+        lines.append(["" if isinstance(above, str) and row[0] == above else cells[0], *cells[1:]])
         above = row[0]
+    is_wide = _width(lines) + 4 > out.width
+    if is_wide and not any(numeric[:2]) and numeric[2:] and not all(first for first, *_ in lines):
+        lines, numeric = _nested(lines), numeric[1:]
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=not is_wide, show_edge=not is_wide)
+    for name, is_number in zip(lines[0], numeric, strict=True):
+        table.add_column(plain(name), justify="right" if is_number else "left", overflow="fold")
+    gap = "\n(" if _width(lines) > out.width else " ("
+    for first, *cells in lines[1:]:
+        table.add_row(plain(first), *(plain(cell.replace(" (", gap)) for cell in cells))
     out.print(table)
     if exhibit["note"]:
         show(exhibit["note"])
+
+
+def _width(lines: list[list[str]]) -> int:
+    return sum(max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)) - 2
+
+
+def _nested(lines: list[list[str]]) -> list[list[str]]:
+    """With one column for the first two: each name has a line of its own, above its indented rows."""
+    nested = [[lines[0][0], *lines[0][2:]]]
+    for name, level, *cells in lines[1:]:
+        nested += [[name, *[""] * len(cells)]] * bool(name) + [[f"  {level}", *cells]]
+    return nested
 
 
 def print_protection(summary: dict[str, Any], job: Job) -> None:

@@ -9,6 +9,7 @@ from fedcore import Job, simulate
 from fedcore.trusted import examples
 from tests.support.commands import fedcore, files_under
 from tests.support.deployment import Federation
+from tests.support.table_one import MEAN, MEDIAN, by_row, figures, to_its_digits
 
 PRIVATE = ["--set", "privacy.epsilon=5", "--set", "simulation.seeded_noise=true"]
 
@@ -44,12 +45,22 @@ def true_auroc(project):
 def test_stats_match_pandas_on_the_pooled_table(project):
     result, table = fedcore("stats", "job.toml", "--out", "described"), pd.read_csv("patients.csv")
     assert result.status == 0 and fits_a_terminal(result.out)
-    shown = tables(project / "described")
-    assert shown["Rows"] == [["All", 200]]
-    assert shown["Numbers"][0][2:4] == pytest.approx([table.age.mean(), table.age.std()])
-    assert shown["Categories"][2][:3] == ["sex", "F", (table.sex == "F").sum()]
-    assert f"{table.age[table.ill == 1].mean():.3f}" in result.out
-    assert not (project / "described" / "model.safetensors").exists()
+    shown = by_row(tables(project / "described")["Table 1"])
+    assert shown["Rows", "n"][0] == 200 and figures(shown["sex", "F"][0])[0] == (table.sex == "F").sum()
+    assert to_its_digits(cell := shown["age", MEAN][2]) == table.age[table.ill == 1].agg(["mean", "std"]).tolist()
+    assert (
+        all(word in result.out for word in cell.split()) and not (project / "described" / "model.safetensors").exists()
+    )
+
+
+def test_stats_by_another_column_come_first_and_as_csv(project):
+    result, table = fedcore("stats", "job.toml", "--by", "SEX", "--out", "described"), pd.read_csv("patients.csv")
+    assert result.out.index("Table 1, by sex") < result.out.index("Histograms") and fits_a_terminal(result.out)
+    written = pd.read_csv("described/table1.csv", index_col=["Characteristic", "Level"])
+    assert list(written) == ["All", "sex = F", "sex = M", "SMD"]
+    cell = written["sex = M"]["age", MEDIAN]
+    assert figures(cell) == table.age[table.sex == "M"].quantile([0.5, 0.25, 0.75]).tolist()
+    assert cell in (project / "described" / "report.html").read_text("utf-8")
 
 
 def test_stats_write_nothing_unasked_and_keep_to_min_cell(project):
@@ -61,7 +72,7 @@ def test_stats_write_nothing_unasked_and_keep_to_min_cell(project):
 def test_private_stats_show_their_noise_and_spend_the_budget(project):
     result = fedcore("stats", "job.toml", "--out", "described", *PRIVATE)
     assert result.status == 0 and fits_a_terminal(result.out) and "ill = 1" not in result.out
-    _, mean, noise, *_ = tables(project / "described")["Numbers"][0]
+    mean, noise, *_ = figures(by_row(tables(project / "described")["Table 1"])["age", MEAN][0])
     assert 0 < abs(mean - pd.read_csv("patients.csv").age.mean()) < 4 * noise < 15
     assert summary(project / "described")["privacy"]["epsilon"] == pytest.approx(5, abs=0.01)
 
@@ -76,9 +87,9 @@ def test_a_patients_rows_stay_on_one_side_and_count_once_under_dp(project):
     assert train and test and not train & test
 
     assert fedcore("stats", "job.toml", "--out", "exact", "--set", "app.patient=id").status == 0
-    assert tables(project / "exact")["Rows"] == [["All", 1000]]
+    assert tables(project / "exact")["Table 1"][0][2] == 1000
     assert fedcore("stats", "job.toml", "--out", "noisy", "--set", "app.patient=id", *PRIVATE).status == 0
-    [[_, count, noise]] = tables(project / "noisy")["Rows"]
+    count, noise = (figures(cell)[0] for *_, cell in tables(project / "noisy")["Table 1"][:2])
     assert abs(count - 200) < 4 * noise < 100
 
     simulate(Job.load("job.toml", {"rounds": 1}), out="run")
@@ -166,6 +177,7 @@ def test_bad_input_is_refused_with_advice_and_changes_nothing(trained):
         "stats job.toml --set privacy.epsilon=1 --set app.columns.site={}": "needs a range",
         "stats job.toml --set simulation.data=new.csv": '"ill"',
         "stats job.toml --set task=train": "sets the task itself",
+        "stats job.toml --by age": "is no category",
         "stats job.toml --resume": "Add --out",
         "stats job.toml --out run": "already holds a run",
         "evaluate absent": "not a run folder",

@@ -16,6 +16,7 @@ from tests.release import study
 from tests.release.test_fixtures import history, holds, weights
 from tests.support.commands import fedcore
 from tests.support.deployment import Federation
+from tests.support.table_one import MEAN, by_row, figures, to_its_digits
 
 STORED = Path(__file__).with_name("0.1.0-features")
 
@@ -68,7 +69,12 @@ def test_a_run_ends_with_the_same_model_and_scores(name, tmp_path):
 
 def test_table_one_covers_the_groups_of_both_releases(tmp_path):
     run, then = resume("half-of-the-description", tmp_path, "stats")
-    assert [table["rows"] for table in read(run / "exhibits.json")["exhibits"]] == then["tables"]
+    table, histograms = (each["rows"] for each in read(run / "exhibits.json")["exhibits"])
+    [[_, rows]], [[_, _, *moments, _, _]], categories, ranges = then["tables"]
+    # The earlier groups summed nothing for quartiles, so there are none.
+    shown = by_row(table)
+    assert shown.pop(("Rows", "n")) == [rows] and to_its_digits(shown.pop(("age", MEAN))[0]) == moments
+    assert {row: figures(cell) for row, [cell] in shown.items()} == by_row(categories) and histograms == ranges
 
 
 def test_an_adaptive_clip_goes_on_from_where_it_was(tmp_path):

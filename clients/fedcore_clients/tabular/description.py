@@ -45,6 +45,7 @@ class Profile:
     fine: Tensor | None = None
     """The counts on that grid."""
     fine_patients: Tensor | None = None
+    """Without DP: the fewest and the most patients in each block of it."""
 
 
 class Description:
@@ -165,7 +166,7 @@ class Description:
                 present=present[:, place].long().tolist(),
                 grid=self._grids[place] if fine else None,
                 fine=added(fine[place]) if fine else None,
-                fine_patients=fewest(blocks[place]) if blocks else None,
+                fine_patients=torch.stack([fewest(blocks[place]), added(blocks[place])], 1) if blocks else None,
             )
         return found
 

@@ -29,7 +29,9 @@ from fedcore_clients.tabular.groups import ALL, Groups
 from fedcore_clients.tabular.quartiles import QUARTERS
 
 _CLEAR = 2.0
-"""A count, a deviation or a span of quartiles is shown only if it is this many times its noise."""
+"""A deviation or a span of quartiles is shown only if it is this many times its noise."""
+_CLEAR_COUNT = 3.0
+"""A table has many counts that are truly 0, and none should seem to hold patients."""
 _MOST_NOISE = 0.125
 """In a share, or in a mean or a rank as a share of its range."""
 _MOST_IN_DIFFERENCE = 0.1
@@ -166,7 +168,7 @@ def noisy_tables(groups: Groups, profiles: Sequence[Profile], totals: Totals, mi
 
 
 def _is_clear(count: float, noise: float, min_cell: int) -> bool:
-    return count >= max(min_cell, _CLEAR * noise)
+    return count >= max(min_cell, _CLEAR_COUNT * noise)
 
 
 def _sizes(groups: Groups, columns: Sequence[_Group], totals: Totals) -> Iterator[Row]:
@@ -237,7 +239,9 @@ def _histogram(profile: Profile, whole: _Group) -> Iterator[Row]:
 
 
 def _difference(found: float | None, noise: float | None) -> str:
-    return HIDDEN if found is None or noise is None or noise > _MOST_IN_DIFFERENCE else _with_noise(found, noise)
+    if found is None or noise is None or noise > max(_MOST_IN_DIFFERENCE, found / _CLEAR_COUNT):
+        return HIDDEN
+    return _with_noise(found, noise)
 
 
 def _with_noise(value: float, noise: float) -> str:

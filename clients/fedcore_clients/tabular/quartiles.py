@@ -16,6 +16,7 @@ QUARTERS = (0.25, 0.5, 0.75)
 BLOCK = 10
 """Patients are counted in blocks of this many points, since one with several rows may be at several."""
 _MOST_STEPS = 5000
+_YEARS = 3000
 _MOST_POINTS = 2_000_000
 """In all of a job's grids. At 4 bytes each, they are most of what a client sends."""
 
@@ -82,6 +83,7 @@ def _grid(low: float, high: float, clamp: bool, coarser: int) -> Grid:
         parts += digits(2, range(power - 4, power)) + digits(3, range(min(power, 3)))
     else:
         parts = digits(3, range(-3, 3 + coarser)) + digits(2, range(-8, 11))
+        parts.append(multiples(coarser, 0, _YEARS // 10**coarser))
         low, high = (low, high) if clamp else (-math.inf, math.inf)
     points = torch.cat(parts).unique()
     first = min(max(int((points <= low).sum()) - 1, 0), len(points) - 2)
@@ -96,7 +98,9 @@ class Ranks:
     grid: Grid
     rows: Tensor
     patients: Tensor
-    """In each block."""
+    """The fewest and the most that each block can hold."""
+    present: int
+    """At least this many patients have a value."""
     repeats: int
 
     def quantile(self, share: float, whole: bool, interpolated: bool, min_cell: int) -> str | None:
@@ -105,11 +109,12 @@ class Ranks:
         count = int(running[-1])
         rank = share * (count - 1) if interpolated else math.ceil(share * count) - 1
         lower, upper = (int((running <= each).sum()) for each in (math.floor(rank), math.ceil(rank)))
-        blocks = self.patients[:-1].long().tolist()
+        least, most = (each[:-1].long().tolist() for each in self.patients)
+        end, start = lower // BLOCK + 1, upper // BLOCK
         sides = [
-            (int(running[lower]), blocks[: lower // BLOCK + 1]),
-            (int(self.rows[upper:-BLOCK].sum()), blocks[upper // BLOCK :]),
+            (int(running[lower]), fewest(least[:end], self.repeats), self.present - sum(most[end:])),
+            (int(self.rows[upper:-BLOCK].sum()), fewest(least[start:], self.repeats), self.present - sum(most[:start])),
         ]
-        if any(min(rows, fewest(patients, self.repeats)) < min_cell for rows, patients in sides):
+        if any(min(rows, max(patients)) < min_cell for rows, *patients in sides):
             return None
         return self.grid.between(lower, upper, rank % 1, whole)

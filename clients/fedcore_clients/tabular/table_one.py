@@ -138,7 +138,9 @@ class _Number:
         bins, parts = self._profile.bins.merged(rows, self._patients[:1], *limits)
         shared = self._profile.bins.merged(rows, self._patients, *limits)
         # One small group must not cost the whole most of its ranges.
-        shown = len(self._groups) if not closed[-1] and 2 * len(shared[1]) >= len(parts) else 1
+        shown = (
+            len(self._groups) if not closed[-1] and 2 * len(shared[1]) >= sum(any(rows[part]) for part in parts) else 1
+        )
         bins, parts = shared if shown > 1 else (bins, parts)
         for name, part in zip(bins.names(self._is_whole), parts, strict=True):
             if sum(rows[part]):
@@ -176,7 +178,8 @@ class _Number:
             return HIDDEN
         if not self._present[group]:
             return None
-        ranks = Ranks(profile.grid, profile.fine[group].round(), profile.fine_patients[group].round(), self._repeats)
+        rows, patients = profile.fine[group].round(), profile.fine_patients[group].round()
+        ranks = Ranks(profile.grid, rows, patients, self._present[group], self._repeats)
         # Interpolating shows the count's remainder by four.
         interpolated = not self._hides_missing[group]
         low, middle, high = (
@@ -200,9 +203,11 @@ class _Number:
             return True
         if round(fractions) or not present:
             return False
-        if self._has_rare_value(group) or (self._counts_values(group) and self._hides_missing[group]):
+        usual, below = round(total / present), math.floor(total / present)
+        # Only two neighbouring numbers have (x − below)(x − below − 1) sum to 0.
+        is_share = not round(squares - (2 * below + 1) * total + present * below * (below + 1))
+        if self._has_rare_value(group) or (self._hides_missing[group] and (is_share or self._counts_values(group))):
             return True
-        usual = round(total / present)
         return is_small(round(squares - 2 * usual * total + present * usual**2), self._min_cell)
 
 

@@ -10,6 +10,7 @@ from fedcore.api import Feature, InputError
 from fedcore.simulation import population
 from fedcore_clients.schemas.table import TableSchema
 from fedcore_clients.tabular import Tabular
+from tests.support.table_one import MEAN, to_its_digits
 
 COLUMNS = {"age": {"min": 20, "max": 100}, "arm": {"values": ["control", "drug"]}}
 RANGES = {"falls": {"max": 30}, "years": {"max": 3}}
@@ -112,6 +113,5 @@ def test_a_row_with_no_exposure_gets_a_rate_alone(save):
 def test_table_one_has_the_means_of_the_count_and_each_number(save, add_up, exposure):
     app, table = count(exposure), patients(300)
     totals = add_up(app.description(False), *app.load(save(table)).examples.tensors)
-    [numbers] = [each for each in app.tabulate(totals, 0) if each.title == "Numbers"]
-    means = {row[0]: row[numbers.columns.index("Mean")] for row in numbers.rows}
-    assert means == pytest.approx(table[["falls", "age", *filter(None, [exposure])]].mean().to_dict(), rel=1e-5)
+    means = {name: to_its_digits(cell)[0] for name, level, cell in app.tabulate(totals, 0)[0].rows if level == MEAN}
+    assert means == table[["falls", "age", *filter(None, [exposure])]].mean().to_dict()

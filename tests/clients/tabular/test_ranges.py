@@ -12,6 +12,7 @@ from fedcore_clients.schemas.table import TableSchema
 from fedcore_clients.tabular import Tabular
 from tests.clients.tabular.test_convergence import WHOLE_STEPS, terms
 from tests.support.commands import fedcore
+from tests.support.table_one import MEAN, MEDIAN, by_row, to_its_digits
 
 RANGES = {"dose": {"min": 0, "max": 40}, "stay": {"min": 0, "max": 90}}
 OBJECTIVES = {
@@ -70,9 +71,9 @@ def test_the_model_and_its_scores_are_those_of_a_job_with_no_ranges(save, object
 
 def test_table_one_is_that_of_pandas_and_no_range_claims_an_end(save, add_up):
     shown = table_one(app_for("survival"), save(table := stays()), add_up)
-    for name, group, mean, deviation, *_ in shown["Numbers"]:
-        rows = table if group == "All" else table[table.died == int(group[-1] in "1s")]
-        assert [mean, deviation] == pytest.approx([rows[name].mean(), rows[name].std()], rel=1e-5)
+    for place, rows in enumerate([table, table[table.died == 0], table[table.died == 1]]):
+        for name in ("dose", "stay"):
+            assert to_its_digits(by_row(shown["Table 1"])[name, MEAN][place]) == [rows[name].mean(), rows[name].std()]
     *_, (_, last, count, *_) = (row for row in shown["Histograms"] if row[0] == "stay")
     assert last.endswith("and over") and count == (table.stay >= float(last.split()[0])).sum()
 
@@ -107,11 +108,14 @@ def test_neither_table_one_nor_the_model_shows_how_far_out_one_patient_lies(save
         table = stays().iloc[4:104].copy()
         table.loc[4, "stay"] = furthest
         path = save(table)
-        assert [row[2] == "*" for row in table_one(app, path, add_up)["Numbers"]] == [True, False]
+        shown = by_row(table_one(app, path, add_up)["Table 1"])
+        assert [shown[name, MEAN] == ["*"] for name in ("stay", "dose")] == [True, False]
+        assert to_its_digits(shown["stay", MEDIAN][0], 1)[0] == table.stay.median()
         buffers = app.prepare(replace(add_up(app.statistics(False), *app.load(path).examples.tensors), min_cell=5))
         scales.append([float(buffers[name]) for name in ("head.mean", "head.scale")])
     assert scales[0] == scales[1]
-    assert table_one(app, path, add_up, min_cell=0)["Numbers"][0][3] == pytest.approx(table.stay.std())
+    [cell] = by_row(table_one(app, path, add_up, min_cell=0)["Table 1"])["stay", MEAN]
+    assert to_its_digits(cell)[1] == table.stay.std()
 
 
 @pytest.mark.parametrize("hidden", [(), (32,)])

@@ -16,6 +16,7 @@ from fedcore.storage.runs import RunFolder
 from fedcore_clients.scores.suppression import cuts
 from fedcore_clients.tabular import Tabular
 from tests.support.commands import fedcore
+from tests.support.table_one import MEAN, MEDIAN, by_row, figures, to_its_digits
 
 COLUMNS = {
     "age": {"min": 20, "max": 100},
@@ -138,12 +139,13 @@ def test_the_visits_of_one_patient_are_a_small_cell_of_table_one(run):
     table = ward(visits=8)
     table.loc[table.id == 0, ["age", "troponin", "dose", "grade"]] = [99, 812.5, 0.37, 4]
     shown = tables(out := run(table, task="stats"))
-    counts = {(column, value): count for column, value, count, *_ in shown["Categories"]["rows"]}
-    assert counts["grade", "4"] == "*" and counts["ward", "a"] == (table.ward == "a").sum()
-    means = {column: mean for column, group, mean, *_ in shown["Numbers"]["rows"] if group == "All"}
-    assert means == {"age": pytest.approx(table.age.mean()), "troponin": "*", "dose": "*"}
+    cells = {row: first for row, (first, *_) in by_row(shown["Table 1"]["rows"]).items()}
+    assert cells["grade", "4"] == "*" and figures(cells["ward", "a"])[0] == (table.ward == "a").sum()
+    assert to_its_digits(cells["age", MEAN])[0] == table.age.mean()
+    assert figures(cells["age", MEDIAN]) == np.quantile(table.age, [0.5, 0.25, 0.75]).tolist()
+    assert cells["troponin", MEAN] == cells["troponin", MEDIAN] == cells["dose", MEAN] == "*"
     assert all(8 not in row[2::2] for row in shown["Histograms"]["rows"])
-    assert "812" not in (out / "exhibits.json").read_text()
+    assert "812" not in (out / "exhibits.json").read_text() + (out / "table1.csv").read_text("utf-8")
 
 
 def test_scores_and_tables_count_the_patients_scored_and_not_their_rows(run, save, tmp_path):
@@ -197,7 +199,7 @@ def test_a_finished_runs_checkpoint_is_private_and_holds_no_sums_and_the_run_sti
     before = [(out / name).read_bytes() for name in ("exhibits.json", "summary.json")]
     simulate(job := Job.load(out / "job.toml"), out=out, resume=True)
     assert [(out / name).read_bytes() for name in ("exhibits.json", "summary.json")] == before
-    assert fedcore("report", out).status == 0 and len(tables(out)) > 3
+    assert fedcore("report", out).status == 0 and len(tables(out)) > (1 if "task" in options else 3)
     if "task" not in options:
         longer = job.model_copy(update={"rounds": 5})
         resumed, whole = simulate(longer, out=out, resume=True), simulate(longer)
@@ -209,7 +211,7 @@ def test_a_mean_that_is_rounded_is_printed_with_no_more_digits(run, tmp_path):
     out = run(table, task="stats")
     printed = fedcore("stats", out / "job.toml").out + (out / "report.html").read_text(encoding="utf-8")
     assert re.findall(rf"[ >]({table.age.mean():.3g}[0-9.]*)", printed)[:1] == [f"{table.age.mean():.3g}"]
-    assert f"{table.age.mean():.3g}0" not in printed and f">{table.age.mean():.3g}<" in printed
+    assert f"{table.age.mean():.3g}0" not in printed and f">{table.age.mean():.3g} (" in printed
 
 
 def test_cuts_keep_two_classes_apart_where_they_do_not_overlap():
