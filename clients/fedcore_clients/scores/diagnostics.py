@@ -211,8 +211,8 @@ def measures(
     note = f"A row is predicted positive if its probability is over {decisions.threshold}."
     note += " A measure with no rows to count is left empty."
     if not noise:
-        fits = [[HIDDEN] * 3] * 2 if has_small_class else intercept_and_slope(counts, weight)
-        rows += [[name, *(fit or [None] * 3)] for name, fit in zip(_CALIBRATION, fits, strict=True)]
+        for name, fit in zip(_CALIBRATION, intercept_and_slope(counts, weight), strict=True):
+            rows.append([name, HIDDEN, HIDDEN, HIDDEN] if has_small_class else [name, *(fit or (None, None, None))])
         note += " So is a slope of predictions that are all but equal, or that separate the classes. Risks that are"
         note += " right have a calibration intercept of 0, with the slope held at 1, and a slope of 1."
     else:

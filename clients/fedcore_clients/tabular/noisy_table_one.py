@@ -124,7 +124,7 @@ class _Group:
             return HIDDEN
         low, middle, high = (written(float(value), place_of(error)) for value in found)
         step = 10.0 ** place_of(error)
-        return f"≈{middle} ({low} to {high}) ±{written(math.ceil(error / step) * step, place_of(error))}"
+        return f"≈{middle}±{written(math.ceil(error / step) * step, place_of(error))} ({low} to {high})"
 
     def shares(self, profile: Profile) -> tuple[list[float], float] | None:
         """Among the values that are not missing, and the noise in each."""
@@ -157,11 +157,12 @@ def noisy_tables(groups: Groups, profiles: Sequence[Profile], totals: Totals, mi
     notes = [
         "Where the unit of privacy is a patient or a client, it counts once, as the mean of its rows.",
         "Every figure has DP noise, so counts do not add up; ± is about one standard deviation of it.",
-        "Quartiles are approximate: they come from wide bins, and their ± covers that too."
+        "Quartiles are approximate: they come from wide bins, and the ± covers that, for all three."
         * ("quartiles" in totals.sums),
         f"{HIDDEN} hides a figure that is lost in the noise{f', or a count under {min_cell}' * (min_cell > 1)}.",
         "Missing counts are left out if all are hidden.",
-        "The SMD leaves out groups that are hidden whole." * (not all(each.is_clear for each in columns)),
+        "A group too small for the noise is hidden whole, and left out of the SMD."
+        * (not all(each.is_clear for each in columns)),
     ]
     histograms = Table(title="Histograms", columns=["Column", "Range", ALL, "±", "%", "± %"], rows=ranges)
     return [journal_table(groups, rows, notes, clamp=True), *[histograms] * bool(ranges)]

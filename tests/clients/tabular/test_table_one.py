@@ -299,8 +299,8 @@ def test_the_noise_shown_is_how_far_figures_stray(add_up, save, by):
             (ward[0], noise[0], (rows.ward == "a").sum()),
         ]:
             assert stray(found, truth) == pytest.approx(shown.mean(), rel=0.25)
-        *found, shown = read(("age", MEDIAN), place)
-        assert max(map(stray, found, rows.age.quantile(QUARTERS))) < shown.mean() < 5
+        median, shown, *quartiles = read(("age", MEDIAN), place)
+        assert max(map(stray, [median, *quartiles], rows.age.quantile(QUARTERS))) < shown.mean() < 5
     for row in [("age", MEAN), ("ward", "a")] * bool(by):
         found, shown = read(row, -1)
         assert shown.mean() / 3 < stray(found, difference(row[0], groups[1:])) < 1.25 * shown.mean()
