@@ -175,6 +175,10 @@ class ClientApp(Scores):
         """For a run that began with the split's first version: a copy that reads the data as it did then."""
         return self
 
+    def _lacks_for_target(self) -> str | None:
+        """An option that is not set, and that only an algorithm which predicts no label can do without."""
+        return None
+
     def _vet_options(self) -> None:
         """Raises `InputError` at options with which no new run may train, though a stored one may finish."""
 

@@ -129,6 +129,8 @@ class Job(Options):
     def _check(self) -> Self:
         with blame(self.app, "under_dp"):
             vars(self)["app"] = self.app.under_dp() if self.privacy else self.app
+        if (lacking := self.app._lacks_for_target()) and (self.task == "stats" or has_apps_outputs(self)):
+            raise mistakes({f"app.{lacking}": "is required. Add it."})
         if clashes := dict(pairings.clashes(self)):
             raise mistakes(clashes)
         if self.blocks and self.cohort.size and (self.blocks.min_clients or 0) > self.cohort.size:

@@ -132,6 +132,17 @@ def test_predictions_are_the_clusters_of_scikit_learn_and_need_no_label(federati
     assert found["squared_distance"].to_numpy() == pytest.approx(fitted.transform(points).min(1) ** 2, abs=1e-8)
 
 
+def test_a_table_with_no_label_is_clustered_but_cannot_train_a_network(federation):
+    for name in NAMES:
+        pd.read_csv(federation.table(name)).drop(columns="sick").to_csv(federation.table(name), index=False)
+    app = {"name": "tabular", "columns": COLUMNS, "test_fraction": 0}
+    job = job_file(federation, start="start.safetensors", app=app)
+    folder = run(job)
+    assert centres(folder) == pytest.approx(reference(federation, 3).cluster_centers_, abs=1e-9)
+    assert len(succeed("predict", folder, federation.table("a")).out.splitlines()) == 401
+    assert "app.label: is required" in fedcore("check", job, "--set", "algorithm.name=sgd").err
+
+
 def test_the_check_and_the_report_speak_of_sums_and_not_of_a_network_or_the_label(federation):
     job = job_file(federation, privacy={"epsilon": 3})
     told = " ".join(succeed("check", job).out.split()), report(run(job))

@@ -25,8 +25,8 @@ _ADVICE = "If the job is not yours to change, set `missing`, [reading] or the co
 class SchemaColumn(OwnColumn):
     """One column that jobs may use."""
 
-    kind: Literal["number", "category"] | None = Field(
-        None, description="A job may read a number as a category too, but never a category as a number."
+    kind: Literal["number", "category", "date"] | None = Field(
+        None, description="A job may read any column as a category, but as a number or a date only if it is one."
     )
 
 
@@ -58,7 +58,7 @@ class TableSchema(Schema):
             if name == self.patient:
                 continue
             if column.kind is None:
-                raise ValueError(f'the column {quote(name)} needs kind = "number" or kind = "category". Add one.')
+                raise ValueError(f'the column {quote(name)} needs kind = "number", "category" or "date". Add one.')
             if self.patient and key(column.name or name) == key(entries[self.patient].name or self.patient):
                 raise ValueError(
                     f"{quote(name)} is the column of patients, which no job may use. Remove it from [columns]."

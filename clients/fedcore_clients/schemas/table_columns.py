@@ -1,11 +1,13 @@
 """Decides which of a table's columns a drafted schema offers, and the kind of each."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
 from fedcore_clients.drafting import names
 from fedcore_clients.drafting.profile import Kind, Profile, kind_of
+from fedcore_clients.tables.dates import orders_of
 from fedcore_clients.tables.numerals import parse
 from fedcore_clients.tables.table import Cells
 
@@ -57,8 +59,18 @@ def reason_to_leave_out(column: Profile) -> str | None:
 
 def kind_for_jobs(column: Profile, cells: Cells) -> str:
     """A number can be read as a category too, so a column is one unless it is plainly text."""
+    if names.names_a_date(column.name) or kind_of(column) is Kind.DATE:
+        dates = [bool(orders_of(text)) for text in column.spellings]
+        if 2 * column.counts[dates].sum() >= column.filled:
+            return "date"
     numbers = ~np.isnan(column.numbers) | column.beyond_a_limit()
     mostly = 2 * numbers.sum() >= len(numbers) or 2 * column.counts[numbers].sum() >= column.filled
     coded = bool(cells.stored) and all(map(parse, cells.stored.values()))
     # A server can learn the kind, which must not show that one patient has a word in an otherwise empty column.
     return "number" if mostly or coded or not column.is_shared(~numbers) else "category"
+
+
+def order_of_dates(columns: Iterable[Cells]) -> str | None:
+    """The order of day and month, if some dates show it and none shows the other."""
+    shown = {orders[0] for cells in columns for _, text in cells.used() if len(orders := orders_of(text)) == 1}
+    return shown.pop() if len(shown) == 1 else None

@@ -11,7 +11,7 @@ from fedcore.api import InputError, Options
 from fedcore_clients.drafting.patients import find_patient
 from fedcore_clients.drafting.profile import Profile, profile
 from fedcore_clients.schemas.table import SchemaColumn
-from fedcore_clients.schemas.table_columns import kind_for_jobs, reason_to_leave_out
+from fedcore_clients.schemas.table_columns import kind_for_jobs, order_of_dates, reason_to_leave_out
 from fedcore_clients.tables import Table, Value, Vocabulary, quote
 from fedcore_clients.tables.files import contents
 from fedcore_clients.tables.layout import find_decimal, settle
@@ -25,6 +25,7 @@ from fedcore_clients.toml_lines import pair
 _REMARKS = {
     "header": "the line that names the columns",
     "decimal": "settles numbers such as 1,234 and 1.234",
+    "dates": "the order of day and month in dates such as 01/02/2020",
     "footer": 'under DP, a row that opens with a word such as "Total" is left out',
     "width": "rows may have this many cells too",
 }
@@ -63,7 +64,13 @@ def draft(path: Path, keys: Mapping[str, Any]) -> tuple[str, list[str]]:
         if name not in given.columns and (reason := reason_to_leave_out(column)):
             left_out[name] = reason
     numbers = [name for name, entry in columns.items() if entry.get("kind") == "number" and name not in left_out]
-    layout = layout.model_copy(update={"decimal": layout.decimal or find_decimal(table, numbers)})
+    dates = [table.columns[name] for name, entry in columns.items() if entry.get("kind") == "date"]
+    layout = layout.model_copy(
+        update={
+            "decimal": layout.decimal or find_decimal(table, numbers),
+            "dates": layout.dates or order_of_dates(dates),
+        }
+    )
     table.findings.raise_problems()
     notes.append(_about_patients(owners, len(table)))
     if left_out:

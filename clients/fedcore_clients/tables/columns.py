@@ -3,17 +3,28 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcore_clients.tables.dates import day_number, orders_of
 from fedcore_clients.tables.findings import Findings
 from fedcore_clients.tables.limits import MAX_NUMBER
 from fedcore_clients.tables.numerals import Habit, TwoWays, decimal_mark, parse
 from fedcore_clients.tables.options import Column, Value
-from fedcore_clients.tables.spelling import count_of, is_usual_mark, key, listing, natural_order, quote, spell, tidy
+from fedcore_clients.tables.spelling import (
+    UNREADABLE,
+    count_of,
+    is_usual_mark,
+    key,
+    listing,
+    natural_order,
+    quote,
+    spell,
+    tidy,
+)
 from fedcore_clients.tables.table import Cells, Table
 from fedcore_clients.tables.vocabulary import Vocabulary
 
@@ -53,14 +64,17 @@ class ColumnReader:
     """For some columns, what to say of a bad cell in place of the usual cure."""
     clamp: bool = True
     """Whether every number outside its range is moved to the nearer end, or only what looks like a mistake."""
+    dates: str | None = None
+    computed: Collection[str] = ()
+    """Columns that no file holds. The marks for every column are not theirs, and they show no decimal mark."""
 
     def read(self, columns: Mapping[str, Column]) -> dict[str, Floats]:
         """For each row a number, or the index of its category; NaN if it is missing."""
         present = {name: column for name, column in columns.items() if name in self.table.columns}
         numbers = {name: self._parse(name, column) for name, column in present.items() if column.values is None}
         habit = Habit.NONE
-        for parsed in numbers.values():
-            habit |= parsed.habit
+        for name, parsed in numbers.items():
+            habit |= Habit.NONE if name in self.computed else parsed.habit
         read = {}
         for name, column in columns.items():
             if name in numbers:
@@ -87,7 +101,7 @@ class ColumnReader:
             numbers = self._parse(name, column)
             absent, others = numbers.marks, numbers.bad
         else:
-            values, marks = Vocabulary(column.values), self._marks(column.missing)
+            values, marks = Vocabulary(column.values), self._marks(name, column.missing)
             words = _as_words(cells, values, marks)
             unknown = {code: _is_mark(text, marks) for code, text in words if values.find(text) is None}
             absent, others = ([code for code in unknown if unknown[code] == marked] for marked in (True, False))
@@ -106,7 +120,7 @@ class ColumnReader:
         """Which of `spellings` holds each row's text. A declared value wins over a mark for missing."""
         if name not in self.table.columns:
             return np.full(len(self.table), np.nan)
-        cells, marks = self.table.columns[name], self._marks(missing)
+        cells, marks = self.table.columns[name], self._marks(name, missing)
         words = [word for choice in spellings for word in choice]
         owners = [index for index, choice in enumerate(spellings) for _ in choice]
         vocabulary = Vocabulary(words)
@@ -126,6 +140,34 @@ class ColumnReader:
             cure += " If its letters look wrong, set app.reading.encoding."
         self._refuse(name, [] if lenient else bad, f"is not one of {listing(map(spell, words))}.", cure)
         self._note_missing(name, marked, bad if lenient else [])
+        return values[cells.codes]
+
+    def words(self, name: str, column: Column) -> list[str | None]:
+        """The text of each of a column's codes, among its `values` or not; None if it is missing."""
+        cells, marks = self.table.columns[name], self._marks(name, column.missing)
+        values, words = Vocabulary(column.values or ()), list[str | None]([None] * len(cells.texts))
+        for code, text in _as_words(cells, values, marks):
+            if values.find(text) is not None or not (column.others or _is_mark(text, marks) or UNREADABLE in text):
+                words[code] = tidy(text)
+        return words
+
+    def days(self, name: str, missing: Sequence[Value] | None = None) -> Floats:
+        """Each row's date, as a count of days."""
+        cells, marks, order = self.table.columns[name], self._marks(name, missing), self.table.dates or self.dates
+        values, unordered, bad = np.full(len(cells.texts), np.nan), list[int](), list[int]()
+        for code, text in cells.used():
+            if _is_mark(text, marks):
+                continue
+            if day := day_number(text, order):
+                values[code] = day
+            else:
+                (unordered if not order and orders_of(text) else bad).append(code)
+        cure = 'Set app.reading.dates to "dmy" if the day comes first, or to "mdy".'
+        self._refuse(name, unordered, "is a date whose order of day and month is ambiguous.", cure, most=1)
+        cure = f"Write dates as 2020-01-31, with four digits for the year. {_NUMBER_CURE}"
+        self._refuse(name, bad, f"is not a date{f' in the order {order}' * bool(order)}.", cure)
+        # A workbook writes the mark 1900-01-01 with a time.
+        values[np.isin(values, [day_number(mark, order) or 0 for mark in marks])] = np.nan
         return values[cells.codes]
 
     def names(self, name: str, missing: Sequence[Value] | None = None) -> tuple[list[str], NDArray[np.intp]]:
@@ -149,7 +191,7 @@ class ColumnReader:
         """Each row's text in a form that does not depend on how the file was saved; "" if it is missing."""
         if name not in self.table.columns:
             return [""] * len(self.table)
-        cells, marks = self.table.columns[name], self._marks(missing)
+        cells, marks = self.table.columns[name], self._marks(name, missing)
         keys = np.full(len(cells.texts), "", object)
         for code, text in cells.used():
             if not _is_mark(text, marks):
@@ -174,11 +216,11 @@ class ColumnReader:
             count = count_of(int(rows.sum()), "value")
             self.table.findings.tally(deed, f"{count} {where} in {quote(name)} (first: {first})")
 
-    def _marks(self, more: Sequence[Value] | None) -> set[str]:
-        return {key(spell(mark)) for mark in (*self.missing, *(more or ()))}
+    def _marks(self, name: str, more: Sequence[Value] | None) -> set[str]:
+        return {key(spell(mark)) for mark in (*(() if name in self.computed else self.missing), *(more or ()))}
 
     def _parse(self, name: str, column: Column) -> _Numbers:
-        cells, marks = self.table.columns[name], self._marks(column.missing)
+        cells, marks = self.table.columns[name], self._marks(name, column.missing)
         numbers = _Numbers(np.full(len(cells.texts), np.nan))
         values, points = numbers.values, False
         for code, text in _as_numbers(cells, marks, lenient=bool(column.others)):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fedcore.api import InputError
@@ -32,6 +32,10 @@ class Findings:
         """A line for each kind of thing that was done, however many columns it was done to."""
         return [self._line(start, parts) for start, parts in self._notes.items()]
 
+    def problems_only(self) -> "Findings":
+        """Findings that add to these problems, and whose notes go nowhere."""
+        return replace(self, _notes={}, _missing={})
+
     def place(self, line: int | None = None, column: str | None = None) -> str:
         place = self.source + (f", line {line}" if line else "")
         if column in self.own_names:
@@ -53,6 +57,8 @@ class Findings:
         self._missing.setdefault(mark, Counter())[column] += cells
 
     def raise_problems(self) -> None:
+        # A cell that an expression and the model both read is at fault once.
+        self.problems[:] = {problem.partition("\n")[0]: problem for problem in self.problems}.values()
         if self.problems:
             rest = len(self.problems) - _PROBLEMS_SHOWN
             more = [f"{self.source}: and {rest:,} more like these."] if rest > 0 else []

@@ -79,6 +79,11 @@ class Reading(Options):
     decimal: Literal[".", ","] | None = Field(
         None, description="The decimal mark in numbers such as 1,234 and 1.234, which can be read two ways."
     )
+    dates: Literal["dmy", "mdy"] | None = Field(
+        None,
+        exclude_if=lambda dates: dates is None,
+        description="The order of day and month in dates such as 01/02/2020. It is never worked out from the file.",
+    )
     sheet: str | None = Field(None, description="The name of the workbook's sheet that holds the table.")
     header: int | None = Field(None, ge=1, le=10_000, description="The line that names the columns, counting from 1.")
     footer: int | None = Field(None, ge=0, le=1000, description="How many rows at the end are not data.")

@@ -92,7 +92,7 @@ class Sidecar(Options):
         if idle := [name for name in self.columns if key(name) not in used]:
             changes.append(f"no use here for {listing(idle)}")
         findings.note(f"followed {source}" + (f": {'; '.join(changes)}." if changes else "."))
-        return replace(table, columns=columns, decimal=self.reading.decimal)
+        return replace(table, columns=columns, decimal=self.reading.decimal, dates=self.reading.dates)
 
     @cached_property
     def _names(self) -> tuple[Vocabulary, list[OwnColumn]]:

@@ -90,6 +90,8 @@ class Table:
     encoding: str | None = None
     decimal: str | None = None
     """The decimal mark, if the table's owner has stated it."""
+    dates: str | None = None
+    """Likewise, the order of day and month."""
     keys: NDArray[np.uint64] | None = None
     """If they were asked for: a hash of each whole row."""
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic_core import InitErrorDetails
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
@@ -27,6 +28,8 @@ from fedcore.api import (
     Tuning,
 )
 from fedcore_clients.drafting import draft_job
+from fedcore_clients.expressions.protocol import Protocol
+from fedcore_clients.expressions.syntax import ExpressionError
 from fedcore_clients.scores.uncertainty import by_patient
 from fedcore_clients.tables import Column, Reading, Value, spell
 from fedcore_clients.tables.spelling import key, listing, tidy
@@ -41,11 +44,11 @@ from fedcore_clients.tabular.groups import MOST_GROUPS
 from fedcore_clients.tabular.loading import Loader
 from fedcore_clients.tabular.multiclass import Multiclass
 from fedcore_clients.tabular.noisy_table_one import noisy_tables
-from fedcore_clients.tabular.objective import Objective, Sums, entry
+from fedcore_clients.tabular.objective import Objective, Sums, Targets, entry
 from fedcore_clients.tabular.regression import Regression
 from fedcore_clients.tabular.survival import Survival
 from fedcore_clients.tabular.table_one import exact_tables
-from fedcore_clients.tabular.vetting import vet
+from fedcore_clients.tabular.vetting import vet, vet_protocol
 
 _MAX_WEIGHTS = 100_000_000
 _PREDICT_BATCH = 4096
@@ -55,7 +58,9 @@ _UNDECLARED = Column()
 class Tabular(ClientApp):
     """Predicts one column of a table from others, with a linear model or an MLP."""
 
-    label: str = Field(min_length=1, description="The column to predict.")
+    label: str | None = Field(
+        None, min_length=1, description="The column to predict. Only an algorithm that predicts none can do without."
+    )
     objective: Literal["binary", "multiclass", "regression", "count", "survival"] = Field(
         "binary", description="The kind of label. For `survival` the label says whether the event happened."
     )
@@ -100,6 +105,16 @@ class Tabular(ClientApp):
         description="The agreed columns; no other is used. The label may be among them, to give its classes or range, "
         "and so may the time."
     )
+    where: str | None = Field(
+        None,
+        exclude_if=lambda where: where is None,
+        description="The [condition](protocol.md) that a row must meet to be used, such as `AGE >= 18`.",
+    )
+    derive: dict[str, str] = Field(
+        {},
+        exclude_if=lambda derive: not derive,
+        description="Columns [computed](protocol.md) from a row's others, in order. Declare each in `columns`.",
+    )
     clamp: bool = Field(
         True,
         exclude_if=lambda clamp: clamp,
@@ -126,8 +141,10 @@ class Tabular(ClientApp):
             raise ValueError("app.columns has an empty name, or two that differ only in spaces. Remove one.")
         if not self._features():
             raise ValueError("app.columns has nothing to predict from. Add a line like age = { min = 0, max = 110 }.")
-        if self.patient and key(self.patient) in map(key, (self.label, *self.columns)):
+        if self.patient and key(self.patient) in map(key, (self.label or "", *self.columns)):
             raise ValueError(f'"{self.patient}" identifies patients, so it cannot also be the label or in app.columns.')
+        if self.label is None and (self.objective != "binary" or self.class_weights or self.threshold != 0.5):
+            raise _mistake(("label",), "is required. Add it.")
         if self.objective == "survival" and self.time is None:
             raise ValueError('a survival job needs the column that holds each row\'s time. Add time = "COLUMN".')
         if self.time and self.objective != "survival":
@@ -135,14 +152,18 @@ class Tabular(ClientApp):
         if self.exposure and self.objective != "count":
             raise ValueError('app.exposure has no effect here. Remove it, or set app.objective = "count".')
         for role, name in (("time", self.time), ("exposure", self.exposure)):
-            if name and key(name) in map(key, (self.label, self.patient or "")):
+            if name and key(name) in map(key, (self.label or "", self.patient or "")):
                 raise ValueError(f'"{name}" is the {role}, so it cannot also be the label or identify patients.')
         if self.class_weights and self.objective not in ("binary", "multiclass"):
             raise ValueError("app.class_weights is for a binary or multiclass label. Remove it.")
         if self.threshold != 0.5 and self.objective != "binary":
             raise ValueError("app.threshold is for a binary label. Remove it.")
-        self._objective().check()
-        if (by := self._by()) and not self._is_category(by):
+        self._targets().check()
+        try:
+            self._protocol()
+        except ExpressionError as error:
+            raise _mistake(error.key, str(error)) from None
+        if (by := self._by()) and by not in self._categories():
             raise ValueError(f'app.by: "{self.by}" is no category. Name the label, or a column that has `values`.')
         if by and len(self.columns.get(by, _UNDECLARED).values or ()) > MOST_GROUPS:
             raise ValueError(f'app.by: "{self.by}" has over {MOST_GROUPS} values. Name a column with fewer.')
@@ -234,14 +255,14 @@ class Tabular(ClientApp):
         return self._objective().clip_shares(outputs, targets)
 
     def train_defaults(self, private: bool) -> dict[str, Any]:
-        return self._objective().train_defaults(private, len(self._features()), self.hidden)
+        return self._objective().train_defaults(private, len(self._features()), self.hidden) if self.label else {}
 
     def under_dp(self) -> Self:
         return self if self.clamp else self.model_copy(update={"clamp": True})
 
     def describe_outcome(self) -> str:
         return outcome.describe(
-            self.objective, self.label, self._objective().column, self.time, self.exposure, self.clamp
+            self.objective, self.label or "", self._objective().column, self.time, self.exposure, self.clamp
         )
 
     def describe_unit(self) -> str | None:
@@ -252,6 +273,9 @@ class Tabular(ClientApp):
 
     def target(self) -> Target:
         return Target(kind=self.objective, columns=_as_features(self._objective().described()))
+
+    def exclusions(self) -> Sequence[str]:
+        return self._loader().exclusions()
 
     def reads(self) -> Sequence[str]:
         return self._loader().names
@@ -276,10 +300,12 @@ class Tabular(ClientApp):
             vet(self._loader(), [each.tensors for each in examples if isinstance(each, TensorDataset)], paths, whole)
 
     def complete(self, paths: Sequence[Path]) -> tuple[Self, Sequence[str]]:
-        objective = self._objective()
+        objective = self._targets()
         if not objective.lacks_classes():
             return self, ()
-        classes = objective.classes_from(self._loader().labels(paths))
+        if len(found := self._loader().labels(paths)) < 2:
+            vet_protocol(self._loader(), paths, whole=False, has_rows=bool(found))
+        classes = objective.classes_from(found)
         if classes is None:
             return self, ()
         if self.objective == "binary" and not self._event_by_alphabet:
@@ -317,15 +343,23 @@ class Tabular(ClientApp):
         earlier._event_by_alphabet = True
         return earlier
 
+    def _lacks_for_target(self) -> str | None:
+        return None if self.label else "label"
+
     def _vet_options(self) -> None:
         if self.time and self._objective().column.values is None:
-            outcome.require_plain_flag(self.label)
+            outcome.require_plain_flag(self.label or "")
 
     def _declared_name(self, name: str) -> str:
         """A name as `columns` spells it, so that a label written in another case is never taken for a feature."""
         return name if name in self.columns else next((each for each in self.columns if key(each) == key(name)), name)
 
+    def _targets(self) -> Targets:
+        return self._objective() if self.label else Targets("", _UNDECLARED)
+
     def _objective(self) -> Objective:
+        if self.label is None:
+            raise InputError("app.label: is required. Add it.")
         label = self._declared_name(self.label)
         column = self.columns.get(label, _UNDECLARED)
         if self.time:
@@ -340,19 +374,19 @@ class Tabular(ClientApp):
             return Binary(label, column, self.class_weights, self.threshold)
         return Multiclass(label, column, self.class_weights)
 
-    def _is_category(self, name: str) -> bool:
-        if name == self._objective().label:
-            return self.objective in ("binary", "multiclass", "survival")
-        return self.columns.get(name, _UNDECLARED).values is not None
+    def _categories(self) -> set[str]:
+        """With a label whose classes the job may leave unsaid."""
+        label = {self._targets().label} if self.label and self.objective not in ("regression", "count") else set()
+        return label | {name for name, column in self.columns.items() if column.values}
 
     def _by(self) -> str | None:
         """As Table 1's columns spell it."""
-        if self.by and key(self.by) == key(self.label):
-            return self._objective().label
+        if self.by and key(self.by) == key(self.label or ""):
+            return self._targets().label
         return self.by and self._declared_name(self.by)
 
     def _features(self) -> dict[str, Column]:
-        outcomes = self._objective().outcomes()
+        outcomes = self._targets().outcomes()
         return {name: column for name, column in self.columns.items() if name not in outcomes}
 
     def _encoding(self) -> Encoding:
@@ -363,8 +397,18 @@ class Tabular(ClientApp):
 
     def _loader(self) -> Loader:
         return self._bound or Loader(
-            self._objective(), self._features(), self.patient, self.missing, self.reading, self.clamp
+            self._targets(), self._features(), self.patient, self.missing, self.reading, self.clamp, self._protocol()
         )
+
+    def _protocol(self) -> Protocol:
+        columns = self._targets().outcomes() | self._features()
+        return Protocol(self.where, self.derive, columns, self._categories(), self.patient)
+
+
+def _mistake(key: tuple[str, ...], problem: str) -> ValidationError:
+    """An error that a job file's reader places at the key's own line."""
+    details = InitErrorDetails(type="value_error", loc=key, input=None, ctx={"error": ValueError(problem)})
+    return ValidationError.from_exception_data("app", [details])
 
 
 def _as_features(columns: Mapping[str, Column]) -> dict[str, Feature]:

@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcore.api import Data, InputError, Schema
+from fedcore_clients.expressions.compiler import Kind
+from fedcore_clients.expressions.rows import Rows
 from fedcore_clients.schemas.table import REDRAFT, TableSchema
 from fedcore_clients.tables import ColumnReader, Findings, Reading, Vocabulary, quote
 from fedcore_clients.tables.columns import ends
-from fedcore_clients.tables.spelling import UNREADABLE
-from fedcore_clients.tabular.loading import Loader, keep
+from fedcore_clients.tables.spelling import UNREADABLE, key
+from fedcore_clients.tabular.loading import RESPELLED_CURE, Loader, keep
 
+_KINDS = {Kind.NUMBER: "number", Kind.DATE: "date"}
 _RENAME = 'If the table has it under another name, rename its line in schema.toml and add name = "NAME IN THE TABLE".'
 
 
@@ -26,29 +29,30 @@ class BoundLoader(Loader):
     """The schema's name for each column that is read."""
     private: bool
 
-    def load(self, path: Path) -> Data:
+    def readable(self, path: Path) -> dict[str, float]:
+        table, spoilt = self.schema.read(path, self.offered, fixed=True)
+        reader = ColumnReader(table, self.missing)
+        fits = Rows(self.protocol, reader, self.protocol.roots(self.used, True)).readable()
+        for name, column in {**self.objective.outcomes(), **self.features}.items():
+            if name in self.offered:
+                values = self.values(reader, name, column)
+                (low, high), usable = ends(column), name in self.features or self.objective.usable(name, values)
+                fits[name] = fits.get(name, True) & usable & (values >= low) & (values <= high)
+        if self.patient:
+            fits[self.patient] = self._named(reader)
+        return {name: int(fits[name].sum()) / max(len(table) + spoilt, 1) for name in self.names}
+
+    def _examples(self, reader: ColumnReader) -> Data:
         if not self.private:
-            return super().load(path)
-        reader = self._labelled(self._open(path))
+            return super()._examples(reader)
         for name, column in self.objective.outcomes().items():
             usable = self.objective.usable(name, self.values(reader, name, column))
             reader = keep(reader, usable, f'whose "{name}" cannot be read')
         if self.patient:
             reader = keep(reader, self._named(reader), "whose patient is not named")
-        data, findings = self._examples(reader), reader.table.findings
-        bad_cells = [f"{problem.splitlines()[0]} Read as missing." for problem in findings.problems]
+        data, findings = super()._examples(reader), reader.table.findings
+        bad_cells = dict.fromkeys(f"{problem.splitlines()[0]} Read as missing." for problem in findings.problems)
         return replace(data, notes=[*findings.notes, *bad_cells])
-
-    def readable(self, path: Path) -> dict[str, float]:
-        table, spoilt = self.schema.read(path, self.offered, fixed=True)
-        reader, fits = ColumnReader(table, self.missing), {}
-        for name, column in {**self.objective.outcomes(), **self.features}.items():
-            values = self.values(reader, name, column)
-            (low, high), usable = ends(column), name in self.features or self.objective.usable(name, values)
-            fits[name] = int((usable & (values >= low) & (values <= high)).sum())
-        if self.patient:
-            fits[self.patient] = int(self._named(reader).sum())
-        return {name: count / max(len(table) + spoilt, 1) for name, count in fits.items()}
 
     def _open(self, path: Path) -> ColumnReader:
         table, _ = self.schema.read(path, self.offered, fixed=self.private, keys=not self.patient)
@@ -84,8 +88,11 @@ def bind(loader: Loader, schema: Schema, private: bool) -> BoundLoader:
     entries = schema.entries()
     names, vocabulary = list(entries), Vocabulary(entries)
     offered: dict[str, str] = {}
-    problems = []
-    for name, column in {**loader.objective.described(), **loader.features}.items():
+    protocol, problems = loader.protocol, []
+    uses = set(protocol.uses(protocol.roots(loader.used, filtered=True)))
+    declared = {**loader.objective.described(), **loader.features}
+    uses |= {(name, Kind.NUMBER) for name, column in declared.items() if column.values is None}
+    for name in protocol.sources(loader.used, filtered=True):
         if (index := vocabulary.find(name)) is None:
             problems.append(
                 f"The job reads the column {quote(name)}, which the schema does not offer.\n"
@@ -99,17 +106,29 @@ def bind(loader: Loader, schema: Schema, private: bool) -> BoundLoader:
             )
         elif ours in offered.values():
             problems.append(f"The job reads the column {quote(ours)} twice.\nAsk for a job that names it once.")
-        elif column.values is None and entries[ours].kind != "number":
-            problems.append(
-                f"The job reads {quote(name)} as a number, but the schema has it as a category.\n"
-                'If it holds numbers, set its kind to "number" in schema.toml, with `codes` for any words.'
-            )
+        else:
+            problems += [
+                f"The job reads {quote(name)} as a {kind}, but the schema has it as a {entries[ours].kind}.\n"
+                f'If it holds {kind}s, set its kind to "{kind}" in schema.toml, with `codes` for any words.'
+                for read_as, kind in _KINDS.items()
+                if entries[ours].kind != kind and (name, read_as) in uses
+            ]
         offered[name] = ours
+    problems += [
+        f"The job takes {quote(other)} for {quote(name)}, but the schema does not.\n{RESPELLED_CURE}"
+        for other, name in protocol.respelled.items()
+        if name in offered and vocabulary.find(other) != vocabulary.find(name)
+    ]
+    if schema.patient and key(schema.patient) in map(key, protocol.computed):
+        problems.append(
+            f"The job derives a column called {quote(schema.patient)}, which here names the patients.\n"
+            "Ask for a job that gives it another name."
+        )
     if problems:
         raise InputError("\n".join(problems))
     patient = schema.patient or None
     offered |= {patient: patient} if patient else {}
     clamp = loader.clamp or private
     return BoundLoader(
-        loader.objective, loader.features, patient, loader.missing, Reading(), clamp, schema, offered, private
+        loader.objective, loader.features, patient, loader.missing, Reading(), clamp, protocol, schema, offered, private
     )

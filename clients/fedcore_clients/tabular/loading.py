@@ -1,8 +1,10 @@
 """Reads a client's table as examples: an input for each feature, and the objective's targets."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +13,18 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from fedcore.api import Data
+from fedcore_clients.expressions.protocol import Protocol
+from fedcore_clients.expressions.rows import KEPT, count_missing, derive, screen
 from fedcore_clients.tables import Column, ColumnReader, Findings, Reading, Value, natural_order, read_table
-from fedcore_clients.tables.spelling import NO_YES, count_of, key, on_line, tidy
+from fedcore_clients.tables.spelling import NO_YES, count_of, key, listing, on_line, quote, tidy
 from fedcore_clients.tabular.count import Count
-from fedcore_clients.tabular.objective import Objective
+from fedcore_clients.tabular.objective import Targets
 from fedcore_clients.tabular.survival import Survival
 
+Steps = NDArray[np.intp]
+"""For each row, the place among the `exclusions` of the one that left it out; or `KEPT`."""
+
+RESPELLED_CURE = "If one is meant, spell it alike throughout the job. If both are, declare both in [app.columns]."
 TIME_CURE = "A time is a plain number, such as the days from entry to the event or the last contact, and never a date."
 _STATUS_CURE = (
     "This label has two values. Correct the cell; or, if it is a third outcome, give the value that it counts as "
@@ -26,36 +34,50 @@ _STATUS_CURE = (
 
 @dataclass(frozen=True)
 class Loader:
-    objective: Objective
+    objective: Targets
     features: Mapping[str, Column]
     patient: str | None
     missing: Sequence[Value]
     reading: Reading
     clamp: bool
+    protocol: Protocol
+
+    @property
+    def used(self) -> list[str]:
+        """The model's columns, real or derived."""
+        return [*self.objective.outcomes(), *self.features]
 
     @property
     def names(self) -> list[str]:
-        """Every column that training reads."""
-        return [*self.objective.outcomes(), *self.features, *filter(None, [self.patient])]
+        """Every real column that training reads."""
+        return [*self.protocol.sources(self.used, filtered=True), *filter(None, [self.patient])]
 
     @property
     def time(self) -> str | None:
         """The column of a survival job's times."""
         return self.objective.time if isinstance(self.objective, Survival) else None
 
+    def exclusions(self) -> list[str]:
+        return [*self.protocol.exclusions(), *(f"No {name}" for name in self.objective.outcomes())]
+
     def load(self, path: Path) -> Data:
-        return self._examples(self._labelled(self._open(path)))
+        reader = self._open(path)
+        eligible, steps = self._eligible(reader)
+        [flow] = self._flows(reader, steps, np.zeros_like(steps), 1)
+        return replace(self._examples(eligible), **flow)
 
     def load_by(self, path: Path, column: str, declared: str) -> dict[str, Data]:
         """`declared` is `column` as the job's own columns spell it."""
-        reader = self.read(path, [*self.names, declared], keys=not self.patient)
-        names, owners = reader.names(declared)
-        if declared in reader.table.columns:
+        if declared not in (*self.names, *self.used):
+            declared = next((name for name in self.names if key(name) == key(declared)), declared)
+        reader = self.read(path, [*self.names, *self.protocol.sources([declared], False)], keys=not self.patient)
+        names, owners = derive(self.protocol, reader, [declared]).names(declared)
+        if declared in (*reader.table.columns, *self.protocol.derived):
             reader = keep(reader, owners >= 0, f'with no "{column}"')
             owners = owners[owners >= 0]
-        labelled = self._labelled(reader)
-        whole = self._examples(labelled)
-        owners = owners[np.isin(reader.table.lines, labelled.table.lines)]
+        eligible, steps = self._eligible(reader)
+        whole = self._examples(eligible)
+        flows, owners = self._flows(reader, steps, owners, len(names)), owners[steps == KEPT]
         ends = np.bincount(owners, minlength=len(names)).cumsum()
         groups = np.split(owners.argsort(kind="stable"), ends)[:-1]
         return {
@@ -64,26 +86,32 @@ class Loader:
                 units=None if whole.units is None else [whole.units[row] for row in rows.tolist()],
                 keys=None if whole.keys is None else [whole.keys[row] for row in rows.tolist()],
                 notes=whole.notes if name == names[0] else (),
+                **flow,
             )
-            for name, rows in zip(names, groups, strict=True)
+            for name, rows, flow in zip(names, groups, flows, strict=True)
         }
 
     def labels(self, paths: Sequence[Path]) -> list[Value]:
         """The label's distinct values in all these tables, in natural order."""
         found: dict[str, str] = {}
         for path in paths:
-            reader = self.read(path, self.names)
+            reader = self._included(self.read(path, self.names), [self.objective.label])[0]
             names, _ = reader.names(self.objective.label, self.objective.column.missing)
             if not names:  # Otherwise problems wait for `load`, which lists them with those of the cells.
                 reader.table.findings.raise_problems()
             found |= {key(name): name for name in names}
         return [_typed(name) for name in natural_order(found.values())]
 
+    def included(self, path: Path, names: Sequence[str]) -> ColumnReader:
+        """These columns, real or derived, in the rows that `where` keeps."""
+        return self._included(self.read(path, self.protocol.sources(names, filtered=True)), names)[0]
+
     def unlabelled(self, path: Path) -> tuple[Tensor, dict[str, list[str]], list[str]]:
         """Every row's inputs, the patients' column if the table has it, and the notes for the table's owner."""
-        optional = [self.patient] if self.patient else []
-        reader = self.read(path, list(self.features), optional)
-        inputs, table = self._inputs(reader), reader.table
+        needed, criteria = self.protocol.sources(self.features, False), self.protocol.sources((), True)
+        reader = self.read(path, needed, [*criteria, *filter(None, [self.patient])])
+        count_missing(self.protocol, reader, needed)
+        inputs, table = self._inputs(derive(self.protocol, reader, self.features)), reader.table
         table.findings.raise_problems()
         # Such a row may be a patient, or a line of dashes. Dropping it would move every later prediction up.
         if len(blank := table.lines[inputs.isnan().all(dim=1).numpy()]):
@@ -91,10 +119,17 @@ class Loader:
                 f"predicted {count_of(len(blank), 'row')} with no value in any of the model's columns, "
                 f"{on_line(len(blank), blank[0])}. Such a prediction is of no use."
             )
+        if absent := [name for name in criteria if name not in table.columns]:
+            table.findings.note(f"cannot tell which rows meet app.where, with no column {listing(absent)}.")
+        elif len(outside := table.lines[screen(self.protocol, reader.quiet()) != KEPT]):
+            table.findings.note(
+                f"predicted {count_of(len(outside), 'row')} that app.where would leave out, "
+                f"{on_line(len(outside), outside[0])}. The model was not trained on such rows."
+            )
         patients = {
             name: list(map(tidy, cells.texts[cells.codes].tolist()))
             for name, cells in table.columns.items()
-            if name in optional
+            if name == self.patient
         }
         return inputs, patients, table.findings.notes
 
@@ -103,12 +138,14 @@ class Loader:
         objective = self.objective
         if not (isinstance(objective, Count) and (name := objective.exposure)):
             return None
-        reader = self.read(path, list(self.features), [name])
+        sources = self.protocol.sources([name], False)
+        reader = self.read(path, self.protocol.sources(self.features, False), sources)
         findings = reader.table.findings
-        if name not in reader.table.columns:
-            note = f'{findings.source}: there is no column "{name}", so each prediction is for an exposure of 1.'
+        if absent := [each for each in sources if each not in reader.table.columns]:
+            note = f"{findings.source}: with no column {listing(absent)}, each prediction is for an exposure of 1."
             return np.ones(len(reader.table)), [note]
-        values = reader.read({name: objective.exposure_column.model_copy(update={"min": None, "max": None})})[name]
+        unbounded = objective.exposure_column.model_copy(update={"min": None, "max": None})
+        values = derive(self.protocol, reader, [name]).read({name: unbounded})[name]
         objective.require_usable(reader, name, values)
         findings.raise_problems()
         lines = reader.table.lines[np.isnan(values)]
@@ -122,8 +159,15 @@ class Loader:
         return self.read(path, self.names, keys=not self.patient)
 
     def read(self, path: Path, names: Sequence[str], optional: Sequence[str] = (), keys: bool = False) -> ColumnReader:
+        """Real columns, in every row."""
+        respelled = {other: name for other, name in self.protocol.respelled.items() if name in names}
+        optional = [*(name for name in optional if name not in names), *respelled]
         table = read_table(path, names, self.reading, optional=optional, keys=keys)
-        return ColumnReader(table, self.missing, self.reading.decimal, self._cures(), self.clamp)
+        # An optional column is absent if several could be meant.
+        for other, name in respelled.items():
+            if name in table.columns and other not in table.columns:
+                table.findings.problem(f"{quote(other)} and {quote(name)} may be two columns.", RESPELLED_CURE)
+        return ColumnReader(table, self.missing, self.reading.decimal, self._cures(), self.clamp, self.reading.dates)
 
     def values(self, reader: ColumnReader, name: str, column: Column) -> NDArray[np.float64]:
         """Before any clamping, and with nothing added to the table's findings."""
@@ -142,10 +186,42 @@ class Loader:
             cures[self.objective.label] = _STATUS_CURE
         return cures
 
-    def _labelled(self, reader: ColumnReader) -> ColumnReader:
-        for name, column in self.objective.outcomes().items():
-            reader = keep(reader, reader.present(name, column), f'with no "{name}"')
-        return reader
+    def _included(self, reader: ColumnReader, names: Sequence[str]) -> tuple[ColumnReader, Steps]:
+        """Columns are derived after the filter, so that a bad cell in a row that is left out does no harm."""
+        steps, criteria = screen(self.protocol, reader), self.protocol.criteria
+        reasons = [*(f"not meeting {quote(each)}" for each in criteria), "for which app.where is unknown"]
+        for step in np.unique(steps[steps != KEPT]):
+            _note_left_out(reader, steps == step, reasons[step])
+        if criteria:
+            reader = replace(reader, table=reader.table.select(steps == KEPT))
+        return derive(self.protocol, reader, names), steps
+
+    def _eligible(self, reader: ColumnReader) -> tuple[ColumnReader, Steps]:
+        """The rows that become examples, and what became of each of the table's."""
+        count_missing(self.protocol, reader, self.protocol.sources(self.used, True))
+        reader, steps = self._included(reader, self.used)
+        for step, (name, column) in enumerate(self.objective.outcomes().items(), len(self.protocol.exclusions())):
+            present = reader.present(name, column)
+            steps[np.flatnonzero(steps == KEPT)[~present]] = step
+            reader = keep(reader, present, f'with no "{name}"')
+        return reader, steps
+
+    def _flows(self, reader: ColumnReader, steps: Steps, owners: Steps, clients: int) -> list[dict[str, Any]]:
+        """Each client's `Data.excluded` and `Data.filtered`."""
+        names, left_out = self.exclusions(), steps != KEPT
+        counts = np.zeros((clients, len(names)), np.int64)
+        np.add.at(counts, (owners[left_out], steps[left_out]), 1)
+        rows = np.flatnonzero(left_out & (steps < len(self.protocol.exclusions())))
+        units = self._units(reader) if len(rows) else None
+        patients = {(int(owners[row]), units[row] if units else row) for row in rows.tolist()}
+        filtered = Counter(owner for owner, _ in patients)
+        return [
+            {
+                "excluded": dict(zip(names, each, strict=True)),
+                "filtered": filtered[at] if self.protocol.criteria else None,
+            }
+            for at, each in enumerate(counts.tolist())
+        ]
 
     def _inputs(self, reader: ColumnReader) -> Tensor:
         columns = reader.read(self.features)
@@ -180,9 +256,13 @@ class Loader:
 def keep(reader: ColumnReader, rows: np.ndarray, reason: str) -> ColumnReader:
     if rows.all():
         return reader
-    lines = reader.table.lines[~rows]
-    reader.table.findings.note(f"left out {count_of(len(lines), 'row')} {reason}, {on_line(len(lines), lines[0])}.")
+    _note_left_out(reader, ~rows, reason)
     return replace(reader, table=reader.table.select(rows))
+
+
+def _note_left_out(reader: ColumnReader, rows: np.ndarray, reason: str) -> None:
+    lines = reader.table.lines[rows]
+    reader.table.findings.note(f"left out {count_of(len(lines), 'row')} {reason}, {on_line(len(lines), lines[0])}.")
 
 
 def _typed(name: str) -> Value:

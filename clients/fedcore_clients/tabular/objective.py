@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -20,22 +21,44 @@ Sums = dict[str, Total | Histogram]
 
 
 @dataclass(frozen=True)
-class Objective(ABC):
+class Targets:
+    """How a table's rows give targets. By itself it is for a job with no label, whose targets are all 0."""
+
     label: str
     column: Column
     """The label's entry in `[app.columns]`, or an empty one."""
 
-    @abstractmethod
     def check(self) -> None:
         """Raises `ValueError` if the label's entry is of the wrong kind."""
 
+    def targets(self, reader: ColumnReader) -> Tensor:
+        """One target for each row. Every row has a label."""
+        return torch.zeros(len(reader.table))
+
+    def outcomes(self) -> dict[str, Column]:
+        """The columns that the targets come from, in their order. A row that lacks one is left out."""
+        return {self.label: self.column} if self.label else {}
+
+    def described(self) -> dict[str, Column]:
+        """The same, with what the job may leave unsaid filled in."""
+        return self.outcomes()
+
+    def usable(self, name: str, values: Floats) -> NDArray[np.bool_]:
+        """Which of an outcome column's values, before any clamping, can go into a target."""
+        return ~np.isnan(values)
+
+    def lacks_classes(self) -> bool:
+        return False
+
+    def classes_from(self, found: Sequence[Value]) -> Sequence[Value] | None:
+        """The classes to declare, given the label's distinct values in natural order."""
+        return None
+
+
+class Objective(Targets, ABC):
     @abstractmethod
     def width(self) -> int:
         """How many outputs the last linear layer has."""
-
-    @abstractmethod
-    def targets(self, reader: ColumnReader) -> Tensor:
-        """One target for each row. Every row has a label."""
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
@@ -62,18 +85,6 @@ class Objective(ABC):
 
     @abstractmethod
     def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]: ...
-
-    def outcomes(self) -> dict[str, Column]:
-        """The columns that the targets come from, in their order. A row that lacks one is left out."""
-        return {self.label: self.column}
-
-    def described(self) -> dict[str, Column]:
-        """The same, with what the job may leave unsaid filled in."""
-        return self.outcomes()
-
-    def usable(self, name: str, values: Floats) -> NDArray[np.bool_]:
-        """Which of an outcome column's values, before any clamping, can go into a target."""
-        return ~np.isnan(values)
 
     def training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.loss(outputs, targets)
@@ -113,13 +124,6 @@ class Objective(ABC):
 
     def clip_shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs.new_ones(len(targets))
-
-    def lacks_classes(self) -> bool:
-        return False
-
-    def classes_from(self, found: Sequence[Value]) -> Sequence[Value] | None:
-        """The classes to declare, given the label's distinct values in natural order."""
-        return None
 
 
 def entry(name: str, body: str) -> str:

@@ -1,7 +1,7 @@
 """Refuses tables that cannot answer a job's question, and says why. It never runs on a deployed client."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedcore.api import InputError
 from fedcore_clients.drafting.profile import Kind, kind_of, profile
+from fedcore_clients.expressions.vetting import vet_filter, vet_texts
 from fedcore_clients.tables import Column, ColumnReader, quote, spell
 from fedcore_clients.tables.findings import shown
 from fedcore_clients.tables.spelling import count_of, is_usual_mark, listing
@@ -21,10 +22,11 @@ _FIRST_SERIAL_DATE = 20_000
 
 def vet(loader: Loader, examples: Sequence[Sequence[Tensor]], paths: Sequence[Path], whole: bool) -> None:
     """`examples` are the inputs and targets of `paths`, which are read again only to find a cause."""
-    place = shown(paths[0]) if len(paths) == 1 else f"All {len(paths):,} tables"
+    place, has_rows = _place(paths), any(len(inputs) for inputs, _ in examples)
+    vet_protocol(loader, paths, whole, has_rows)
     if loader.time:
         _vet_times(loader, loader.time, paths, place)
-    if not any(len(inputs) for inputs, _ in examples):
+    if not has_rows:
         return
     filled = np.any([(~inputs.isnan()).any(dim=0).numpy() for inputs, _ in examples], axis=0)
     empty = [name for name, has_value in zip(loader.features, filled, strict=True) if not has_value]
@@ -32,11 +34,30 @@ def vet(loader: Loader, examples: Sequence[Sequence[Tensor]], paths: Sequence[Pa
         raise InputError(_why_empty(loader, empty, paths, place))
     labels = {label for _, targets in examples for label in _labels(targets).unique().tolist()[:2]}
     # In a survival study every patient may have had the event.
-    if whole and (labels == {0} if loader.time else len(labels) == 1):
+    if whole and loader.objective.outcomes() and (labels == {0} if loader.time else len(labels) == 1):
         raise InputError(
             f"{place}: every usable row has the same {quote(loader.objective.label)}, so there is nothing to learn.\n"
             "Check the label's entry in app.columns against the table, or use rows with other outcomes too."
         )
+
+
+def vet_protocol(loader: Loader, paths: Sequence[Path], whole: bool, has_rows: bool) -> None:
+    protocol = loader.protocol
+
+    def readers() -> Iterator[ColumnReader]:
+        for path in paths:
+            reader = loader.read(path, protocol.sources(protocol.derived, filtered=True))
+            reader.table.findings.raise_problems()
+            yield reader
+
+    if protocol.mentions:
+        vet_texts(protocol, readers(), _place(paths), whole)
+    if protocol.criteria and not has_rows:
+        vet_filter(protocol, readers(), _place(paths))
+
+
+def _place(paths: Sequence[Path]) -> str:
+    return shown(paths[0]) if len(paths) == 1 else f"All {len(paths):,} tables"
 
 
 def _labels(targets: Tensor) -> Tensor:
@@ -47,12 +68,12 @@ def _vet_times(loader: Loader, time: str, paths: Sequence[Path], place: str) -> 
     label, outcomes = loader.objective.label, loader.objective.outcomes()
     rows, lost = Counter[float](), Counter[float]()
     for path in paths:
-        reader = loader.read(path, list(outcomes))
+        reader = loader.included(path, list(outcomes))
         times = profile(time, reader.table.columns[time], (), None)
         if kind_of(times) is Kind.DATE and (not times.is_numeric or np.nanmedian(times.numbers) > _FIRST_SERIAL_DATE):
             raise InputError(
                 f"{reader.table.findings.place(None, time)}: it holds dates.\n{TIME_CURE} "
-                "Add a column of those, and name it in app.time."
+                "Derive one with days(start, end) under [app.derive], and name it in app.time."
             )
         classes = loader.values(reader, label, outcomes[label])
         known, untimed = ~np.isnan(classes), np.isnan(loader.values(reader, time, outcomes[time]))
@@ -70,7 +91,7 @@ def _vet_times(loader: Loader, time: str, paths: Sequence[Path], place: str) -> 
 
 
 def _why_empty(loader: Loader, empty: Sequence[str], paths: Sequence[Path], place: str) -> str:
-    readers = [loader.read(path, empty) for path in paths]
+    readers = [loader.included(path, empty) for path in paths]
     causes: dict[str, list[str]] = {}
     for name in empty:
         causes.setdefault(_cause(loader, readers, name, loader.features[name]), []).append(name)
