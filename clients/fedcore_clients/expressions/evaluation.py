@@ -103,5 +103,5 @@ def _three_valued(op: str, args: Floats) -> Floats:
         case "if":
             return np.where(args[1] == 1, args[0], np.where(args[1] == 0, args[2], np.nan))
         case "first false":
-            return np.where((args == 0).any(0), (args == 0).argmax(0), -args.min(0))
-    return np.isnan(args[0]).astype(np.float64)
+            return np.asarray(np.where((args == 0).any(0), (args == 0).argmax(0), -args.min(0)))
+    return np.asarray(np.isnan(args[0]), np.float64)

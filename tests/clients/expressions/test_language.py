@@ -18,12 +18,12 @@ ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.g
 FUNCTIONS = {"log": math.log, "log10": math.log10, "exp": math.exp, "sqrt": math.sqrt, "abs": abs, "-": operator.neg}
 
 
-def compiled(source):
-    return Protocol(None, {"out": source}, {"out": Column()}, (), "id")
+def compiled(source, numbers=()):
+    return Protocol(None, {"out": source}, dict.fromkeys(("out", *numbers), Column()), (), "id")
 
 
 def run(source, rows=({},)):
-    protocol = compiled(source)
+    protocol = compiled(source, "abc")
     root = protocol.derived["out"][0]
     columns = {use: np.array([row.get(use[0]) for row in rows], float) for use in protocol.uses([root])}
     values = evaluate(protocol.steps, root, columns, Texts(), len(rows)).values
