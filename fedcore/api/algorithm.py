@@ -115,6 +115,10 @@ class Algorithm(Scores):
         """
         return None
 
+    def rows_needed(self, noise: Mapping[str, Mapping[str, float]]) -> float | None:
+        """Under DP: about how many patients a useful result needs, from each query's `Totals.noise`."""
+        return None
+
     def _record(self, totals: Totals) -> Mapping[str, Any]:
         """For fedcore's own: what a query's totals add to the round's record."""
         return {}

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from fedcore.api.algorithms import parameters_of
+from fedcore.api.errors import blame
 from fedcore.api.job import cohort_size
 from fedcore.api.queries import Gradients
 from fedcore.trusted.contract import Contract
@@ -68,21 +70,34 @@ def noise_to_clip(contract: Contract, clients: int, units: int) -> float:
 
 def too_small(contract: Contract, clients: int, units: int) -> str | None:
     """A warning, if the noise is likely to drown what this many units of privacy can teach."""
-    privacy = contract.job.privacy
-    if (
-        privacy is None
-        or not contract.training
-        or (ratio := noise_to_clip(contract, clients, units)) <= DROWNED[privacy.unit]
-    ):
+    job, privacy = contract.job, contract.job.privacy
+    if privacy is None or job.task != "train" or (needed := _units_needed(contract, clients, units)) <= units:
         return None
     cures = ["a larger privacy.epsilon", "a smaller model"]
     if privacy.noise == "local" and contract.is_secure and clients > 3:
         cures.append('privacy.noise = "distributed"')
-    if cohort_size(contract.job, clients) < clients:
+    if contract.training and cohort_size(job, clients) < clients:
         cures.append("a larger cohort.size")
-    needed = float(f"{units * ratio / DROWNED[privacy.unit]:.2g}")
+    is_statistical = parameters_of(job) is not None
+    exact = ' For exact results, remove [privacy], and ask each client for jobs.without_dp = "statistics".'
     return (
         f"The data is small for ε = {privacy.epsilon:g}: {units:,} {privacy.unit}s, where this model needs about "
-        f"{needed:,.0f} to stand out from the noise. Expect a poor model, or use "
-        f"{', '.join(cures[:-1])} or {cures[-1]}."
+        f"{float(f'{needed:.2g}'):,.0f} to stand out from the noise. "
+        f"Expect {'wide intervals' if is_statistical else 'a poor model'}, or use "
+        f"{', '.join(cures[:-1])} or {cures[-1]}.{exact * is_statistical}"
     )
+
+
+def _units_needed(contract: Contract, clients: int, units: int) -> float:
+    assert contract.job.privacy is not None
+    if contract.training:
+        return units * noise_to_clip(contract, clients, units) / DROWNED[contract.job.privacy.unit]
+    noise = {
+        name: {
+            slot: sigma * math.sqrt(clause.pipeline.noises(clients, clients))
+            for slot, sigma in (clause.pipeline.payload.sigmas or {}).items()
+        }
+        for name, clause in contract.clauses.items()
+    }
+    with blame(algorithm := contract.algorithms[0], "rows_needed"):
+        return algorithm.rows_needed(noise) or 0.0

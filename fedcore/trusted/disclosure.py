@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedcore.api.errors import blame
-from fedcore.api.job import Job, fewest_in_block, what_is_predicted
+from fedcore.api.job import Job, fewest_in_block, fold_count, what_is_predicted
 from fedcore.api.options import overrides
 from fedcore.api.plugins import name_of
 from fedcore.api.queries import ClientQuery, Gradients, HookQuery, Query
@@ -104,12 +104,16 @@ def _when(job: Job, each: Declared) -> str:
 
 
 def _sums(job: Job, query: Query) -> str:
-    rows = "all the rows" if job.task != "train" else "the training rows" if query.rows == "train" else "the test rows"
+    rows = (
+        "all the rows"
+        if job.task != "train" or fold_count(job)
+        else f"the {query.rows.replace('train', 'training')} rows"
+    )
     what = (
         f"values computed from {rows} as a whole" if isinstance(query, ClientQuery) else f"counts and sums over {rows}"
     )
-    if not isinstance(query, HookQuery):
-        what = f"{sum(spec.size for spec in query.sums.values()):,} {what}"
+    if not isinstance(query, HookQuery) and (size := sum(spec.size for spec in query.sums.values())) > 1:
+        what = f"{size:,} {what}"
     if query.counts_excluded and not job.privacy:
         what = f"how many rows were left out for each reason, and {what}"
     # A plugin's sentence may hold the server's words, so it is kept to one line.

@@ -116,7 +116,7 @@ class Survival(Objective):
         return torch.stack([events, torch.from_numpy(times).float() + 0.0], 1)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        risk, baseline, ends = outputs.split([1, INTERVALS, INTERVALS], 1)
+        risk, baseline, ends = _parts(outputs)
         events, times = targets.unbind(1)
         passed = elapsed(times, ends.detach())
         built_up = risk[:, 0] + (passed * baseline.exp()).sum(1).clamp(min=1e-30).log()
@@ -152,7 +152,7 @@ class Survival(Objective):
         return Tuning(boost=boost_for(events, noise, most_pace=12.0))
 
     def clip_shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        risk, baseline, ends = outputs.double().split([1, INTERVALS, INTERVALS], 1)
+        risk, baseline, ends = _parts(outputs.double())
         events, times = targets.double().unbind(1)
         hazards, interval = (risk + baseline).exp(), (times[:, None] > ends[:, :-1]).sum(1, keepdim=True)
         errors = (elapsed(times, ends) * hazards).scatter_add(1, interval, -events[:, None])
@@ -164,7 +164,7 @@ class Survival(Objective):
         times = _NOISY_TIMES if private else _TIMES
 
         def event_and_time(outputs: Tensor, targets: Tensor) -> Tensor:
-            progress = elapsed(targets[:, 1].double(), outputs[:, -INTERVALS:].double()).mean(1)
+            progress = elapsed(targets[:, 1].double(), _parts(outputs)[2].double()).mean(1)
             return (targets[:, 0] > 0.5) * times + (progress * (times - 1)).floor().nan_to_num(0.0).long()
 
         if private:
@@ -198,21 +198,9 @@ class Survival(Objective):
         return {"c_index": _noisy_ranking(totals).noise_limit()}
 
     def exhibits(self, state: Tensors, totals: Totals | None, min_cell: int) -> list[Curve | Table]:
-        ends, hazards = state["head.ends"].double(), state["head.baseline.weight"].double().exp()[:, 0]
-        knots = torch.cat([ends.new_zeros(1), ends])
-        times = torch.cat(
-            [torch.lerp(knots[:-1, None], knots[1:, None], torch.arange(8).double() / 8).ravel(), ends[-1:]]
-        )
-        curve = Curve(
-            title="Baseline survival",
-            x_label=self.time,
-            y_label="Share without the event",
-            x=times.tolist(),
-            y=(-elapsed(times, ends[None]) @ hazards).exp().tolist(),
-            note="The model's curve for a risk score of 0. For another score, raise it to the power exp(score).",
-        )
+        curves = [self._baseline(state)] if "head.ends" in state else []
         if totals is None:
-            return [curve]
+            return [*curves]
         cells = _cells(totals)
         censored, events = cells.sum((1, 2)).round().clamp(min=0).long().tolist()
         noise = totals.noise["order"] * math.sqrt(int(cells.count_nonzero()) / 2)
@@ -221,7 +209,7 @@ class Survival(Objective):
         if any(is_small(count, min_cell) for count in patients.tolist()):
             events, censored, note = HIDDEN, HIDDEN, legend(min_cell)
         rows: list[list[str | float]] = [["Event", events], ["Censored", censored]]
-        return [curve, Table(title="Outcomes scored", columns=["Outcome", "Rows"], rows=rows, note=note)]
+        return [*curves, Table(title="Outcomes scored", columns=["Outcome", "Rows"], rows=rows, note=note)]
 
     def effects(self, weights: Tensor, state: Tensors) -> Effects:
         return Effects(
@@ -233,6 +221,21 @@ class Survival(Objective):
 
     def train_defaults(self, private: bool, columns: int, hidden: Sequence[int]) -> dict[str, Any]:
         return {"lr": 0.1 if private else 0.05}
+
+    def _baseline(self, state: Tensors) -> Curve:
+        ends, hazards = state["head.ends"].double(), state["head.baseline.weight"].double().exp()[:, 0]
+        knots = torch.cat([ends.new_zeros(1), ends])
+        times = torch.cat(
+            [torch.lerp(knots[:-1, None], knots[1:, None], torch.arange(8).double() / 8).ravel(), ends[-1:]]
+        )
+        return Curve(
+            title="Baseline survival",
+            x_label=self.time,
+            y_label="Share without the event",
+            x=times.tolist(),
+            y=(-elapsed(times, ends[None]) @ hazards).exp().tolist(),
+            note="The model's curve for a risk score of 0. For another score, raise it to the power exp(score).",
+        )
 
     def _least_events(self, totals: Totals) -> float:
         """How many events `min_cell` patients have, on average."""
@@ -256,6 +259,11 @@ class Survival(Objective):
 
     def _example(self) -> str:
         return entry(self.time, "min = 0, max = LONGEST")
+
+
+def _parts(outputs: Tensor) -> tuple[Tensor, ...]:
+    """The risk score, each interval's log hazard, and each one's end. An algorithm's model may have any number."""
+    return outputs[:, :1], *outputs[:, 1:].chunk(2, 1)
 
 
 def _gradient_length(errors: Tensor) -> Tensor:

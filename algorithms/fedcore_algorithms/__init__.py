@@ -1,0 +1,1 @@
+"""Statistical models, as algorithm plugins. They use only fedcore's public API."""
