@@ -20,4 +20,4 @@ class Basis:
         """The matrix that takes standardised coefficients there, one output after another."""
         one = torch.diag(1 / self.scale)
         one[0] -= self.centre / self.scale
-        return torch.block_diag(*[one] * outputs)
+        return torch.kron(torch.eye(outputs, dtype=one.dtype), one)

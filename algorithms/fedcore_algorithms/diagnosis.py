@@ -28,7 +28,7 @@ def redundancy(fit: Fit, information: Tensor, columns: Tensors) -> Tensors:
     """
     count = len(fit.terms)
     # Each output has the same terms, and so the same redundancy.
-    gram, active, constant = information[:count, :count], [], []
+    gram, active, constant = information[:count, :count], list[bool](), []
     rest, least = gram.clone(), _REDUNDANT * gram.diagonal().max().clamp(min=1e-12)
     for place in range(count):
         about_mean = gram[place, place] - (gram[0, place] ** 2 / gram[0, 0] if active[:1] == [True] else 0)

@@ -126,7 +126,7 @@ class NoisyFit(Fit):
             f"It was fitted to {analysed} by {count} Newton steps on noisy sums. The fit is weighted: rows with "
             "unusual predictors count less, by weights that do not depend on the outcome, which bounds each "
             "patient's part without biasing a correct model. A weak normal prior keeps unresolved estimates finite. "
-            "The 95% intervals and p-values allow for sampling and for the noise in the sums of both scores and curvatures."
+            "The 95% intervals and p-values allow for sampling and for the noise in both scores and curvatures."
         )
         note = (
             f"A weighted fit to {analysed}. Intervals include the privacy noise: a very wide one means that the budget "

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from fedcore.api.algorithms import parameters_of
 from fedcore.api.errors import InputError, blame
-from fedcore.api.job import Job, held_out, needless_noise, what_is_predicted
+from fedcore.api.job import Job, fitted_to, held_out, needless_noise, what_is_predicted
 from fedcore.api.simulation import Simulation
 from fedcore.cli.console import say, show
+from fedcore.server.forecast import too_small
 from fedcore.simulation import population
 from fedcore.simulation.population import Population
 from fedcore.storage import start
 from fedcore.trusted import disclosure, examples, protection
+from fedcore.trusted.contract import Contract
 from fedcore.trusted.examples import Split
 from fedcore.trusted.owner import statistics
 from fedcore.trusted.owner.objections import default_refusals
@@ -41,6 +43,9 @@ def check_job(path: Path, job: Job, data: Path | None) -> None:
     lines += default_refusals(job)
     if job.privacy is None and (job.task == "stats" or parameters_of(job) is not None):
         lines += _under_statistics(job, clients)
+    if job.privacy and clients and data is None:
+        units = population.training_units(job, clients)
+        lines += filter(None, [too_small(Contract.of(fitted_to(job, len(clients))), len(clients), units)])
     if advice := needless_noise(job):
         lines.append(advice)
     verdict = f"{path} is valid" + (f", and {data or 'its data'} fits it" if clients else "")

@@ -6,7 +6,7 @@ import statsmodels.formula.api as smf
 import torch
 
 from fedcore.api import InputError, RunError
-from tests.support.studies import COLUMNS, FORMULA, assert_same, estimates, exhibit, fitted, study
+from tests.support.studies import COLUMNS, FORMULA, assert_same, estimates, fitted, flow_of, study
 
 
 def blank(run):
@@ -92,7 +92,7 @@ def test_a_fit_that_has_not_converged_shows_no_estimate(tmp_path):
 def test_a_small_count_of_rows_left_out_cannot_be_found_by_subtraction(tmp_path):
     table = study()
     table.loc[:1, "died"] = None
-    flow = [count for _, count in exhibit(fitted(tmp_path, table), "table")["rows"]]
+    flow = list(flow_of(fitted(tmp_path, table)).values())
     assert flow == ["599 to 602", "1 to 4", 0, 598]
 
 

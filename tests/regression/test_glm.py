@@ -11,7 +11,18 @@ from fedcore import simulate
 from fedcore.simulation import population
 from fedcore.testing import check_algorithm
 from fedcore.trusted.examples import folds
-from tests.support.studies import COLUMNS, FORMULA, assert_same, estimates, exhibit, fitted, job_for, our_name, study
+from tests.support.studies import (
+    COLUMNS,
+    FORMULA,
+    assert_same,
+    estimates,
+    exhibit,
+    fitted,
+    flow_of,
+    job_for,
+    our_name,
+    study,
+)
 
 PEERS = {
     "binary": lambda table, **how: smf.logit(f"died ~ {FORMULA}", table).fit(disp=0, tol=1e-12, **how),
@@ -108,7 +119,7 @@ def test_incomplete_rows_are_left_out_and_counted(tmp_path):
     run, peer = fitted(tmp_path, table), PEERS["binary"](table)
 
     assert_same(run, peer.params, peer.bse)
-    flow = dict(exhibit(run, "table")["rows"])
+    flow = flow_of(run)
     assert (flow["Lacking a predictor"], flow["Analysed"]) == (120, 470)
     assert run.model(torch.full((1, 4), torch.nan)).isfinite().all()
 

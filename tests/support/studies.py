@@ -24,7 +24,7 @@ OUTCOMES = {
 
 
 def study(rows=600, seed=0, visits=1):
-    """Every outcome has the effects in `TRUTH`. With several visits a patient's rows share their predictors and luck."""
+    """Every outcome has the effects in `TRUTH`. A patient's several rows share their predictors and luck."""
     random = np.random.default_rng(seed)
     patients = rows // visits
     table = pd.DataFrame(
@@ -80,6 +80,10 @@ def fitted(folder, table, *arguments, **options):
 
 def exhibit(run, kind):
     return next(each for each in run.exhibits if each["kind"] == kind)
+
+
+def flow_of(run):
+    return dict(next(each for each in run.exhibits if each.get("title") == "Rows removed at each step")["rows"])
 
 
 def estimates(run):

@@ -25,8 +25,8 @@ def describe(objective: str, label: str, column: Column, time: str | None, expos
     other, event = map(quote, classes) if classes else ("0 or no", "1 or yes")
     if time:
         return (
-            f"The event is that {name} is {event}, and {other} is censored. The model gives a risk score: the higher "
-            f"it is, the shorter the {quote(time)} to the event."
+            f"The event is that {name} is {event}, and {other} is censored. The higher the model's "
+            f"prediction, the shorter the {quote(time)} to the event."
         )
     return f"The model predicts the probability that {name} is {event}, and not {other}."
 
