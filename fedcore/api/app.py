@@ -159,6 +159,10 @@ class ClientApp(Scores):
         """Every column that `load` uses, for a client's policy and its owner; None if the data has no columns."""
         return None
 
+    def count_constants(self) -> int:
+        """How many values its options name outside any list, as expressions do. The policy has a rule on it."""
+        return 0
+
     def bind(self, schema: Schema, private: bool) -> Self:
         """On a deployed client: a copy whose `load` follows the owner's schema, and not the job's word on the data.
 
@@ -178,6 +182,10 @@ class ClientApp(Scores):
     def _lacks_for_target(self) -> str | None:
         """An option that is not set, and that only an algorithm which predicts no label can do without."""
         return None
+
+    def _network_options(self) -> Sequence[str]:
+        """The options that are set, and that act only on the app's own network."""
+        return ()
 
     def _vet_options(self) -> None:
         """Raises `InputError` at options with which no new run may train, though a stored one may finish."""

@@ -62,6 +62,7 @@ def _with_own_model(job: "Job", algorithm: Algorithm) -> Clashes:
         "cohort.asynchronous": job.cohort.asynchronous,
         "simulation.faulty": job.simulation and job.simulation.faulty,
     } | {f"privacy.{key}": is_changed(privacy, key) for key in ("clip", "clip_quantile", "max_rounds")}
+    for_networks |= {f"app.{key}": True for key in job.app._network_options()}
     for key, is_set in for_networks.items():
         if is_set and job.task == "train":
             yield key, f"is for training the client app's network, and {name} has a model of its own. Remove it."

@@ -12,7 +12,6 @@ from sklearn.linear_model import LogisticRegression
 from fedcore.api import InputError, RunError
 from fedcore.server import algorithm, attempts, cohorts
 from fedcore.trusted.owner.policy import REFUSALS
-from fedcore_clients.tabular import Tabular
 from tests.support import newton
 from tests.support.commands import fedcore
 from tests.support.deployment import APP, Pause, write_table
@@ -75,24 +74,31 @@ IDENTIFIERS = {"app": APP | {"columns": {"age": {"values": list(range(18, 91))}}
 
 
 @pytest.mark.parametrize(
-    ("job", "rows", "filtered", "code"),
+    ("job", "rows", "code"),
     [
-        (CRAFTED, 60, None, "not_statistics"),
-        (IDENTIFIERS, 60, None, "values"),
-        ({"task": "stats"}, 60, 1, "filter"),
-        (FIT, 8, None, "parameters"),
+        (CRAFTED, 60, "not_statistics"),
+        (IDENTIFIERS, 60, "values"),
+        ({"task": "stats", "app": APP | {"where": "age < 99"}}, 60, "filter"),
+        (FIT | {"app": APP | {"where": "age == 99"}}, 60, "filter"),
+        ({"task": "stats", "app": APP | {"label": "ill", "derive": {"ill": "sick + 0 / (age - 99)"}}}, 60, "filter"),
+        (FIT, 7, "parameters"),
     ],
 )
-def test_a_job_that_breaks_a_rule_is_refused_with_its_cure(federation, monkeypatch, job, rows, filtered, code):
-    load = Tabular.load
-    monkeypatch.setattr(Tabular, "load", lambda app, path: replace(load(app, path), filtered=filtered))
+def test_a_job_that_breaks_a_rule_is_refused_with_its_cure(federation, job, rows, code):
     federation.enrol(*NAMES, policy=STATISTICS)
     for name in NAMES:
-        write_table(federation.table(name), rows)
+        with write_table(federation.table(name), rows).open("a") as table:
+            table.write("99,F,1\n")
     with pytest.raises(InputError) as refusal:
         run(federation, **job)
     assert str(refusal.value).count(REFUSALS[code]) == len(NAMES) and not released(federation)
     assert len(statement(federation)["data_refusals"]) == (code in ("filter", "parameters"))
+
+
+def test_a_filter_that_drops_enough_patients_is_accepted(federation):
+    federation.enrol(*NAMES, policy=STATISTICS)
+    ages = pd.concat([pd.read_csv(federation.table(name)) for name in NAMES])["age"]
+    assert run(federation, task="stats", app=APP | {"where": "age >= 40"})["test_rows"] == (ages >= 40).sum()
 
 
 def cheat_with_a_huge_beta(monkeypatch, query, spoil):

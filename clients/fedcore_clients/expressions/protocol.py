@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from fedcore_clients.expressions.compiler import Compiler, Kind
 from fedcore_clients.expressions.evaluation import Use, needed
-from fedcore_clients.expressions.syntax import ExpressionError, Node, Parser
+from fedcore_clients.expressions.syntax import COMPARISONS, ExpressionError, Node, Parser
 from fedcore_clients.tables import Column, Vocabulary
 from fedcore_clients.tables.spelling import NO_YES, key, quote, spell, tidy
 
@@ -61,6 +61,18 @@ class Protocol:
 
     def exclusions(self) -> list[str]:
         return [*(f"Not meeting: {each}" for each in self.criteria), *[UNKNOWN] * bool(self.criteria)]
+
+    def count_constants(self) -> int:
+        """Each place where a row's value meets a constant, or is compared with another.
+
+        Distinct constants would not do: a few of them can be added up to spell any number of identifiers.
+        """
+        is_constant, count = list[bool](), 0
+        for step in self.steps:
+            given = [is_constant[arg] for arg in step.args]
+            is_constant.append(step.op != "column" and all(given))
+            count += 0 if is_constant[-1] else sum(given) or step.op in COMPARISONS
+        return count
 
     def roots(self, names: Iterable[str], filtered: bool) -> list[int]:
         """The steps that give the derived columns among `names`, and with `filtered` any filter."""

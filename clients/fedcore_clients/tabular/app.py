@@ -280,6 +280,9 @@ class Tabular(ClientApp):
     def reads(self) -> Sequence[str]:
         return self._loader().names
 
+    def count_constants(self) -> int:
+        return self._protocol().count_constants()
+
     def bind(self, schema: Schema, private: bool) -> Self:
         bound = self.model_copy()
         bound._bound = None
@@ -345,6 +348,9 @@ class Tabular(ClientApp):
 
     def _lacks_for_target(self) -> str | None:
         return None if self.label else "label"
+
+    def _network_options(self) -> Sequence[str]:
+        return [name for name in ("hidden", "class_weights") if getattr(self, name)]
 
     def _vet_options(self) -> None:
         if self.time and self._objective().column.values is None:

@@ -207,18 +207,20 @@ class Loader:
         return reader, steps
 
     def _flows(self, reader: ColumnReader, steps: Steps, owners: Steps, clients: int) -> list[dict[str, Any]]:
-        """Each client's `Data.excluded` and `Data.filtered`."""
+        """Each client's `Data.excluded` and `Data.filtered`. An expression that has no value can filter rows too."""
         names, left_out = self.exclusions(), steps != KEPT
         counts = np.zeros((clients, len(names)), np.int64)
         np.add.at(counts, (owners[left_out], steps[left_out]), 1)
-        rows = np.flatnonzero(left_out & (steps < len(self.protocol.exclusions())))
+        is_computed = [name in self.protocol.derived for name in self.objective.outcomes()]
+        filters = np.flatnonzero([True] * len(self.protocol.exclusions()) + is_computed)
+        rows = np.flatnonzero(np.isin(steps, filters))
         units = self._units(reader) if len(rows) else None
         patients = {(int(owners[row]), units[row] if units else row) for row in rows.tolist()}
         filtered = Counter(owner for owner, _ in patients)
         return [
             {
                 "excluded": dict(zip(names, each, strict=True)),
-                "filtered": filtered[at] if self.protocol.criteria else None,
+                "filtered": filtered[at] if len(filters) else None,
             }
             for at, each in enumerate(counts.tolist())
         ]

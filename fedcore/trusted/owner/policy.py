@@ -16,11 +16,13 @@ REFUSALS = {
     "aggregation and with a closed roster. Make the job such a one, give it local or distributed noise, or ask its "
     'owner to set jobs.without_dp = "any"',
     "min_cell": "its policy hides larger counts than the job would. Raise stats.min_cell",
-    "values": "a category, or another list in [app], has more values than its policy allows. Group them into fewer",
+    "values": "a category, another list in [app] or its expressions name more values than its policy allows. Group "
+    "them into fewer",
     "parameters": "it has too few rows for so many parameters. Use fewer terms or categories, or have a small site "
     "pool its rows with another's",
-    "filter": "the job's filter would keep too few of its patients, or drop so few that they could be told apart. "
-    "Widen the filter or remove it, or have the owner leave those rows out of the export",
+    "filter": "the job's filter, with any derived outcome that has no value, would keep too few of its patients, or "
+    "drop so few that they could be told apart. Widen the filter or remove it, or have the owner leave those rows out "
+    "of the export",
     "needs_local": "its policy requires local noise",
     "unconfirmed": "it shares noise, or exact statistics, only among peers whom a person has confirmed. Its owner can "
     'approve the job by hand or set jobs.trust_roster, or the job can set privacy.noise = "local"',
@@ -119,7 +121,9 @@ class Statistics(Options):
     rows_per_parameter: float = Field(
         3, ge=0, description='With jobs.without_dp = "statistics": the fewest rows for each parameter of a model.'
     )
-    max_values: int = Field(40, ge=1, description="The most values in a category, or in any list of a job's [app].")
+    max_values: int = Field(
+        40, ge=1, description="The most values in a category, in any list of a job's [app], or in its expressions."
+    )
     min_subset: int = Field(
         5, ge=0, description="A job's filter must keep this many patients, and drop none or at least as many."
     )

@@ -34,6 +34,13 @@ def objections(rules: Statistics, job: Job) -> Iterator[Refusal]:
         yield Refusal(
             "values", f"{quoted(long[0])} has {long[1]:,} values, and statistics.max_values is {rules.max_values}."
         )
+        return
+    with blame(job.app, "count_constants"):
+        constants = job.app.count_constants()
+    if constants > rules.max_values:
+        yield Refusal(
+            "values", f"Its expressions name {constants:,} values, and statistics.max_values is {rules.max_values}."
+        )
 
 
 def objections_to_rows(rules: Statistics, job: Job, data: Split) -> Iterator[Refusal]:
@@ -55,7 +62,7 @@ def objections_to_rows(rules: Statistics, job: Job, data: Split) -> Iterator[Ref
 def in_words(rules: Statistics, job: Job) -> str:
     """For the approval."""
     kept = [
-        f"no category has more than {rules.max_values} values",
+        f"no category has more than {rules.max_values} values, nor have all its expressions together",
         f"any filter keeps at least {rules.min_subset} of your patients, and drops none or at least as many",
     ]
     if parameters := parameters_of(job):

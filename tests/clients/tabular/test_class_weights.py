@@ -10,6 +10,14 @@ from fedcore import Job, simulate
 from fedcore_clients.tabular import Tabular
 
 
+@pytest.mark.parametrize("option", [{"hidden": [8]}, {"class_weights": "balanced"}])
+def test_an_algorithm_that_trains_no_network_refuses_its_options(option):
+    job = {"app": {"name": "tabular", "label": "y", "columns": {"x": {}}} | option, "algorithm": {"name": "glm"}}
+    with pytest.raises(ValidationError, match=rf"app.{next(iter(option))}\s.*Glm has a model of its own. Remove it"):
+        Job(**job)
+    assert Job(**job, task="stats")
+
+
 @pytest.mark.parametrize(
     ("weights", "privacy"), [("balanced", None), ([1, 5], None), ("balanced", {"epsilon": 3}), ([1, 5], {"epsilon": 3})]
 )

@@ -61,6 +61,19 @@ def test_each_row_is_counted_at_the_first_step_that_removes_it(save):
     assert (job().load(save(WARD)).filtered, job().load(save(WARD)).excluded) == (None, {"No died": 1})
 
 
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        {"label": "x", "objective": "regression"},
+        {"time": "x", "objective": "survival"},
+        {"exposure": "x", "objective": "count"},
+    ],
+)
+def test_those_with_no_derived_outcome_count_as_filtered_out(save, outcome):
+    assert job(derive={"x": "1 / abs(`body mass` - 75)"}, **outcome).load(save(WARD)).filtered == 2
+    assert job(derive={"x": "1"}, **outcome).load(save(WARD)).filtered == 0
+
+
 def test_each_site_has_its_own_counts_and_one_may_lose_every_row(save):
     assert list(job(where="SITE != 'a'").load_by(save(WARD), "site")) == ["a", "b", "c"]
     sites = job(where=WHERE, patient="id").load_by(save(WARD), "site")

@@ -79,6 +79,34 @@ def test_the_rules_let_in_just_statistics_and_a_default_client_names_the_setting
     assert codes(job, "any") == []
 
 
+def flags(*expressions):
+    derive = {f"d{place}": each for place, each in enumerate(expressions)}
+    return {"derive": derive, "columns": APP["columns"] | {name: {} for name in derive}}
+
+
+def sums_of_one(numbers):
+    """`n7` is 7, though no constant but 1 is written."""
+    return {"n0": "1"} | {f"n{number}": f"n{number - 1} + 1" for number in numbers[1:]}
+
+
+SPELLINGS = {
+    "a list": lambda ids: {"where": f"code in ({', '.join(map(str, ids))})"},
+    "a list of text": lambda ids: {"where": f"code not in ({', '.join(map(repr, names(len(ids))))})"},
+    "a chain of or": lambda ids: {"where": " or ".join(f"code == {each}" for each in ids)},
+    "a criterion each": lambda ids: {"where": " and ".join(f"code != {each}" for each in ids)},
+    "a column each": lambda ids: flags(*(f"code == {each}" for each in ids)),
+    "both places": lambda ids: flags(f"code in {tuple(ids[:20])}") | {"where": f"code not in {tuple(ids[20:])}"},
+    "a product": lambda ids: flags(" * ".join(f"(code - {each})" for each in ids)),
+    "sums": lambda ids: {"derive": sums_of_one(ids), "where": f"code in ({', '.join(sums_of_one(ids))})"},
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(("count", "expected"), [(40, []), (41, ["values"])])
+def test_identifiers_in_expressions_are_counted_however_they_are_spelt(spelling, count, expected):
+    assert codes(STATS | {"app": APP | SPELLINGS[spelling](range(count))}) == expected
+
+
 def test_the_rules_are_the_owners_to_change_and_do_not_bind_a_job_with_dp():
     job = STATS | with_column("ward", values=names(41)) | {"stats": {"min_cell": 3}}
     assert codes(job) == ["min_cell", "values"]
