@@ -1,7 +1,7 @@
 """What `glm` and `cox` share: the options that choose the terms, and the choice between an exact and a private fit."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from fedcore.api import Algorithm, Estimates, Exhibit, InputError, Methods, Query, State, Target, Tensors, Totals
+from fedcore_algorithms.drafting import Draft
 from fedcore_algorithms.families import Family
 from fedcore_algorithms.fit import COLUMNS, STEP, Fit
 from fedcore_algorithms.newton import ExactFit
@@ -124,6 +125,11 @@ class Regression(Algorithm):
             *found.others,
             Methods(text=" ".join([f"The model was a {what}.", *_described(fit.terms), found.method])),
         ]
+
+    def draft(
+        self, inputs: Tensor, targets: Tensor, fit: Callable[[Mapping[str, Any]], State]
+    ) -> tuple[Sequence[str], Sequence[str]]:
+        return Draft(self, inputs, fit).write()
 
     def fit(self) -> Fit:
         job = self.job

@@ -1,7 +1,7 @@
 """The algorithm plugin: a state machine on the server, over queries that it declares beforehand."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -118,6 +118,15 @@ class Algorithm(Scores):
     def rows_needed(self, noise: Mapping[str, Mapping[str, float]]) -> float | None:
         """Under DP: about how many patients a useful result needs, from each query's `Totals.noise`."""
         return None
+
+    def draft(
+        self, inputs: Tensor, targets: Tensor, fit: Callable[[Mapping[str, Any]], State]
+    ) -> tuple[Sequence[str], Sequence[str]]:
+        """For `fedcore new`: lines to add under `[algorithm]`, which are public, and notes for the user.
+
+        `fit(options)` runs it without DP on these sample rows as one client, and gives the last state or a `RunError`.
+        """
+        return (), ()
 
     def _record(self, totals: Totals) -> Mapping[str, Any]:
         """For fedcore's own: what a query's totals add to the round's record."""

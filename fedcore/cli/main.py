@@ -56,13 +56,20 @@ def new(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write in.")],
     table: Annotated[Path | None, typer.Option("--from", metavar="TABLE", help="A sample of the data.")] = None,
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What fits the model. `fedcore list` shows those installed.")
+    ] = None,
     objective: Annotated[
-        str | None, typer.Option(metavar="KIND", help="binary, multiclass, regression or survival; else it is guessed.")
+        str | None,
+        typer.Option(metavar="KIND", help="binary, multiclass, regression, count or survival; else it is guessed."),
     ] = None,
     event: Annotated[
         str | None, typer.Option(metavar="VALUE", help="The label's value that is the event, or the positive class.")
     ] = None,
     time: Annotated[str | None, typer.Option(metavar="COLUMN", help="For survival: the time to the event.")] = None,
+    exposure: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="For a count: the time or population that it was counted in.")
+    ] = None,
     patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="Says whose each row is.")] = None,
     split_by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Names each row's simulated client.")] = None,
     encoding: Annotated[
@@ -77,7 +84,8 @@ def new(
     from fedcore.cli.new import start
 
     named = {"app.label": label, "app.objective": objective, "app.event": event, "app.time": time}
-    named |= {"app.patient": patient, "app.reading.encoding": encoding, "simulation.split_by": split_by}
+    named |= {"app.exposure": exposure, "app.patient": patient, "app.reading.encoding": encoding}
+    named |= {"algorithm.name": algorithm, "simulation.split_by": split_by}
     start(folder, template, table, named, overrides)
 
 

@@ -11,11 +11,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedcore.api import jobfile, plugins
+from fedcore.api.algorithm import Algorithm
+from fedcore.api.algorithms import parameters_of
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job
 from fedcore.cli.check import examine
 from fedcore.cli.console import say, show
+from fedcore.cli.draft import on_privacy, with_algorithms_lines
 from fedcore.cli.package import write_package
 
 _EXAMPLES = {
@@ -49,7 +52,10 @@ def draft_from(folder: Path, data: Path, named: Mapping[str, str | None], assign
     path = folder / "job.toml"
     if os.path.lexists(path):
         raise InputError(f"{path} exists, and is never overwritten.\nChoose another folder, or delete it first.")
+    if (algorithm := named.get("algorithm.name")) is not None:
+        _require_installed(algorithm)
     given: dict[str, Any] = {"name": folder.resolve().name[:200] or "job", "app": {"name": plugins.default_name("app")}}
+    given |= {"algorithm": {}} if algorithm else {}
     given["simulation"] = {"data": _as_seen_from(folder, data)}
     assigned = [jobfile.parse_assignment(text, "app.reading.sheet=Patients") for text in assignments or []]
     for key, value in [*named.items(), *assigned]:
@@ -60,14 +66,26 @@ def draft_from(folder: Path, data: Path, named: Mapping[str, str | None], assign
         with blame(app.model_construct(), "draft"), _explained():
             text, notes = app.draft(data, given)
         with _explained():
-            job = Job.model_validate(jobfile.parse(text, "The draft"), context={"folder": folder})
-        examine(job)
-    _write(path, text)
-    for note in notes:
+            text, advice = with_algorithms_lines(text, *examine(_job(text, folder)))
+            job = _job(text, folder)
+    _write(path, text if job.privacy else f"{text}\n{on_privacy(job)}")
+    for note in [*notes, *advice]:
         say(note, "yellow")
-    file, run = shlex.quote(str(path)), shlex.quote(str(folder / "run"))
-    steps = f"Wrote {path}. Read it through, then:\n  fedcore check {file}\n  fedcore simulate {file} --out {run}"
-    show(steps)
+    show(_next_steps(job, path))
+
+
+def _job(text: str, folder: Path) -> Job:
+    return Job.model_validate(jobfile.parse(text, "The draft"), context={"folder": folder})
+
+
+def _next_steps(job: Job, path: Path) -> str:
+    file, run = shlex.quote(str(path)), shlex.quote(str(path.with_name("run")))
+    is_statistical = parameters_of(job) is not None
+    commands = [f"check {file}", *[f"stats {file}"] * is_statistical, f"simulate {file} --out {run}"]
+    lines = [f"Wrote {path}. Read it through, then:", *(f"  fedcore {command}" for command in commands)]
+    if is_statistical and not job.privacy:
+        lines.append("To deploy it without DP, each client joins with --without-dp statistics.")
+    return "\n".join(lines)
 
 
 def _app(given: Mapping[str, Any], folder: Path) -> type[ClientApp]:
@@ -75,6 +93,11 @@ def _app(given: Mapping[str, Any], folder: Path) -> type[ClientApp]:
         return plugins.find(ClientApp, str(given["app"]["name"]), folder)
     except ValueError as error:
         raise InputError(f"app.name: {error}") from None
+
+
+def _require_installed(name: str) -> None:
+    if name not in (names := plugins.installed(Algorithm)) and ":" not in name:
+        raise InputError(f'--algorithm: "{name}" is not installed.\nChoose from: {", ".join(names)}.')
 
 
 def _as_seen_from(folder: Path, data: Path) -> str:
@@ -113,6 +136,9 @@ def _on_the_command_line() -> Iterator[None]:
 
 def _flags(message: str) -> str:
     """`--set` for the options that a message names, with the values that it proposes."""
+    if message.startswith("algorithm.name: "):
+        other = re.search(r'name = "(\w+)"', message)
+        return "--time COLUMN" if "app.time" in message else f"--algorithm {other[1] if other else 'NAME'}"
     tables = "|".join(Job.model_fields)
     option = rf"(?<![\w./\\\"])((?:{tables})(?:\.[a-z_]+)+)(?![\w/]|\.\w|[:,] (?:line|col|unknown|sheet))"
     # Neither a column's role, nor the job's name for a flag that the message gives, is advice to set an option.

@@ -15,6 +15,7 @@ from fedcore.api.options import overrides
 from fedcore.api.tensors import Tensors
 from fedcore.results.scores import is_too_few
 from fedcore.results.scoring import score
+from fedcore.server.state import ServerState
 from fedcore.simulation import pooled_fit
 from fedcore.simulation.clock import TimedFederation
 from fedcore.simulation.devices import is_timed
@@ -102,13 +103,17 @@ def _circumstances(job: Job) -> dict[str, Any]:
     return {"compression": job.compression, "blocks": job.blocks, "simulation": {"devices": devices}}
 
 
-def _train(job: Job, population: Population) -> Iterator[Tensors]:
-    """The model after each round."""
+def states(job: Job, population: Population) -> Iterator[ServerState]:
+    """The server's state after each round, with nothing scored."""
     workspace = Workspace(job)
     steps = {name: clause for name, clause in workspace.contract.clauses.items() if not clause.query.optional}
     workspace.contract, state = replace(workspace.contract, clauses=steps), start.first(workspace)
     federation = (TimedFederation if is_timed(job) else Federation)(workspace, population, state, {}, Traffic())
-    return (ended.state.model for ended in federation.rounds() if ended.record.round)
+    return (ended.state for ended in federation.rounds() if ended.record.round)
+
+
+def _train(job: Job, population: Population) -> Iterator[Tensors]:
+    return (state.model for state in states(job, population))
 
 
 def _train_on(job: Job, rows: Examples) -> Iterator[Tensors]:

@@ -1,74 +1,33 @@
 """Reads a sample table, and puts its job together."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import ConfigDict, Field, model_validator
-
-from fedcore.api import InputError, Options
+from fedcore.api import InputError
 from fedcore_clients.drafting import entries, names, notes
 from fedcore_clients.drafting.entries import Entry
+from fedcore_clients.drafting.given import App, Given
 from fedcore_clients.drafting.label import label_entry
 from fedcore_clients.drafting.leaks import gives_away
-from fedcore_clients.drafting.patients import find_patient
-from fedcore_clients.drafting.profile import MIN_CELL, Kind, Profile, kind_of, profile
+from fedcore_clients.drafting.profile import Kind, Profile, kind_of, profile
 from fedcore_clients.drafting.ranges import Floats
+from fedcore_clients.drafting.sample import read_sample
 from fedcore_clients.drafting.text import job_text
-from fedcore_clients.tables import Column, ColumnReader, Reading, Table, Value, Vocabulary, quote, read_table, spell
+from fedcore_clients.tables import Column, ColumnReader, Table, Value, Vocabulary, quote, spell
 from fedcore_clients.tables.spelling import count_of, key, listing
 
 _FEWEST_SITES = 3
 
 
-class _Known(Options):
-    """The options that steer a draft. The rest pass through, and are checked with the finished job."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, given: Any) -> Any:
-        return given
-
-
-class _App(_Known):
-    label: str = Field(min_length=1)
-    objective: Literal["binary", "multiclass", "regression", "survival"] | None = None
-    event: Value | None = None
-    """From `--event`. It orders the label's values, and is no option of the job."""
-    time: str | None = None
-    patient: str | None = None
-    missing: tuple[Value, ...] = ()
-    columns: dict[str, Column] = Field({})
-    reading: Reading = Reading()
-
-
-class _Simulation(_Known):
-    split_by: str | None = None
-
-
-class _Stats(_Known):
-    min_cell: int = Field(MIN_CELL, ge=0)
-
-
-class _Given(_Known):
-    app: _App
-    simulation: _Simulation = _Simulation()
-    stats: _Stats = _Stats()
-
-
 def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     """`job` holds the tables of a job file as far as they are known, and nothing in it is changed."""
-    given = _Given.model_validate(job)
+    given = Given.model_validate(job)
     app, site = given.app, given.simulation.split_by
     roles = _roles(app, site)
     asked = [*roles, *(name for name in app.columns if Vocabulary(roles).find(name) is None)]
-    table = read_table(path, asked, app.reading, everything=True)
-    table.findings.raise_problems()
-    unassigned = {name: cells for name, cells in table.columns.items() if name not in asked}
-    patient = app.patient or find_patient(replace(table, columns=unassigned))
+    sample = read_sample(path, app, asked)
+    table, patient = sample.table, sample.patient
     options = {asked[Vocabulary(asked).find(name) or 0]: each for name, each in job["app"].get("columns", {}).items()}
     min_cell = max(given.stats.min_cell, 1)
     columns = _profiles(table, app, options, patient, min_cell)
@@ -83,10 +42,17 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
         for name, column in _profiles(table.select(labelled), app, options, patient, min_cell).items():
             if name not in outcomes and not drafted[name].left_out and entries.is_uniform(column):
                 drafted[name] = Entry(name, left_out=entries.UNLABELLED)
-    reasons = {patient: "it is app.patient", site: "it is simulation.split_by"}
+    reasons: dict[str | None, str] = {
+        name: "the outcome is derived from it" for name in sample.behind_outcomes if name not in outcomes
+    }
+    reasons |= {patient: "it is app.patient", site: "it is simulation.split_by"}
     drafted |= {name: Entry(name, left_out=reason) for name, reason in reasons.items() if name}
     for name in table.findings.shared_names:
         drafted[name] = Entry(name, left_out="several columns have this name; rename all but one")
+    if not given.is_sgd:
+        for name, entry in drafted.items():
+            if name not in outcomes or objective == "multiclass":
+                entries.put_commonest_first(entry, columns[name], labelled)
     for name, each in options.items():
         _take_as_given(drafted[name], each)
     values = _add_ranges(table, app, drafted, columns, options)
@@ -101,7 +67,7 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     found = {"name": job["app"].get("name"), "label": app.label, "objective": objective, "patient": patient}
     written = {option: value for option, value in found.items() if value} | job["app"]
     written.pop("event", None)
-    text = job_text({**job, "app": written}, list(drafted.values()), next(iter(sites), None))
+    text = job_text({**job, "app": written}, list(drafted.values()), next(iter(sites), None), features, given.is_sgd)
 
     said = [f"The objective is {objective}, from {count_of(len(features), 'column')}."]
     if left_out := [name for name, entry in drafted.items() if entry.left_out and name not in (*roles, patient)]:
@@ -115,13 +81,19 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
         said += notes.on_classes(label, columns[app.label])
     if patient and not app.patient:
         said.append(notes.on_patients(columns[patient]))
-    return text, [*said, *notes.on_columns([*outcomes.values(), *features], columns, values), notes.PUBLIC]
+    said += [*notes.on_columns([*outcomes.values(), *features], columns, values), notes.PUBLIC]
+    return text, said if "algorithm" in job else [*said, notes.on_regression(objective)]
 
 
-def _roles(app: _App, site: str | None) -> list[str]:
-    roles = [name for name in (app.label, app.time, app.patient, site) if name]
+def _roles(app: App, site: str | None) -> list[str]:
+    roles = [name for name in (*app.outcomes, app.patient, site) if name]
     if len(set(map(key, roles))) < len(roles):
-        raise InputError("--label, --time, --patient and --split-by cannot share a column.\nGive each its own.")
+        flags = "--label, --time, --exposure, --patient and --split-by"
+        raise InputError(f"{flags} cannot share a column.\nGive each its own.")
+    if app.exposure and (app.time or app.objective not in (None, "count")):
+        raise InputError(
+            "Only a count has an exposure.\nLeave out --exposure, or give --objective count and no --time."
+        )
     if app.objective and (app.objective == "survival") != bool(app.time):
         raise InputError("A survival job, and no other, has a time column.\nGive --time with that --objective only.")
     return roles
@@ -137,7 +109,7 @@ def _require_one_row_each(column: Profile, place: str, gaps: int) -> None:
 
 
 def _profiles(
-    table: Table, app: _App, options: Mapping[str, Any], patient: str | None, min_cell: int
+    table: Table, app: App, options: Mapping[str, Any], patient: str | None, min_cell: int
 ) -> dict[str, Profile]:
     patients = profile(patient, table.columns[patient], (), None).rows if patient else None
     return {
@@ -147,12 +119,19 @@ def _profiles(
 
 
 def _outcomes(
-    table: Table, app: _App, columns: Mapping[str, Profile], declared: Sequence[Value] | None
+    table: Table, app: App, columns: Mapping[str, Profile], declared: Sequence[Value] | None
 ) -> tuple[str, dict[str, Entry]]:
-    """The objective, and the lines of the label and of any time."""
+    """The objective, and the lines of the label and of any time or exposure."""
     event = None if app.event is None else spell(app.event)
-    wanted = app.objective or ("survival" if app.time else None)
+    wanted = app.objective or ("survival" if app.time else "count" if app.exposure else None)
     objective, label = label_entry(columns[app.label], wanted, event, declared, table.findings.place(None, app.label))
+    if app.exposure:
+        if not (exposure := columns[app.exposure]).is_numeric or kind_of(exposure) is Kind.DATE:
+            raise InputError(
+                f"{table.findings.place(None, app.exposure)}: an exposure is an amount, such as the years for which "
+                "events were counted.\nGive a column of plain numbers as --exposure."
+            )
+        return objective, {app.label: label, app.exposure: entries.number(exposure)}
     if not app.time:
         return objective, {app.label: label}
     time = columns[app.time]
@@ -174,7 +153,7 @@ def _take_as_given(entry: Entry, options: Mapping[str, Any]) -> None:
 
 
 def _add_ranges(
-    table: Table, app: _App, drafted: Mapping[str, Entry], columns: Mapping[str, Profile], options: Mapping[str, Any]
+    table: Table, app: App, drafted: Mapping[str, Entry], columns: Mapping[str, Profile], options: Mapping[str, Any]
 ) -> dict[str, Floats]:
     """Returns each used column as it is read. A range needs that, since a decimal mark is told from all of them."""
     used = {name: entry for name, entry in drafted.items() if not entry.left_out}
@@ -184,9 +163,9 @@ def _add_ranges(
     for name, entry in used.items():
         if not entry.is_number or entry.options.keys() & {"min", "max"}:
             continue
-        if not entries.bound(entry, columns[name], values[name]) and name not in (app.label, app.time, *options):
+        if not entries.bound(entry, columns[name], values[name]) and name not in (*app.outcomes, *options):
             entry.left_out = entries.TOO_FEW
-        if name == app.time:
+        if name in (app.time, app.exposure):
             entry.options.pop("min", None)  # An early event would be moved to it, and a negative time go unnoticed.
     return values
 
@@ -201,15 +180,16 @@ def _features(table: Table, drafted: Mapping[str, Entry], outcomes: Mapping[str,
     )
 
 
-def _remark_on_outcomes(objective: str, label: Entry, time: Entry | None = None) -> None:
+def _remark_on_outcomes(objective: str, label: Entry, other: Entry | None = None) -> None:
     event = quote(spell(label.options.get("values", [1])[-1]))
     remarks = {
         "binary": f"the label; the model gives the probability of the last value, {event}",
         "survival": f"the label; the last value, {event}, is the event",
     }
     label.remarks.insert(0, remarks.get(objective, "the label"))
-    if time:
-        time.remarks.insert(0, "the time to the event or to the end of follow-up")
+    if other:
+        is_time = objective == "survival"
+        other.remarks.insert(0, "the time to the event or to the end of follow-up" if is_time else "the exposure")
 
 
 def _could_split(column: Profile) -> bool:

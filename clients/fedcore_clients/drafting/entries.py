@@ -92,6 +92,17 @@ def category(column: Profile, listed: list[Value]) -> Entry:
     return entry
 
 
+def put_commonest_first(entry: Entry, column: Profile, rows: NDArray[np.bool_]) -> None:
+    """In these rows. A regression compares each value with the first, which is most precise if that is common."""
+    if values := entry.options.get("values"):
+        listed, counts = Vocabulary(values), np.zeros(len(values))
+        held = np.bincount(column.rows[rows & (column.rows >= 0)], minlength=len(column.keys))
+        for text, count in zip(column.spellings, held, strict=True):
+            if (place := listed.find(text)) is not None:
+                counts[place] += count
+        values.insert(0, values.pop(int(counts.argmax())))
+
+
 def synonyms(entry: Entry) -> list[str]:
     """The first few listed values that seem to be one, such as F and Female."""
     values = [spell(value) for value in entry.options.get("values", ())]

@@ -23,7 +23,7 @@ def label_entry(
     if len(label.keys) < 2:
         found = "has one value only" if label.keys else "is empty"
         raise InputError(f"{place}: the label {found}, so there is nothing to learn.\nChoose another --label or table.")
-    if event is not None and objective in ("multiclass", "regression"):
+    if event is not None and objective in ("multiclass", "regression", "count"):
         raise InputError(f'A "{objective}" label has no event.\nLeave out --event, or --objective.')
     if declared:
         if event is not None and Vocabulary(declared).find(event) != len(declared) - 1:
@@ -31,9 +31,9 @@ def label_entry(
         objective = objective or ("binary" if len(declared) == 2 else "multiclass")
         return objective, Entry(label.name, {"values": list(declared)})
     objective = objective or ("binary" if event is not None else _choose_objective(label.without_strays(2), place))
-    if objective == "regression":
+    if objective in ("regression", "count"):
         if not label.is_numeric:
-            raise InputError(f'{place}: a "regression" label holds numbers.\nChoose another --label or --objective.')
+            raise InputError(f'{place}: a "{objective}" label holds numbers.\nChoose another --label or --objective.')
         return objective, entries.number(label)
     if objective == "multiclass":
         common = _classes(label, label.common(), place)

@@ -17,6 +17,11 @@ PUBLIC = (
 )
 
 
+def on_regression(objective: str) -> str:
+    name = "cox" if objective == "survival" else "glm"
+    return f"This draft trains by SGD. For estimates with intervals and p-values, draft with --algorithm {name}."
+
+
 def on_patients(column: Profile) -> str:
     counts = f"{len(column.keys):,} in {count_of(column.filled, 'row')}"
     return f"{quote(column.name)} is taken to name patients: {counts}. If it does not, change app.patient."

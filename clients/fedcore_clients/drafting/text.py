@@ -1,5 +1,6 @@
 """Writes a drafted job as TOML, with comments for the person who must review it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,31 +18,31 @@ _COLUMNS = """\
 # numbers, or a category that is not listed, is an error; with others = "missing" it is read as missing, and counted."""
 _READING = """\
 # These hold for every client's table. A setting that suits one table only belongs in its TABLE.fedcore.toml."""
-_PRIVACY = """\
-# Without [privacy] each client's update is masked, but the sums and the model may reveal something about a patient,
-# and clients with the default policy refuse the job. For differential privacy, remove the # from the next lines.
-# It costs accuracy, the more so the fewer the rows. A default client allows ε = 3 in all. The model takes 2, and
-# Table 1 can take the remaining 1: `fedcore stats job.toml --set privacy.epsilon=1`.
-# [privacy]
-# noise = "distributed"
-# epsilon = 2.0"""
+_REFERENCES = "# A category's first value is its reference. The draft puts the commonest there."
+_PLAIN_NAME = re.compile(r"(?!(?i:and|or|not|in|if|else|true|false)$)[^\W\d][\w.]*")
 _ALIGNED = 56
 
 
-def job_text(job: Mapping[str, Any], entries: Sequence[Entry], site: str | None) -> str:
+def job_text(
+    job: Mapping[str, Any], entries: Sequence[Entry], site: str | None, features: Sequence[Entry], is_sgd: bool
+) -> str:
     """`site` is a column to suggest."""
-    app = {key: value for key, value in job["app"].items() if key not in ("columns", "reading")}
+    app = {key: value for key, value in job["app"].items() if key not in ("columns", "reading", "derive")}
     blocks = [[_OPENING, "", *_pairs({key: value for key, value in job.items() if not isinstance(value, dict)})]]
     blocks.append(["[app]", *_pairs(app)])
-    if "hidden" not in app:
+    if is_sgd and "hidden" not in app:
         blocks[-1].append(_remarked("# hidden = [32]", "an MLP in place of a linear model"))
+    if not is_sgd and "where" not in app and (criterion := _criterion(features)):
+        blocks[-1].append(_remarked(f"# {pair('where', criterion)}", "uses only the rows that meet it"))
     if "patient" not in app:
         blocks[-1].append(_remarked('# patient = "COLUMN"', "if a patient can have several rows"))
     if reading := job["app"].get("reading"):
         blocks.append(["[app.reading]", _READING, *_pairs(reading)])
+    if derived := job["app"].get("derive"):
+        blocks.append(["[app.derive]", *_pairs(derived)])
     used = [entry for entry in entries if not entry.left_out]
     lines = [_remarked(pair(entry.name, entry.options), "; ".join(entry.remarks)) for entry in used]
-    blocks.append(["[app.columns]", _COLUMNS, *lines])
+    blocks.append(["[app.columns]", _COLUMNS, *[_REFERENCES] * (not is_sgd), *lines])
     if reasons := [f"#   {toml_key(entry.name)}: {entry.left_out}" for entry in entries if entry.left_out]:
         blocks.append(["# Left out:", *reasons])
     for name, table in job.items():
@@ -50,9 +51,14 @@ def job_text(job: Mapping[str, Any], entries: Sequence[Entry], site: str | None)
             if name == "simulation" and not table.keys() & {"split_by", "clients"}:
                 remark = "a client for each value, in place of five made up at random"
                 blocks[-1].append(_remarked(f"# {pair('split_by', site or 'COLUMN')}", remark))
-    if "privacy" not in job:
-        blocks.append([_PRIVACY])
     return "\n\n".join("\n".join(block) for block in blocks) + "\n"
+
+
+def _criterion(features: Sequence[Entry]) -> str | None:
+    """An example that keeps nearly every row, on a column whose name needs no backticks."""
+    plain = [entry for entry in features if _PLAIN_NAME.fullmatch(entry.name)]
+    bounded = (f"{entry.name} >= {entry.options['min']}" for entry in plain if "min" in entry.options)
+    return next(bounded, None) or next((f"not missing({entry.name})" for entry in plain), None)
 
 
 def _pairs(table: Mapping[str, Any]) -> list[str]:

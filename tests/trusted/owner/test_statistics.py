@@ -86,7 +86,7 @@ def flags(*expressions):
 
 def sums_of_one(numbers):
     """`n7` is 7, though no constant but 1 is written."""
-    return {"n0": "1"} | {f"n{number}": f"n{number - 1} + 1" for number in numbers[1:]}
+    return {"n0": "1 - 1"} | {f"n{n}": f"n{n // 2} + n{n // 2}" + " + 1" * (n % 2) for n in numbers[1:]}
 
 
 SPELLINGS = {
