@@ -1,5 +1,6 @@
 """The table and the few sentences that close a run."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -111,16 +112,28 @@ def print_table(exhibit: dict[str, Any]) -> None:
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=not is_wide, show_edge=not is_wide)
     for name, is_number in zip(lines[0], numeric, strict=True):
         table.add_column(plain(name), justify="right" if is_number else "left", overflow="fold")
-    gap = "\n(" if _width(lines) > out.width else " ("
-    for first, *cells in lines[1:]:
-        table.add_row(plain(first), *(plain(cell.replace(" (", gap)) for cell in cells))
+    for first, *cells in _folded(lines)[1:]:
+        table.add_row(plain(first), *map(plain, cells))
     out.print(table)
     if exhibit["note"]:
         show(exhibit["note"])
 
 
 def _width(lines: list[list[str]]) -> int:
-    return sum(max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)) - 2
+    columns = ("\n".join(column).split("\n") for column in zip(*lines, strict=True))
+    return sum(max(map(cell_len, column)) + 2 for column in columns) - 2
+
+
+def _folded(lines: list[list[str]]) -> list[list[str]]:
+    """Until the table fits, its cells break before a bracket, and then within a range. Rich would break words."""
+    if _width(lines) > out.width:
+        lines = [
+            [re.sub(r"^( +)(.*) \((?=.* to )", r"\1\2\n\1(", first), *(cell.replace(" (", "\n(") for cell in cells)]
+            for first, *cells in lines
+        ]
+    if _width(lines) > out.width:
+        lines = [[first, *(cell.replace(" to ", " to\n") for cell in cells)] for first, *cells in lines]
+    return lines
 
 
 def _nested(lines: list[list[str]]) -> list[list[str]]:

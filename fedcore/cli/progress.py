@@ -23,16 +23,16 @@ class _Bars(Progress):
 
     def rounds(self, done: int, total: int, line: dict[str, Any] | None) -> None:
         if line and line["status"] in ("spent", "finished"):
-            self._show_early_end(_headline(line))
+            self._show_early_end("Finished" if line["status"] == "finished" else "Ended early", _headline(line))
         elif line or err.is_terminal:
             self._show("Round", done, total, _headline(line) if line else "")
 
     def baselines(self, done: int, total: int) -> None:
         self._show("Baseline", done, total, "")
 
-    def _show_early_end(self, note: str) -> None:
+    def _show_early_end(self, how: str, note: str) -> None:
         """Such a line has the last round's number, though the rounds before it were not all run."""
-        note = f"Ended early  {note}".rstrip()
+        note = f"{how}  {note}".rstrip()
         if err.is_terminal and "Round" in self._tasks:
             self._display.update(self._tasks["Round"], note=plain(note).plain)
         else:

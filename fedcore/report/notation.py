@@ -28,7 +28,7 @@ _METRICS = {
     "r2": ("R²", "The share of the variance that is explained."),
     "deviance": ("Deviance", "The mean Poisson deviance of the expected counts. Lower is better."),
     "d2": ("D²", "The share of the deviance that is explained."),
-    "loss": ("Loss", "What training minimises. Lower is better."),
+    "loss": ("Loss", "How far the predictions are from the outcomes. Lower is better."),
 }
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 

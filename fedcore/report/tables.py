@@ -1,5 +1,6 @@
 """Tables, with every cell already written as text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -40,9 +41,17 @@ def with_purposes(table: TextTable | None, purposes: Mapping[str, str]) -> TextT
 
 def exhibit_grid(table: Table) -> TextTable:
     columns = [[row[place] for row in table.rows] for place in range(len(table.columns))]
-    numeric = [any(isinstance(cell, int | float) for cell in column) for column in columns]
+    numeric = [_holds_figures(column, may_be_text=place > 1) for place, column in enumerate(columns)]
     cells = [list(map(_written, row, table.columns)) for row in table.rows]
     return TextTable(table.title, table.columns, cells, numeric, table.note)
+
+
+def _holds_figures(column: Sequence[str | float | None], may_be_text: bool) -> bool:
+    """A table's first columns name its rows, even with decimals."""
+    return any(
+        isinstance(cell, int | float) or bool(may_be_text and cell and re.fullmatch(r"\d+\.\d+", cell))
+        for cell in column
+    )
 
 
 def _written(cell: str | int | float | None, column: str) -> str:

@@ -25,7 +25,7 @@ def quoted(*names: str) -> str:
 def outcome(job: Job) -> str | None:
     """What the model predicts. The app's sentence holds the server's words, so it is kept to one line."""
     sentence = what_is_predicted(job)
-    return sentence and _whole(sentence)[1:-1]
+    return sentence and _whole(sentence)[1:-1].replace("\\'", "'")
 
 
 def what_is_read(job: Job) -> str:
@@ -44,6 +44,8 @@ def what_is_read(job: Job) -> str:
 def other_options(job: Job) -> str:
     """All that the job sets outside `[app]`."""
     given = job.model_dump(mode="json", exclude_defaults=True, exclude={"app", "name", "task", "simulation"})
+    if job.algorithm:
+        given["algorithm"] = {key: value for key, value in given["algorithm"].items() if value not in ([], {})}
     return "\n".join(["The job's other options:", *_options(given, "  ")])
 
 

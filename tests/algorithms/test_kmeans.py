@@ -160,7 +160,7 @@ def test_the_report_of_a_network_on_the_same_table_still_speaks_of_both(federati
 def test_a_run_that_converges_shows_no_round_that_it_did_not_do(federation, tmp_path):
     job = from_start(federation, rounds=19, algorithm={"name": "converging"})
     result, fitted = succeed("simulate", job, "--out", tmp_path / "run"), reference(federation, 19)
-    assert result.err.splitlines()[-2:] == [f"Round {fitted.n_iter_}/19", "Ended early"]
+    assert result.err.splitlines()[-2:] == [f"Round {fitted.n_iter_}/19", "Finished"]
     assert centres(tmp_path / "run") == pytest.approx(fitted.cluster_centers_, abs=1e-9)
 
 

@@ -64,7 +64,8 @@ def draft_job(path: Path, job: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     _remark_on_outcomes(objective, *outcomes.values())
 
     sites = [name for name, column in columns.items() if names.names_a_site(name) and _could_split(column)]
-    found = {"name": job["app"].get("name"), "label": app.label, "objective": objective, "patient": patient}
+    found = {"name": job["app"].get("name"), "label": app.label, "objective": objective}
+    found |= {"time": app.time, "exposure": app.exposure, "patient": patient}
     written = {option: value for option, value in found.items() if value} | job["app"]
     written.pop("event", None)
     text = job_text({**job, "app": written}, list(drafted.values()), next(iter(sites), None), features, given.is_sgd)

@@ -230,8 +230,12 @@ class Tabular(ClientApp):
         groups = description.groups(totals, min_cell)
         profiles = description.profiles(totals, groups, min_cell)
         if private:
-            return noisy_tables(groups, profiles, totals, min_cell)
-        return exact_tables(groups, profiles, min_cell, totals.repeats, self.clamp)
+            first, *others = noisy_tables(groups, profiles, totals, min_cell)
+        else:
+            first, *others = exact_tables(groups, profiles, min_cell, totals.repeats, self.clamp)
+        if criteria := self._protocol().criteria:
+            first = replace(first, note=f"Only rows that meet the criteria count: {'; '.join(criteria)}. {first.note}")
+        return [first, *others]
 
     def statistics(self, private: bool) -> Sums:
         if private:

@@ -62,7 +62,7 @@ def objections_to_rows(rules: Statistics, job: Job, data: Split) -> Iterator[Ref
 def in_words(rules: Statistics, job: Job) -> str:
     """For the approval."""
     kept = [
-        f"no category has more than {rules.max_values} values, nor have all its expressions together",
+        f"no category has more than {rules.max_values} values, and the job's expressions name no more in all",
         f"any filter keeps at least {rules.min_subset} of your patients, and drops none or at least as many",
     ]
     if parameters := parameters_of(job):
