@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from fedcore.api import ClientQuery, RunError, State, Tensors, Total, Totals
+from fedcore_algorithms import rarity
 from fedcore_algorithms.fit import Fit, rounded_fill
+
+_LEAST_SQUARES = 1e-20
+"""A secure sum is a multiple of 2⁻⁸⁰, so a smaller one has under four digits."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Census:
             "outcomes": len(family.kind_names()),
             "moments": family.moments(family.made_up_target()).shape[1],
             "references": len(terms.categories),
+            "remainders": rarity.REMAINDERS * (int(terms.is_number.sum()) + 1),
+            "cells": sum(rarity.cell_sizes(terms)),
         }
         sums = {name: Total(size=size) for name, size in sizes.items() if size}
         purpose = "count the patients in the analysis, and give each term's mean and spread"
@@ -31,29 +37,34 @@ class Census:
     def count(self, given: State, inputs: Tensor, targets: Tensor) -> Tensors:
         assert given.units is not None
         terms, family, kept = self.fit.terms, self.fit.family, self.fit.terms.is_complete(inputs)
-        matrix, units, targets = terms.matrix(inputs[kept]), given.units[kept], targets[kept]
+        labels = targets.reshape(len(targets), -1)[kept, :1]
+        inputs, units, targets = inputs[kept], given.units[kept], targets[kept]
+        matrix = terms.matrix(inputs)
         present = ~matrix.isnan()
-
-        def patients(holds: Tensor) -> Tensor:
-            return (matrix.new_zeros(len(inputs), holds.shape[1]).index_add_(0, units, holds.double()) > 0).sum(0)
-
-        return {
+        sums = {
             "complete": torch.tensor([len(matrix), len(units.unique())]),
             "powers": torch.stack([present.sum(0), matrix.nansum(0), matrix.square().nansum(0)]),
-            "differing": torch.stack([patients(present & (matrix != value)) for value in (0, 1)]),
-            "outcomes": patients(family.kinds(targets)),
+            "differing": torch.stack([rarity.patients(present & (matrix != value), units) for value in (0, 1)]),
+            "outcomes": rarity.patients(family.kinds(targets), units),
             "moments": family.moments(targets).sum(0),
-        } | ({"references": patients(terms.cells(inputs[kept], *terms.categories) == 0)} if terms.categories else {})
+            "remainders": rarity.remainders(torch.cat([matrix[:, terms.is_number], labels], 1), units),
+        }
+        if terms.categories:
+            sums["references"] = rarity.patients(terms.cells(inputs, *terms.categories) == 0, units)
+        if terms.interactions:
+            sums["cells"] = torch.cat([rarity.Cells(terms, names).count(inputs, units) for names in terms.interactions])
+        return sums
 
     def blank(self) -> Tensors:
-        return {
-            "few": torch.zeros(len(self.fit.terms), dtype=torch.bool),
-            "usual": torch.zeros(len(self.fit.terms)).double(),
-        }
+        zeros = torch.zeros(len(self.fit.terms), dtype=torch.float64)
+        return {"few": zeros.bool(), "usual": zeros}
 
     def read(self, totals: Totals, exclusions: Sequence[str]) -> Tensors:
-        """Raises `RunError` if the model cannot be fitted."""
-        sums, least = totals.sums, totals.min_cell
+        """Raises `RunError` if the model cannot be fitted.
+
+        A term is `few` if all but a few patients have one value in it, which is then its `usual` one.
+        """
+        terms, sums, least = self.fit.terms, totals.sums, totals.min_cell
         (rows, patients), outcomes = sums["complete"].round(), sums["outcomes"].round()
         self._require_enough(totals, int(rows), outcomes)
         present, first, second = sums["powers"].reshape(3, -1)
@@ -61,26 +72,57 @@ class Census:
         variance = second / present.clamp(min=1) - centre**2
         # Spread below float32's resolution is rounding.
         scale = torch.where(variance > (2e-7 * centre) ** 2 + 1e-36, variance, centre.square().clamp(min=1)).sqrt()
-        fewest, usual = sums["differing"].reshape(2, -1).round().min(0)
-        few, mains = (fewest > 0) & (fewest < least), slice(1, 1 + self.fit.terms.main_effects)
-        fill = torch.where(few, usual, rounded_fill(centre, scale))[mains]
+
+        differing = sums["differing"].reshape(2, -1).round()
+        (fewest, zero_or_one), apart = differing.min(0), rarity.apart(sums["remainders"])
+        is_other = torch.zeros_like(terms.is_number).masked_scatter(terms.is_number, rarity.is_few(apart[:-1], least))
+        few = rarity.is_few(fewest, least) | is_other
+        usual = torch.where(fewest < least, zero_or_one, rounded_fill(centre, 10 * scale)) * few
+        self._require_usable(totals, usual, (differing[0] > 0) & (second < _LEAST_SQUARES), apart[-1])
+        fill = torch.where(few, usual, rounded_fill(centre, scale))[1 : 1 + terms.main_effects]
+        # Through the intercept of Cox's model, the mean of such a term would show its coefficient.
+        centre = torch.where(few, usual, centre)
         centre[0], scale[0] = 0.0, 1.0
         return {
             "centre": centre,
             "scale": scale,
+            "reach": (patients / fewest.clamp(min=1)).sqrt() * (fewest > 0),
             "fill": fill,
             "means": sums["moments"] / rows,
             "few": few,
-            "usual": usual.double(),
-            "unused": sums["differing"][: len(centre)].round() == 0,
+            "usual": usual,
+            "unused": differing[0] == 0,
             "rows": rows.clone(),
             "patients": patients.clone(),
             "outcomes": outcomes,
             "incomplete": (totals.rows - rows).round(),
             "excluded": torch.tensor([totals.excluded[name] for name in exclusions], dtype=torch.int64),
             "min_cell": torch.tensor(least),
-            "clients": torch.tensor(totals.clients),
         }
+
+    def _require_usable(self, totals: Totals, usual: Tensor, is_faint: Tensor, labels_apart: Tensor) -> None:
+        terms, family, least = self.fit.terms, self.fit.family, totals.min_cell
+        faint = [term.name for term, marked in zip(terms.all, is_faint, strict=True) if marked]
+        if family.has_scale and totals.sums["moments"][1] < _LEAST_SQUARES * totals.rows:
+            faint.append(family.label)
+        if faint:
+            raise RunError(f"{faint[0]}: its values are too small to sum.\nChange its units, in [app.derive].")
+        if family.has_scale and rarity.is_few(labels_apart, least):
+            raise RunError(
+                f"{family.label}: fewer than {least} patients differ from the rest in it, and the estimates would "
+                "describe them.\nAdd more patients."
+            )
+        if not terms.interactions:
+            return
+        rarity.require_filled_cells(terms, totals.sums, least)
+        # Its product with another term would differ from that term in those patients alone.
+        for term, value in zip(terms.all, usual, strict=True):
+            is_main = len(term.columns) == 1 and not term.is_indicator
+            if value and is_main and any(term.columns[0] in names for names in terms.interactions):
+                raise RunError(
+                    f"{term.name}: fewer than {least} patients differ from the rest in it, and an interaction would "
+                    "describe them.\nRemove it from algorithm.interactions."
+                )
 
     def _require_enough(self, totals: Totals, rows: int, outcomes: Tensor) -> None:
         fit, least = self.fit, max(totals.min_cell, 1)

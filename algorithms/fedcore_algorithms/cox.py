@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from fedcore.api import Exhibit, Histogram, InputError, Methods, Query, State, Target, Tensors, Total, Totals
+from fedcore.api import Exhibit, Histogram, InputError, Methods, Query, RunError, State, Target, Tensors, Total, Totals
 from fedcore_algorithms import life_table
 from fedcore_algorithms.curves import Curves
 from fedcore_algorithms.families import LARGEST_LOG, Family
@@ -52,7 +52,8 @@ class Cox(Regression):
         counts = {"counts": Histogram(size=len(self._groups()) * math.prod(self._shape()) + 1)}
         purpose = "count events and censored rows on a grid of times"
         curves = Query(self.tally, counts, first=True, share=_CURVES_SHARE, rows_share=0.005, purpose=purpose)
-        baseline = Query(self.exposure, {"exposure": Total(size=_PIECES)}, purpose="give the baseline hazard, once")
+        # Sums by time, asked again with other times, would add up to the risk sets that give patients away.
+        baseline = Query(self.exposure, {"exposure": Total(size=_PIECES)}, times=1, purpose="give the baseline hazard")
         return {COLUMNS: fit[COLUMNS], CURVES: curves, STEP: fit[STEP]} | ({} if private else {BASELINE: baseline})
 
     def ask(self, state: State, query: str) -> State | None:
@@ -60,10 +61,9 @@ class Cox(Regression):
             return State({}, {CURVES: {"step": self._step(state)}})
         if query != BASELINE:
             return super().ask(state, query)
-        steps = state.extra[STEP]
-        if state.model["hazards"].any() or not (steps["converged"] or steps["count"] >= self.job.rounds):
+        if not state.extra[STEP]["converged"]:
             return None
-        ends, _ = self._pieces(state)
+        ends = state.model["ends"]
         return State(state.model | {"ends": functional.pad(ends, (0, _PIECES - len(ends)), value=float(ends[-1]))})
 
     def tally(self, given: State, inputs: Tensor, targets: Tensor) -> Tensors:
@@ -86,11 +86,16 @@ class Cox(Regression):
             noise = counts.new_tensor(totals.noise["counts"])
             return State(state.model, state.extra | {CURVES: {"counts": padded, "noise": noise}})
         if query == BASELINE:
-            ends, events = self._pieces(state)
-            hazards = events / totals.sums["exposure"][: len(ends)].clamp(min=1e-12)
-            return State(state.model | {"ends": ends, "hazards": hazards}, state.extra)
+            _, events, _ = self._pieces(state)
+            hazards = events / totals.sums["exposure"][: len(events)].clamp(min=1e-12)
+            return State(state.model | {"hazards": hazards}, state.extra)
         after = super().update(state, query, totals)
-        return State(after.model, state.extra | after.extra)
+        after = State(after.model, state.extra | after.extra)
+        if query == COLUMNS or self.job.privacy:
+            return after
+        # Until the fit has converged, the baseline is that of the curves.
+        ends, _, hazards = self._pieces(after)
+        return State(after.model | {"ends": ends, "hazards": hazards}, after.extra)
 
     def predict(self, model: Tensors, inputs: Tensor) -> Mapping[str, Tensor]:
         ends, last = model["ends"], float(model["ends"][-1])
@@ -109,14 +114,18 @@ class Cox(Regression):
         estimates, *others, methods = super().exhibits(state, totals)
         assert isinstance(methods, Methods)
         curves, time = self._curves(state), list(self.job.app.target().columns)[1]
-        test = f" by {self.by}, which were compared by a log-rank test on the same grid" * bool(self.by)
-        text = f"Survival was estimated by Kaplan-Meier curves on a grid with steps of {curves.step:g}{test}."
+        figure, sentences = curves.figure(self._groups(), time, self.by), [methods.text]
         if self.job.privacy:
-            text = (
-                f"In place of Cox's model, it has one baseline hazard for all clients, in {INTERVALS} intervals. {text}"
+            sentences.append(
+                f"In place of Cox's model, it has one baseline hazard for all clients, in {INTERVALS} intervals."
             )
-        figure = curves.figure(self._groups(), time, self.by)
-        return [estimates, figure, *others, Methods(text=f"{methods.text} {text}")]
+        if not isinstance(figure, str):
+            by = f" by {self.by}" * bool(self.by)
+            sentences.append(
+                f"Survival was estimated by Kaplan-Meier curves{by}, on a grid with steps of {curves.step:g}."
+            )
+            sentences += ["They were compared by a log-rank test on the same grid."] * (len(figure.groups) > 1)
+        return [estimates, figure, *others, Methods(text=" ".join(sentences))]
 
     def _risks(self, model: Tensors, inputs: Tensor) -> Tensor:
         return self.fit().terms.matrix(inputs, model["fill"]) @ model["beta"][0]
@@ -145,20 +154,29 @@ class Cox(Regression):
 
     def _curves(self, state: State) -> Curves:
         columns, found, step = state.extra[COLUMNS], state.extra[CURVES], float(self._step(state))
-        if self.job.privacy:
-            return Curves(found["counts"], step, float(found["noise"]), min_cell=0, rows_each=1.0)
+        if privacy := self.job.privacy:
+            by_client = privacy.unit == "client"
+            return Curves(found["counts"], step, float(found["noise"]), min_cell=0, rows_each=1.0, by_client=by_client)
         return Curves(
             found["counts"], step, 0.0, int(columns["min_cell"]), float(columns["rows"] / columns["patients"])
         )
 
-    def _pieces(self, state: State) -> tuple[Tensor, Tensor]:
-        """The ends of the baseline's intervals, and their events. None has few: the last takes in those left over."""
+    def _pieces(self, state: State) -> tuple[Tensor, Tensor, Tensor]:
+        """The ends of the baseline's intervals, their events, and their unadjusted hazards.
+
+        None has few events: the last takes in those left over.
+        """
         curves = self._curves(state)
-        events = curves.counts[:, :-1, ::2].sum((0, 2))
+        events, at_risk = life_table.risk_sets(curves.counts.sum(0, keepdim=True))
+        hazards, events = (events / at_risk.clamp(min=0.5))[0].sum(1), events[0].sum(1)
         places = life_table.joined(events.tolist(), max(curves.least, float(events.sum()) / _PIECES, 1))
+        if not places:
+            raise RunError(
+                f"algorithm.grid: too few events fall within its {_GRID} steps of {curves.step:g}.\nSet a longer step."
+            )
         # The last event's time is one patient's, so the end is rounded.
-        last = float(events.nonzero().max() + 1) if events.any() else _GRID
+        last = float(events.nonzero().max() + 1)
         coarse = life_table.round_up(last / 10)
-        places[-1:] = [min(round(math.ceil(last / coarse) * coarse), _GRID) - 1]
-        by_then = events.cumsum(0)[places]
-        return (torch.tensor(places).double() + 1) * curves.step, by_then.diff(prepend=by_then.new_zeros(1))
+        places[-1] = min(round(math.ceil(last / coarse) * coarse), _GRID) - 1
+        events, hazards = (each.cumsum(0)[places].diff(prepend=each.new_zeros(1)) for each in (events, hazards))
+        return (torch.tensor(places).double() + 1) * curves.step, events, hazards

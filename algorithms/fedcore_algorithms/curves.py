@@ -24,6 +24,8 @@ class Curves:
     min_cell: int
     rows_each: float
     """How many rows a patient has, on average. Variances are multiplied by it, as if those rows were all alike."""
+    by_client: bool = False
+    """Whether each client added the mean of its rows, as under client-level DP."""
 
     def figure(self, names: Sequence[str], time: str, by: str | None) -> SurvivalCurves | str:
         is_followed = self._is_followed()
@@ -101,7 +103,9 @@ class Curves:
             notes.append("The counts carry privacy noise, which the bands and the test allow for.")
         elif self.min_cell > 1:
             least = math.ceil(self.least)
-            notes.append(f"A curve has a point only after each {least} or more events. <{least} hides a small count.")
+            notes.append(f"A curve falls only after each {least} or more events. <{least} hides a small count.")
+        if self.by_client:
+            notes.append("Each client counts as one, however many patients it has, and so do the numbers at risk.")
         if self.rows_each > 1:
             notes.append("Patients have several rows, so the bands and the test are widened as if those were alike.")
         return notes

@@ -1,5 +1,7 @@
 """Finds, from summed information matrices, the coefficients that the data cannot determine."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,8 +10,10 @@ from fedcore_algorithms.fit import Fit, basis_of
 
 _REDUNDANT = 1e-10
 """The part of a term's variance that the earlier terms must leave. Inputs have seven digits, and this is squared."""
-_RUNAWAY = 1e4
-"""Under separation a variance grows by a factor of e each step. Nothing else multiplies it by so much."""
+_GROWTH = 1.3
+"""Under separation a variance grows by a factor of e each step, however little the likelihood gains."""
+_RUNAWAY = 1e11
+"""A variance that has grown so much since the first step is rounding, and can grow no more."""
 
 
 def inverse(matrices: Tensor, active: Tensor) -> Tensor:
@@ -37,7 +41,9 @@ def redundancy(fit: Fit, information: Tensor, columns: Tensors) -> Tensors:
         if active[-1]:
             rest = rest - rest[:, place, None] * rest[place] / rest[place, place]
     is_active, is_constant = torch.tensor(active), torch.tensor(constant)
-    null = (torch.eye(count) - inverse(gram, is_active) @ gram)[:, ~is_active & (torch.arange(count) > 0)]
+    null = (torch.eye(count) - inverse(gram, is_active) @ gram)[
+        :, ~is_active & ~is_constant & (torch.arange(count) > 0)
+    ]
     own = basis_of(columns).to_own_units(1) @ null * columns["scale"][:, None]
     aliased = (own.abs() > 1e-4).any(1)
     if fit.ridge:
@@ -46,21 +52,28 @@ def redundancy(fit: Fit, information: Tensor, columns: Tensors) -> Tensors:
     return {name: fit.each_output(marks) for name, marks in found.items()}
 
 
-def separated(fit: Fit, now: Tensor, steps: Tensors, columns: Tensors) -> Tensor:
-    """The coefficients that grow without end, given the inverse of the information as it is `now`."""
+def growing(fit: Fit, now: Tensor, steps: Tensors, columns: Tensors) -> Tensor:
+    """The coefficients whose variances are still growing, given the inverse of the information as it is `now`.
+
+    Once the steps are tiny, those are the separated ones. How much a variance has grown in all says little: a steep or
+    skewed predictor can multiply it by millions, and still have an estimate.
+    """
     to_own = basis_of(columns).to_own_units(fit.family.outputs)
     first = inverse(steps["first"] + (fit.ridge * fit.is_slope().double()).diag(), steps["active"])
-    variance, at_first = ((to_own @ each * to_own).sum(1) for each in (now, first))
-    return (variance > _RUNAWAY * at_first) & (fit.is_slope() | fit.family.has_intercept)
+    variance, before, at_first = ((to_own @ each * to_own).sum(1) for each in (now, steps.get("inverse", now), first))
+    is_growing = (variance > _GROWTH * before) | (variance > _RUNAWAY * at_first)
+    return is_growing & (fit.is_slope() | fit.family.has_intercept)
 
 
-def require_some_effect(fit: Fit, separated: Tensor, active: Tensor, theta: Tensor) -> None:
-    slopes = active & fit.is_slope()
+def require_some_effect(fit: Fit, steps: Tensors, likelihood: float) -> None:
+    slopes = steps["active"] & fit.is_slope()
     if not slopes.any():
         within = "" if fit.family.has_intercept else " within any client"
         raise RunError(f"No term varies{within}, so there is nothing to estimate.\nCheck app.columns and app.where.")
-    if separated[slopes].all():
-        strongest = fit.names()[int((theta.abs() * slopes).argmax())]
+    # Where the likelihood is a probability, it is over a half only if the model gets every outcome right.
+    is_perfect = not (fit.family.is_dispersed or fit.ridge) and likelihood > -math.log(2)
+    if is_perfect or steps["separated"][slopes].all():
+        strongest = fit.names()[int((steps["theta"][0].abs() * slopes).argmax())]
         raise RunError(
             f"The terms separate the outcomes completely, above all {strongest}, so no estimate is finite.\n"
             "If it gives the outcome away, remove it. Otherwise set algorithm.ridge = 1."

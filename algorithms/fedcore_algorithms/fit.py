@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedcore.api import Estimate, Exhibit, Query, State, Tensors, Totals
+from fedcore.api import Bundle, Estimate, Exhibit, Query, State, Tensors, Totals
 from fedcore_algorithms.basis import Basis
 from fedcore_algorithms.families import Family
 from fedcore_algorithms.terms import Terms
 
 COLUMNS, STEP = "columns", "step"
+SHRUNK = "The ridge shrinks the estimates toward no effect, so intervals and p-values are approximate."
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Fit(ABC):
 
     @abstractmethod
     def findings(self, state: State) -> Findings: ...
+
+    def retain(self, state: State) -> Bundle:
+        return state.extra
 
     @property
     def size(self) -> int:

@@ -1,6 +1,7 @@
 """Generalised linear models."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from fedcore.api import InputError, Target
 from fedcore_algorithms.families import Family, Linear, Logistic, Multinomial, Poisson
@@ -20,4 +21,7 @@ class Glm(Regression):
     def family(self, target: Target) -> Family:
         if target.kind not in _FAMILIES:
             raise InputError('algorithm.name: glm does not model the time to an event.\nWrite name = "cox".')
+        if not self.job.privacy:
+            # Sums about the middle of a generous range would round the label's variance away.
+            target = replace(target, columns={name: replace(each, range=None) for name, each in target.columns.items()})
         return _FAMILIES[target.kind](target)

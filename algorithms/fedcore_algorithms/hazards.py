@@ -15,7 +15,7 @@ from fedcore_algorithms.families import LARGEST_LOG, Family
 INTERVALS = 8
 """Under DP, where each one adds noise."""
 _FAINTEST = -300.0
-"""The logarithm of the least weight that a row has beside the heaviest, so that no risk set weighs nothing."""
+"""The logarithm of the least that a risk set may weigh beside the heaviest row. Less would be lost in rounding."""
 
 
 def elapsed(times: Tensor, ends: Tensor) -> Tensor:
@@ -130,29 +130,40 @@ class Stratified(DiscreteTime):
 
     def derivatives(self, matrix: Tensor, eta: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The scores are the residuals of Therneau and Grambsch (2000, section 4.5). No row gets a matrix."""
-        died = self.kinds(targets)[:, 0]
-        if not died.any():
-            return eta.new_zeros(()), torch.zeros_like(matrix), matrix.new_zeros(matrix.shape[1], matrix.shape[1])
-        # The first term is the intercept, whose sums are those of the weights. The others are centred for accuracy.
-        matrix = torch.cat([matrix[:, :1], (matrix - matrix.mean(0))[:, 1:]], 1)
-        logs = (eta[:, 0] - eta.max()).clamp(min=_FAINTEST)
-        weights, (times, places) = logs.exp()[:, None], targets[:, 1].unique(return_inverse=True)
+        pending, times, eta = self.kinds(targets)[:, 0], targets[:, 1], eta[:, 0]
+        likelihood, scores, information = eta.new_zeros(()), torch.zeros_like(matrix), matrix[:0].T @ matrix[:0]
+        # One pass will do, unless an outlier outweighs whole risk sets. Those after it has left then get their own.
+        while pending.any():
+            rows = times >= times[pending].min()
+            logs = eta[rows] - eta[rows].max()
+            died = pending & (times <= times[rows][~(logs < _FAINTEST)].max())
+            part = _partial_likelihood(matrix[rows], logs, times[rows], died[rows])
+            likelihood, information, pending = likelihood + part[0], information + part[2], pending & ~died
+            scores[rows] += part[1]
+        return likelihood, scores, information
 
-        def by_time(rows: Tensor, at: Tensor) -> Tensor:
-            return rows.new_zeros(len(times), rows.shape[1]).index_add_(0, at, rows)
 
-        # From here on `events` has each event's time. Of d that are tied, the k-th finds k/d of them gone.
-        events, weighted = places[died].sort().values, weights * matrix
-        tied = events.bincount(minlength=len(times)).double()
-        gone = ((torch.arange(len(events)) - (tied.cumsum(0) - tied)[events]) / tied[events])[:, None]
-        at_risk = by_time(weighted, places).flip(0).cumsum(0).flip(0)
-        risk_sets = at_risk[events] - gone * by_time(weighted[died], places[died])[events]
-        means = risk_sets / risk_sets[:, :1]
-        jumps = means / risk_sets[:, :1]
-        # Each row's cumulative hazard, and after it the same weighted by the risk sets' means.
-        exposed = by_time(jumps, events).cumsum(0)[places] - died[:, None] * by_time(gone * jumps, events)[places]
-        expected = (by_time(means, events) / tied.clamp(min=1)[:, None])[places]
-        scores = died[:, None] * (matrix - expected) - weights * (exposed[:, :1] * matrix - exposed)
-        information = (weighted * exposed[:, :1]).T @ matrix - means.T @ means
-        information[0], information[:, 0] = 0.0, 0.0
-        return logs[died].sum() - risk_sets[:, 0].log().sum(), scores, information
+def _partial_likelihood(matrix: Tensor, logs: Tensor, times: Tensor, died: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Its logarithm, each row's score, and the information matrix. `logs` are those of the rows' weights."""
+    # The first term is the intercept, whose sums are those of the weights. The others are centred for accuracy.
+    matrix = torch.cat([matrix[:, :1], (matrix - matrix.mean(0))[:, 1:]], 1)
+    weights, (times, places) = logs.exp()[:, None], times.unique(return_inverse=True)
+
+    def by_time(rows: Tensor, at: Tensor) -> Tensor:
+        return rows.new_zeros(len(times), rows.shape[1]).index_add_(0, at, rows)
+
+    # From here on `events` has each event's time. Of d that are tied, the k-th finds k/d of them gone.
+    events, weighted = places[died].sort().values, weights * matrix
+    tied = events.bincount(minlength=len(times)).double()
+    gone = ((torch.arange(len(events)) - (tied.cumsum(0) - tied)[events]) / tied[events])[:, None]
+    at_risk = by_time(weighted, places).flip(0).cumsum(0).flip(0)
+    risk_sets = at_risk[events] - gone * by_time(weighted[died], places[died])[events]
+    means = risk_sets / risk_sets[:, :1]
+    jumps = means / risk_sets[:, :1]
+    # Each row's cumulative hazard, and after it the same weighted by the risk sets' means.
+    exposed = by_time(jumps, events).cumsum(0)[places] - died[:, None] * by_time(gone * jumps, events)[places]
+    expected = (by_time(means, events) / tied.clamp(min=1)[:, None])[places]
+    scores = died[:, None] * (matrix - expected) - weights * (exposed[:, :1] * matrix - exposed)
+    information = (weighted * exposed[:, :1]).T @ matrix - means.T @ means
+    information[0], information[:, 0] = 0.0, 0.0
+    return logs[died].sum() - risk_sets[:, 0].log().sum(), scores, information

@@ -31,27 +31,34 @@ def at_risk(counts: Tensor) -> Tensor:
     return after + torch.nn.functional.pad(counts[:, :-1, 2:].sum(2), (1, 0))
 
 
-def risk_sets(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The events, and the rows at risk of them, with the shape (groups, intervals, 2): inside, and at the end."""
+def risk_sets(counts: Tensor, early: bool = False) -> tuple[Tensor, Tensor]:
+    """The events, and the rows at risk of them, with the shape (groups, intervals, 2): inside, and at the end.
+
+    With `early`, rows are censored at a constant rate, and so before the middle on average. Counts cannot tell which is
+    right, so where intervals are wide the difference is a part of the error.
+    """
     entering = counts.sum(2).flip(1).cumsum(1).flip(1)[:, :-1]
     inside, censored, at_end, _ = counts[:, :-1].unbind(2)
-    return torch.stack([inside, at_end], 2), torch.stack([entering - censored / 2, entering - inside - censored], 2)
+    missed = 0.5 + early * ((censored + 2 * inside) / entering.clamp(min=1)).clamp(0, 2) / 12
+    exposed = [entering - missed * censored, entering - inside - censored]
+    return torch.stack([inside, at_end], 2), torch.stack(exposed, 2)
 
 
-def log_survival(counts: Tensor) -> Tensor:
+def log_survival(counts: Tensor, early: bool = False) -> Tensor:
     """At the end of each interval."""
-    events, exposed = risk_sets(counts)
+    events, exposed = risk_sets(counts, early)
     return (1 - events / exposed.clamp(min=0.5)).clamp(min=1e-12).log().sum(2).cumsum(1)
 
 
 def variance(counts: Tensor, noise: float) -> Tensor:
-    """Of that logarithm: Greenwood's, and what the noise in each count adds by the delta method."""
+    """Of that logarithm: Greenwood's; and under DP, what the noise and the wide intervals add."""
     events, exposed = risk_sets(counts)
     sampling = (events.clamp(min=0) / (exposed * (exposed - events)).clamp(min=0.25)).sum(2).cumsum(1)
     if not noise:
         return sampling
     slopes: Tensor = torch.func.jacrev(log_survival)(counts)
-    return sampling + noise**2 * slopes[..., :2].square().sum((2, 3, 4))
+    grouping = log_survival(counts, early=True) - log_survival(counts)
+    return sampling + noise**2 * slopes[..., :2].square().sum((2, 3, 4)) + grouping**2
 
 
 def log_rank(counts: Tensor, noise: float, inflation: float, usable: Tensor) -> tuple[float, int, float]:
@@ -60,8 +67,8 @@ def log_rank(counts: Tensor, noise: float, inflation: float, usable: Tensor) -> 
     def shares_of(exposed: Tensor) -> Tensor:
         return exposed / exposed.sum(0).clamp(min=0.5)
 
-    def excess(cells: Tensor) -> Tensor:
-        events, exposed = (each[:, usable].flatten(1) for each in risk_sets(cells))
+    def excess(cells: Tensor, early: bool = False) -> Tensor:
+        events, exposed = (each[:, usable].flatten(1) for each in risk_sets(cells, early))
         return (events - shares_of(exposed) * events.sum(0)).sum(1)[1:]
 
     events, exposed = (each[:, usable].flatten(1).clamp(min=0) for each in risk_sets(counts))
@@ -71,7 +78,8 @@ def log_rank(counts: Tensor, noise: float, inflation: float, usable: Tensor) -> 
     covariance = inflation * ((shares @ spread).diag() - (shares * spread) @ shares.T)[1:, 1:]
     if noise:
         slopes = torch.func.jacrev(excess)(counts)[..., :2].flatten(1)
-        covariance = covariance + noise**2 * slopes @ slopes.T
+        grouping = excess(counts, early=True) - excess(counts)
+        covariance = covariance + noise**2 * slopes @ slopes.T + grouping.outer(grouping)
     statistic, freedom = float(excess(counts) @ covariance.pinverse() @ excess(counts)), len(counts) - 1
     return statistic, freedom, float(stats.chi2.sf(statistic, freedom))
 

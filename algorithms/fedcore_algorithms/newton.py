@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedcore.api import ClientQuery, Query, RunError, State, Tensors, Total, Totals
+from fedcore.api import Bundle, ClientQuery, Query, RunError, State, Tensors, Total, Totals
 from fedcore_algorithms import diagnosis
 from fedcore_algorithms.census import Census
 from fedcore_algorithms.exact_findings import findings
@@ -14,12 +14,14 @@ from fedcore_algorithms.fit import COLUMNS, STEP, Findings, Fit, basis_of
 
 _CONVERGED = 1e-10
 """For Newton's decrement, which is the squared distance to the optimum in standard errors."""
-_SETTLED = 1e-7
-"""The same where some coefficient grows without end. The decrement then falls only by a factor of e a step."""
+_SETTLED = 1e-5
+"""After a step so short, only separation changes a variance. The decrement then falls by just a factor of e a step."""
 _FOLD_RIDGE = 1e-3
 """Keeps a fold's model finite where leaving out the fold separates a rare category."""
 _LONGEST_STEP = 2.0
-"""As the typical change in the linear predictor. An exponential's parabola is far off beyond that."""
+"""As a change in the linear predictor. An exponential's parabola is far off beyond that."""
+_RARE_ALLOWANCE = 1.5
+"""A rare term's rows may move so many times as far."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class ExactFit(Fit):
     robust: bool
     folds: int
     exclusions: Sequence[str]
+    holds_out: bool
+    """Whether there are test rows, which it never sees."""
 
     def queries(self) -> Mapping[str, Query]:
         models, size, census = 1 + self.folds, self.size, Census(self)
@@ -49,10 +53,15 @@ class ExactFit(Fit):
         return self._first(Census(self).read(totals, self.exclusions))
 
     def ask(self, state: State) -> State | None:
-        columns, steps = state.extra[COLUMNS], state.extra[STEP]
+        if (steps := state.extra[STEP])["converged"]:
+            return None
+        columns = state.extra[COLUMNS]
         model = {"beta": self._in_own_units(steps["theta"], columns), "fill": columns["fill"]}
-        basis = {"centre": columns["centre"], "scale": columns["scale"]}
-        return None if steps["converged"] else State(model, {COLUMNS: basis})
+        return State(model, {COLUMNS: {"centre": columns["centre"], "scale": columns["scale"]}})
+
+    def retain(self, state: State) -> Bundle:
+        converged = state.extra[STEP]["converged"]
+        return {STEP: {"converged": converged}} if converged else state.extra
 
     def derivatives(self, given: State, inputs: Tensor, targets: Tensor) -> Tensors:
         """On a client. `meat` is the middle of the sandwich variance, with each patient's rows added up first."""
@@ -84,47 +93,52 @@ class ExactFit(Fit):
         inverse = diagnosis.inverse(information + penalty.diag_embed(), active)
         change = (inverse @ score[:, :, None])[:, :, 0]
 
-        spare = float(columns["rows"] - active.sum())
-        dispersion = totals.sums["pearson"][0] / max(spare, 1.0)
-        scale = self._scale(dispersion, columns)
-        decrement = float(score[0] @ change[0]) / scale
-        separated = diagnosis.separated(self, inverse[0], steps, columns)
+        dispersion = totals.sums["pearson"][0] / max(float(columns["rows"] - active.sum()), 1.0)
+        decrement = score[0] @ change[0] / self._scale(dispersion, columns)
         overshot = likelihood < steps["likelihood"] - 1e-9 * steps["likelihood"].abs() - 1e-9
-        converged = not overshot[0] and decrement < (_SETTLED if separated.any() else _CONVERGED)
         if not overshot[0]:
-            diagnosis.require_some_effect(self, separated, active, theta[0])
-            meat = totals.sums["meat"].reshape(size, size)
-            steps = steps | {"inverse": inverse[0], "meat": meat, "dispersion": dispersion, "separated": separated}
-        onward = theta + self._shortened(change, away, steps["first"])
+            is_settled = steps["decrement"] < _SETTLED or decrement < _CONVERGED
+            separated = diagnosis.growing(self, inverse[0], steps, columns) & is_settled
+            steps = steps | {
+                "inverse": inverse[0],
+                "meat": totals.sums["meat"].reshape(size, size),
+                "dispersion": dispersion,
+                "decrement": decrement,
+                "separated": separated,
+                "converged": separated.any() | (decrement < _CONVERGED),
+            }
+            diagnosis.require_some_effect(self, steps, float(likelihood[0]))
+        onward = theta + self._shortened(change, away, steps["first"], columns["reach"])
         steps = steps | {
             "theta": torch.where(overshot[:, None], (theta + steps["accepted"]) / 2, onward),
             "accepted": torch.where(overshot[:, None], steps["accepted"], theta),
             "likelihood": torch.where(overshot, steps["likelihood"], likelihood),
             "count": steps["count"] + 1,
-            "converged": torch.tensor(converged),
         }
         return self._state(columns, steps)
 
     def findings(self, state: State) -> Findings:
-        return findings(self, state.extra[COLUMNS], state.extra[STEP], self.robust, self.folds, self.exclusions)
+        return findings(self, state.extra[COLUMNS], state.extra[STEP])
 
     def fold_models(self, state: State) -> list[Tensors]:
-        betas = self._in_own_units(state.extra[STEP]["theta"][1:], state.extra[COLUMNS])
-        return [state.model | {"beta": beta} for beta in betas]
+        return [state.model | {"beta": beta} for beta in self._shown(state.extra[STEP], state.extra[COLUMNS])[1:]]
 
     def _first(self, columns: Tensors) -> State:
         theta = self.first_coefficients(columns["means"]).repeat(1 + self.folds, 1)
-        lowest = theta.new_full((len(theta),), -torch.finfo(theta.dtype).max / 2)
-        steps = {"theta": theta, "accepted": theta, "likelihood": lowest}
+        vast = theta.new_tensor(torch.finfo(theta.dtype).max / 2)
+        steps = {"theta": theta, "accepted": theta, "likelihood": -vast.repeat(len(theta)), "decrement": vast}
         return self._state(columns, steps | {"count": torch.tensor(0), "converged": torch.tensor(False)})
 
     def _state(self, columns: Tensors, steps: Tensors) -> State:
-        """A coefficient that rests on few patients would describe them, so the model treats them like the others."""
-        beta = self._in_own_units(steps["theta"][:1], columns)[0]
-        shown = beta * ~columns["few"]
-        shown[:, 0] += beta @ (columns["few"] * columns["usual"])
-        model = {"beta": shown, "fill": columns["fill"]} | self.family.extras(columns["means"])
-        return State(model, {COLUMNS: columns, STEP: steps})
+        model = {"beta": self._shown(steps, columns)[0].clone(), "fill": columns["fill"]}
+        return State(model | self.family.extras(columns["means"]), {COLUMNS: columns, STEP: steps})
+
+    def _shown(self, steps: Tensors, columns: Tensors) -> Tensor:
+        """A coefficient that rests on few patients would describe them, so each model treats them like the others."""
+        betas = self._in_own_units(steps["theta"], columns)
+        shown = betas * ~columns["few"]
+        shown[..., 0] += betas @ columns["usual"]
+        return shown
 
     def _in_own_units(self, theta: Tensor, columns: Tensors) -> Tensor:
         outputs = self.family.outputs
@@ -152,10 +166,21 @@ class ExactFit(Fit):
             )
         return float(dispersion)
 
-    def _shortened(self, change: Tensor, away: Tensor, first: Tensor) -> Tensor:
+    def _shortened(self, change: Tensor, away: Tensor, first: Tensor, reach: Tensor) -> Tensor:
         """A step may always be as long as the way that has been gone, so that a steep effect is reached soon."""
         if self.family.has_scale:
             return change
-        metric = first / first.diagonal().max().clamp(min=1e-12)
-        length, gone = (((each @ metric) * each).sum(1, keepdim=True).abs().sqrt() for each in (change, away))
-        return change * (gone.clamp(min=_LONGEST_STEP) / length.clamp(min=1e-12)).clamp(max=1)
+        length, gone = (_length(each, first, self.each_output(reach)) for each in (change, away))
+        return change * (gone.clamp(min=_LONGEST_STEP) / length.clamp(min=1e-12)).clamp(max=1)[:, None]
+
+
+def _length(changes: Tensor, information: Tensor, reach: Tensor) -> Tensor:
+    """How far each change moves the linear predictor: typically, or if that is more, in the rows of a rare term.
+
+    `reach` is how many deviations those rows lie from the term's mean.
+    """
+    diagonal, pulls = information.diagonal(), changes @ information
+    largest = diagonal.max().clamp(min=1e-12)
+    typical = ((pulls * changes).sum(1).abs() / largest).sqrt()
+    slopes = pulls / diagonal.clamp(min=1e-9 * largest)
+    return typical.maximum((slopes * reach).abs().amax(1) / _RARE_ALLOWANCE)

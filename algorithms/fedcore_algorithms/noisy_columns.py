@@ -69,12 +69,13 @@ class NoisyColumns:
             "fill": centre[1 : 1 + self.fit.terms.main_effects].clone(),
             "means": (sums["outcome"] / rows * high).clamp(low + margin, high),
             "rows": rows,
+            "rows_noise": rows.new_tensor(noise["means"]),
             "length": (1 + (actual / variances)[1:].sum()).sqrt(),
         }
 
     @property
     def _is_number(self) -> Tensor:
-        return torch.tensor([not term.is_dummy for term in self.fit.terms.all])
+        return self.fit.terms.is_number
 
     def _spans(self) -> tuple[Tensor, Tensor]:
         """What takes each number to between −1 and 1, and leaves a dummy as it is."""

@@ -8,20 +8,26 @@ where the model is right (Künsch, Stefanski and Carroll, 1989).
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedcore.api import Outer, Query, State, Tensors, Total, Totals
 from fedcore_algorithms.estimates import wald
-from fedcore_algorithms.fit import COLUMNS, STEP, Findings, Fit, basis_of
+from fedcore_algorithms.fit import COLUMNS, SHRUNK, STEP, Findings, Fit, basis_of
 from fedcore_algorithms.noisy_columns import NoisyColumns
-from fedcore_algorithms.posterior import Evidence
+from fedcore_algorithms.posterior import Evidence, positive_part
 
 STEPS = 8
 _FIRST_SHARE, _SCORE_SHARE = 0.05, 0.75
 _BURN_IN = 0.25
-"""The part of the steps that were taken too far from the optimum to count."""
+"""The part of the steps that were taken too far from the optimum to count. More are dropped if that is still so."""
+_LONGEST_STEP = 3.0
+"""As a change in the linear predictor. A rare value with a large effect would be thrown far past its estimate."""
+_NEGLIGIBLE = 0.5
+"""In standard errors: a bound on the bias, below which no more steps are dropped."""
 _DUMMY_PRIOR, _NUMBER_PRIOR = 2.5, 1.5
 """The prior's deviation: for a dummy's effect, and for that of one deviation of a number."""
 _LIKELY = 0.3
@@ -31,9 +37,40 @@ _WIDEST_RESIDUAL = 25.0
 _ROWS_SHARE = 0.005
 
 
+class _Ruler(NamedTuple):
+    """Measures changes of the parameters by how far they move the linear predictor."""
+
+    root: Tensor
+    """Of the terms' correlation matrix."""
+    own: Tensor
+    """For a dummy, what takes its coefficient to its own units."""
+
+    def lengths(self, changes: Tensor) -> Tensor:
+        """For each change and parameter: in a typical row, or if that is more, in the rows that have that dummy."""
+        return (changes * self.own).abs().maximum((changes @ self.root).norm(dim=1, keepdim=True))
+
+
+class _Solution(NamedTuple):
+    """What the latest steps say together."""
+
+    evidence: Evidence
+    theta: Tensor
+    covariance: Tensor
+    steadied: Tensor
+    """The same as `theta`, under a narrower prior."""
+    bias: Tensor
+    """About the most by which each parameter is off, because the likelihood is no parabola between it and the steps."""
+
+    @property
+    def error(self) -> float:
+        return float((self.covariance.diagonal() + self.bias**2).log().sum())
+
+
 @dataclass(frozen=True)
 class NoisyFit(Fit):
     steps: int
+    by_client: bool
+    """Whether the unit of privacy is a whole client, which adds the mean of its rows."""
 
     @property
     def count(self) -> int:
@@ -56,7 +93,8 @@ class NoisyFit(Fit):
         return 10 * self.count * noise**2 / self.steps
 
     def init(self) -> State:
-        return self._first(self.blank_columns() | {"rows": torch.tensor(1.0), "length": torch.tensor(1.0)})
+        ones = {name: torch.tensor(1.0) for name in ("rows", "rows_noise", "length")}
+        return self._first(self.blank_columns() | ones)
 
     def begin(self, totals: Totals) -> State:
         return self._first(NoisyColumns(self).read(totals))
@@ -95,14 +133,15 @@ class NoisyFit(Fit):
         }
         past = {name: new[None] for name, new in seen.items()}
         past |= {name: torch.cat([old, past[name]]) for name, old in state.extra.get("past", {}).items()}
-        evidence, (start, spread) = self._evidence(past, float(columns["rows"])), self._prior(columns)
-        distance = evidence.distance(start, _LIKELY * spread)
-        theta, covariance = evidence.posterior(start, spread, distance)
+        ruler = self._ruler(past["information"][0], columns)
+        found = self._solve(past, columns, ruler)
+        change = found.steadied - steps["next"]
         steps = {
-            "next": evidence.posterior(start, _LIKELY * spread, distance)[0],
-            "bounds": self._bounds(columns, evidence.dispersion, noise["score"]),
-            "theta": theta,
-            "covariance": covariance,
+            "next": steps["next"] + change / (ruler.lengths(change[None]).max() / _LONGEST_STEP).clamp(min=1),
+            "bounds": self._bounds(columns, found.evidence.dispersion, noise["score"]),
+            "theta": found.theta,
+            "covariance": found.covariance,
+            "bias": found.bias,
         }
         return self._state(columns, steps, {"past": past})
 
@@ -112,7 +151,9 @@ class NoisyFit(Fit):
         variances = (to_own @ steps["covariance"][:size, :size] * to_own).sum(1)
         before = (to_own * spread[:size]).square().sum(1)
         # What the prior has added to the precision is taken out again, so that only the data narrows an interval.
-        variances = variances / (1 - variances / before).clamp(min=0.01)
+        variances = variances / (1 - variances / before).clamp(min=0.01) + (to_own * steps["bias"][:size]).square().sum(
+            1
+        )
         rows = [
             wald(name, float(estimate), float(variance))
             for name, estimate, variance, is_slope in zip(
@@ -121,26 +162,69 @@ class NoisyFit(Fit):
             if is_slope or self.family.has_intercept
         ]
         count = len(state.extra["past"]["at"]) if "past" in state.extra else 0
-        analysed = f"about {round(float(columns['rows']), 1 - int(columns['rows'].log10())):,.0f} patients"
+        unit, analysed = "client" if self.by_client else "patient", self._analysed(columns)
+        penalty = f", with a ridge penalty of {self.ridge:g} on the standardised coefficients" * bool(self.ridge)
         method = (
-            f"It was fitted to {analysed} by {count} Newton steps on noisy sums. The fit is weighted: rows with "
-            "unusual predictors count less, by weights that do not depend on the outcome, which bounds each "
-            "patient's part without biasing a correct model. A weak normal prior keeps unresolved estimates finite. "
-            "The 95% intervals and p-values allow for sampling and for the noise in both scores and curvatures."
+            f"It was fitted to {analysed} by {count} Newton step{'s' * (count != 1)} on noisy sums{penalty}. Each "
+            f"{unit} counted once, however many rows there were. The fit is weighted: rows with unusual predictors "
+            f"count less, by weights that do not depend on the outcome, which bounds each {unit}'s part without "
+            "biasing a correct model. A weak normal prior keeps unresolved estimates finite. The 95% intervals and "
+            "p-values allow for sampling and for the noise in both scores and curvatures."
         )
         note = (
             f"A weighted fit to {analysed}. Intervals include the privacy noise: a very wide one means that the budget "
             "could not resolve that effect."
         )
-        return Findings(rows, method, note)
+        return Findings(rows, method, note + f" {SHRUNK}" * bool(self.ridge))
+
+    def _analysed(self, columns: Tensors) -> str:
+        rows, doubt, units = (
+            float(columns["rows"]),
+            2 * float(columns["rows_noise"]),
+            "clients" if self.by_client else "patients",
+        )
+        if doubt >= rows:
+            return f"too few {units} to count through the noise"
+        digits = 1 - int(math.log10(rows))
+        return f"about {round(rows, digits):,.0f} {units}" + f" (±{round(doubt, digits):,.0f})" * (doubt > rows / 10)
+
+    def _solve(self, past: Tensors, columns: Tensors, ruler: _Ruler) -> _Solution:
+        """More steps average out more noise, but the early ones may have been far from the estimate."""
+        count = len(past["at"])
+        first = round(_BURN_IN * count + 0.01)
+        best = found = self._solution(past, first, columns, ruler)
+        for later in range(first + 1, count):
+            if (found.bias**2 < _NEGLIGIBLE**2 * found.covariance.diagonal()).all():
+                break
+            found = self._solution(past, later, columns, ruler)
+            best = min(best, found, key=lambda each: each.error)
+        return best
+
+    def _solution(self, past: Tensors, first: int, columns: Tensors, ruler: _Ruler) -> _Solution:
+        recent, (start, spread) = {name: each[first:] for name, each in past.items()}, self._prior(columns)
+        evidence = self._evidence(recent, float(columns["rows"]))
+        distance = evidence.distance(start, _LIKELY * spread)
+        theta, covariance = evidence.posterior(start, spread, distance)
+        steadied, _ = evidence.posterior(start, _LIKELY * spread, distance)
+        # A Newton step is off by up to half its length times its change in the linear predictor.
+        away = theta - recent["at"]
+        bias = (away.abs() * ruler.lengths(away)).mean(0) / 2
+        return _Solution(evidence, theta, covariance, steadied, bias)
+
+    def _ruler(self, first_information: Tensor, columns: Tensors) -> _Ruler:
+        """A linear model's likelihood is a parabola, so to it no change is long."""
+        values, vectors = positive_part(first_information)
+        root = vectors * (values / (vectors**2 @ values).max().clamp(min=1e-30)).sqrt()
+        is_dummy = self.each_output(~self.terms.is_number) & self.is_slope()
+        own = functional.pad(is_dummy / self.each_output(columns["scale"]), (0, self.family.nuisance))
+        return _Ruler(0 * root, 0 * own) if self.family.has_scale else _Ruler(root, own)
 
     def _first(self, columns: Tensors) -> State:
         (start, spread), typical = self._prior(columns), self._typical(columns)
         variance = self.family.unit(columns["means"]) ** 2 if self.family.has_scale else 2.0
         bounds = torch.cat([typical, typical.new_tensor([_WIDEST_RESIDUAL * variance])])
-        return self._state(
-            columns, {"next": start, "bounds": bounds, "theta": start, "covariance": spread.square().diag()}, {}
-        )
+        unknown = {"theta": start, "covariance": spread.square().diag(), "bias": torch.zeros_like(start)}
+        return self._state(columns, {"next": start, "bounds": bounds} | unknown, {})
 
     def _bounds(self, columns: Tensors, dispersion: float, noise: float) -> Tensor:
         """Wide bounds add noise, and narrow ones waste rows. The balance was found on simulated studies."""
@@ -171,14 +255,12 @@ class NoisyFit(Fit):
 
     def _prior(self, columns: Tensors) -> tuple[Tensor, Tensor]:
         """The mean and deviation of each standardised parameter."""
-        is_dummy = torch.tensor([term.is_dummy for term in self.terms.all])
-        spread = torch.where(is_dummy, _DUMMY_PRIOR * columns["scale"], _NUMBER_PRIOR)
+        spread = torch.where(self.terms.is_number, _NUMBER_PRIOR, _DUMMY_PRIOR * columns["scale"])
         spread = self.each_output(spread) * self.family.unit(columns["means"])
         others = spread.new_ones(self.family.nuisance)
         return torch.cat([self.first_coefficients(columns["means"]), 0 * others]), torch.cat([spread, others])
 
-    def _evidence(self, past: Tensors, rows: float) -> Evidence:
-        recent = {name: each[round(_BURN_IN * len(each) + 0.01) :] for name, each in past.items()}
+    def _evidence(self, recent: Tensors, rows: float) -> Evidence:
         mean = {name: each.mean(0) for name, each in recent.items()}
         score, information, pearson = (recent["noise"].norm(dim=0) / len(recent["noise"])).tolist()
         # An estimate that is too low would narrow the intervals, so it gets one deviation of its noise.

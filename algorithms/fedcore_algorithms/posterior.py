@@ -6,6 +6,7 @@ so the error keeps it unknown, and the posterior stays as wide as the prior.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -29,8 +30,7 @@ class Evidence:
 
     def posterior(self, start: Tensor, spread: Tensor, distance: float) -> tuple[Tensor, Tensor]:
         """The mean and covariance, from a normal prior's means and deviations, and the squared distance to θ."""
-        values, vectors = torch.linalg.eigh(self.information)
-        values, prior = values.clamp(min=0), spread**-2 + self.ridge / self.dispersion
+        (values, vectors), prior = self._spectrum, spread**-2 + self.ridge / self.dispersion
         gain = values / (self.dispersion * values + self.score_noise**2 + self.information_noise**2 * distance)
         covariance = torch.linalg.inv((vectors * gain * values) @ vectors.T + prior.diag())
         pull = (vectors * gain) @ vectors.T @ self.score - prior * (self.at - start)
@@ -43,3 +43,13 @@ class Evidence:
             mean, covariance = self.posterior(start, spread, distance)
             distance = float((mean - self.at).square().sum() + covariance.trace())
         return distance
+
+    @cached_property
+    def _spectrum(self) -> tuple[Tensor, Tensor]:
+        return positive_part(self.information)
+
+
+def positive_part(information: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues and eigenvectors, without the negative part that noise gives it."""
+    values, vectors = torch.linalg.eigh(information)
+    return values.clamp(min=0), vectors

@@ -9,7 +9,19 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from fedcore.api import Algorithm, Estimates, Exhibit, InputError, Methods, Query, State, Target, Tensors, Totals
+from fedcore.api import (
+    Algorithm,
+    Bundle,
+    Estimates,
+    Exhibit,
+    InputError,
+    Methods,
+    Query,
+    State,
+    Target,
+    Tensors,
+    Totals,
+)
 from fedcore_algorithms.drafting import Draft
 from fedcore_algorithms.families import Family
 from fedcore_algorithms.fit import COLUMNS, STEP, Fit
@@ -87,6 +99,9 @@ class Regression(Algorithm):
     def update(self, state: State, query: str, totals: Totals) -> State:
         return self.fit().begin(totals) if query == COLUMNS else self.fit().step(state, totals)
 
+    def retain(self, state: State) -> Bundle:
+        return self.fit().retain(state)
+
     def forward(self, model: Tensors, inputs: Tensor) -> Tensor:
         fit = self.fit()
         return fit.family.to_outputs(fit.terms.matrix(inputs, model["fill"]) @ model["beta"].T, model)
@@ -120,10 +135,16 @@ class Regression(Algorithm):
         found, family = fit.findings(state), fit.family
         what = f"{family.name} regression of {family.describe()}"
         note = " ".join([found.note, *_references(fit.terms)])
+        sentences = [f"The model was a {what}.", *_described(fit.terms, bool(self.job.privacy)), found.method]
+        if self._holds_out():
+            share = self.job.app.test_fraction
+            sentences.append(
+                f"About {share:.0%} of the patients were left out of the fit, to estimate its performance."
+            )
         return [
             Estimates(title=what[0].upper() + what[1:], rows=found.rows, ratio=family.ratio, note=note),
             *found.others,
-            Methods(text=" ".join([f"The model was a {what}.", *_described(fit.terms), found.method])),
+            Methods(text=" ".join(sentences)),
         ]
 
     def draft(
@@ -141,8 +162,11 @@ class Regression(Algorithm):
                 f"{most}.\nName fewer columns in algorithm.terms, or merge a category's values."
             )
         if job.privacy:
-            return NoisyFit(terms, family, self.ridge, min(STEPS, job.rounds))
-        return ExactFit(terms, family, self.ridge, self.robust, self.folds, job.app.exclusions())
+            return NoisyFit(terms, family, self.ridge, min(STEPS, job.rounds), by_client=job.privacy.unit == "client")
+        return ExactFit(terms, family, self.ridge, self.robust, self.folds, job.app.exclusions(), self._holds_out())
+
+    def _holds_out(self) -> bool:
+        return self.job.app.test_fraction > 0 and bool(self.job.privacy or not self.folds)
 
     def _terms(self) -> Terms:
         features = self.job.app.features()
@@ -176,7 +200,7 @@ def _references(terms: Terms) -> Iterator[str]:
         yield f"The references are {', '.join(firsts)}." if len(firsts) > 1 else f"The reference is {firsts[0]}."
 
 
-def _described(terms: Terms) -> Iterator[str]:
+def _described(terms: Terms, is_private: bool) -> Iterator[str]:
     crossed = [" by ".join(names) for names in terms.interactions]
     yield (
         f"Its predictors were {', '.join(terms.columns)}"
@@ -187,6 +211,8 @@ def _described(terms: Terms) -> Iterator[str]:
         yield f"{name} was a restricted cubic spline with knots at {', '.join(f'{knot:g}' for knot in knots)}."
     if terms.indicated:
         which = "any predictor" if len(terms.indicated) == len(terms.columns) else ", ".join(terms.indicated)
-        yield f"A missing value of {which} was replaced by the mean, with an indicator."
+        # Under DP a missing cell counts in the mean too, as the middle of its range.
+        fill = "a constant" if is_private else "the rounded mean"
+        yield f"A missing value of {which} was replaced by {fill}, with an indicator."
     if len(terms.indicated) < len(terms.columns):
         yield f"Rows that lacked {'any other' if terms.indicated else 'a'} predictor were left out."

@@ -40,18 +40,18 @@ class Terms:
 
     def __len__(self) -> int:
         """It forms no interaction, so a model that is far too large is refused quickly."""
-        crossed = sum(math.prod(len(self._main[name]) for name in names) for names in self.interactions)
-        return min(1 + self.main_effects + crossed + len(self.indicated), 2**62)
+        products = sum(math.prod(len(self._main[name]) for name in names) for names in self.interactions)
+        return min(1 + self.main_effects + products + len(self.indicated), 2**62)
 
     @cached_property
     def all(self) -> list[Term]:
-        crossed = [
+        products = [
             Term(":".join(part.name for part in parts), tuple(names), all(part.is_dummy for part in parts))
             for names in self.interactions
             for parts in product(*(self._main[name] for name in names))
         ]
         indicators = [Term(f"{name}=(missing)", (name,), is_indicator=True) for name in self.indicated]
-        return [Term(INTERCEPT), *(term for terms in self._main.values() for term in terms), *crossed, *indicators]
+        return [Term(INTERCEPT), *(term for terms in self._main.values() for term in terms), *products, *indicators]
 
     @property
     def main_effects(self) -> int:
@@ -60,6 +60,11 @@ class Terms:
     @property
     def categories(self) -> list[str]:
         return [name for name in self.columns if self.features[name].values]
+
+    @property
+    def is_number(self) -> Tensor:
+        """For each term, whether it can be other than 0 or 1."""
+        return torch.tensor([not term.is_dummy for term in self.all])
 
     def cells(self, inputs: Tensor, *names: str) -> Tensor:
         places = list(self.features)
@@ -73,19 +78,19 @@ class Terms:
         main = torch.cat([self._basis(name, self.cells(inputs, name)) for name in self.columns], 1)
         main = main if fill is None else main.where(~main.isnan(), fill)
         parts = dict(zip(self._main, main.split([len(terms) for terms in self._main.values()], 1), strict=True))
-        crossed = [reduce(_crossed, (parts[name] for name in names)) for names in self.interactions]
-        return torch.cat([main.new_ones(len(main), 1), main, *crossed, self.cells(inputs, *self.indicated).isnan()], 1)
+        products = [reduce(crossed, (parts[name] for name in names)) for names in self.interactions]
+        return torch.cat([main.new_ones(len(main), 1), main, *products, self.cells(inputs, *self.indicated).isnan()], 1)
 
     def ranges(self) -> tuple[Tensor, Tensor]:
         """Each term's least and greatest value, from the agreed ranges alone."""
         ends = {name: torch.stack(self._basis(name, self._span(name)).aminmax(dim=0)) for name in self.columns}
         corners = [
-            torch.cat([reduce(_crossed, (end[None] for end in each)) for each in product(*(ends[n] for n in names))])
+            torch.cat([reduce(crossed, (end[None] for end in each)) for each in product(*(ends[n] for n in names))])
             for names in self.interactions
         ]
         flags = torch.tensor([[0.0], [1.0]], dtype=torch.float64)
-        crossed = (torch.stack(each.aminmax(dim=0)) for each in corners)
-        low, high = torch.cat([flags, *ends.values(), *crossed, flags.expand(2, len(self.indicated))], 1)
+        products = (torch.stack(each.aminmax(dim=0)) for each in corners)
+        low, high = torch.cat([flags, *ends.values(), *products, flags.expand(2, len(self.indicated))], 1)
         return low, high
 
     @cached_property
@@ -112,7 +117,8 @@ class Terms:
         return torch.linspace(*feature.range, _RANGE_POINTS, dtype=torch.float64)[:, None]
 
 
-def _crossed(left: Tensor, right: Tensor) -> Tensor:
+def crossed(left: Tensor, right: Tensor) -> Tensor:
+    """The product of each pair of their columns."""
     return (left[:, :, None] * right[:, None, :]).flatten(1)
 
 

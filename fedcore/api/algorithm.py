@@ -11,7 +11,7 @@ from fedcore.api.errors import InputError
 from fedcore.api.exhibits import Exhibit
 from fedcore.api.queries import BaseQuery, State
 from fedcore.api.scores import Scores
-from fedcore.api.tensors import Tensors, widen
+from fedcore.api.tensors import Bundle, Tensors, widen
 from fedcore.api.totals import Histogram, Total, Totals
 
 if TYPE_CHECKING:
@@ -92,6 +92,10 @@ class Algorithm(Scores):
     def exhibits(self, state: State, totals: Mapping[str, Totals]) -> Sequence[Exhibit | str]:
         """On the server: what the report shows, and sentences on what it withholds. `totals` are the last round's."""
         return ()
+
+    def retain(self, state: State) -> Bundle:
+        """On the server, after `exhibits`: the part of `extra` that the checkpoint keeps. `ask` must work on it."""
+        return state.extra
 
     def fold_count(self) -> int:
         """Without DP: so many folds of cross-validation take the place of the test rows. With 0, they do not."""

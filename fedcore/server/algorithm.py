@@ -8,7 +8,7 @@ from fedcore.api.algorithm import Algorithm
 from fedcore.api.errors import PluginError
 from fedcore.api.queries import State
 from fedcore.api.randomness import seeded
-from fedcore.api.tensors import Tensors, magnitude, outline
+from fedcore.api.tensors import Bundle, Tensors, magnitude, outline
 from fedcore.training import hooks
 from fedcore.trusted.contract import Clause
 
@@ -28,6 +28,12 @@ def update(clause: Clause, state: State, totals: object) -> State:
     with _calling(clause.algorithm, "update", state):
         after = _checked(clause.algorithm, "update", clause.algorithm.update(state, clause.name, totals), state.model)
         return replace(after, measures=hooks.finite(after.measures))
+
+
+def retain(algorithm: Algorithm, state: State) -> Bundle:
+    with _calling(algorithm, "retain", state):
+        extra = algorithm.retain(state)
+    return _checked(algorithm, "retain", State(state.model, extra), state.model).extra
 
 
 def _calling(algorithm: Algorithm, hook: str, state: State) -> AbstractContextManager[None]:

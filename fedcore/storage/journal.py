@@ -12,10 +12,10 @@ from torch import nn
 
 from fedcore.api.errors import PluginError, RunError, blame
 from fedcore.api.job import fold_count, what_is_predicted
-from fedcore.api.queries import Query
+from fedcore.api.queries import Query, State
 from fedcore.disk.files import replace_file
 from fedcore.results.exhibits import Results
-from fedcore.server import stopping
+from fedcore.server import algorithm, stopping
 from fedcore.server.conclusion import conclude, dumps
 from fedcore.server.effects import RoundEnded
 from fedcore.server.state import ServerState
@@ -185,9 +185,12 @@ class Journal(Generic[Checkpoint]):
         try:
             state, model = self._state.kept(), self.model()
             self.results = conclude(self._contract, state, model, self.summary)
+            extra = state.extra
+            if not state.conclusion:
+                extra = algorithm.retain(self._contract.algorithms[0], State(state.model, extra))
         except PluginError as error:
             raise RunError(f"The run is complete, but its report is not. {error}") from error
-        self.saved = replace(self.saved, server=self._state.concluded(dumps(self.results)))
+        self.saved = replace(self.saved, server=replace(self._state.concluded(dumps(self.results)), extra=extra))
         if self._folder:
             if not state.conclusion:
                 self._folder.write_checkpoint(self.saved)

@@ -6,8 +6,11 @@ from statsmodels.duration.hazard_regression import PHReg
 from statsmodels.duration.survfunc import SurvfuncRight, survdiff
 
 from fedcore import simulate
-from fedcore.api import InputError
-from tests.support.studies import FORMULA, assert_same, estimates, exhibit, fitted, job_for, study
+from fedcore.api import InputError, RunError
+from fedcore.disk import checkpoint
+from fedcore.simulation.resuming import Checkpoint
+from fedcore.trusted.contract import Contract
+from tests.support.studies import COLUMNS, FORMULA, assert_same, estimates, exhibit, fitted, job_for, study
 
 
 def peer_of(table, **how):
@@ -48,6 +51,40 @@ def test_clustered_errors_are_those_of_leaving_each_patient_out(tmp_path):
     curvature, pulls = torch.func.jacrev(torch.func.grad(likelihood), (0, 1))(*point)
 
     np.testing.assert_allclose(estimates(run).std_error, torch.linalg.solve(curvature, pulls).norm(dim=1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("event", [0, 1])
+def test_an_outlier_that_outweighs_every_other_row_until_it_leaves_changes_nothing(tmp_path, event):
+    table = study()
+    table.loc[0, ["dose", "days", "event"]] = -9999, 0, event
+    assert_same(fitted(tmp_path, table, "survival", columns=COLUMNS | {"dose": {}}), *peer_of(table[1:]))
+
+
+def test_a_run_that_is_extended_ends_as_a_whole_one_and_sums_by_time_once(tmp_path):
+    job, whole = job_for(tmp_path, study(), "survival"), fitted(tmp_path, study(), "survival")
+    short = simulate(job.model_copy(update={"rounds": 2}), out=tmp_path / "run")
+    longer = simulate(job, out=tmp_path / "run", resume=True)
+
+    assert short.metrics["loss"] == pytest.approx(whole.metrics["loss"], rel=0.02)
+    assert longer.exhibits == whole.exhibits
+    torch.testing.assert_close(longer.model.state_dict(), whole.model.state_dict())
+    assert Contract.of(job).clauses["baseline"].times == 1
+
+
+def test_a_finished_runs_checkpoint_holds_no_counts_by_time_and_still_resumes(tmp_path):
+    job = job_for(tmp_path, study(), "survival")
+    run = simulate(job, out=tmp_path / "run")
+
+    kept = checkpoint.read(tmp_path / "run" / "checkpoint", Checkpoint, "").server
+    again = simulate(job.model_copy(update={"rounds": 40}), out=tmp_path / "run", resume=True)
+
+    assert (kept.sums, kept.extra) == ({}, {"step": {"converged": True}})
+    assert (again.exhibits, again.metrics) == (run.exhibits, run.metrics)
+
+
+def test_a_grid_that_ends_before_the_events_is_refused(tmp_path):
+    with pytest.raises(RunError, match=r"algorithm\.grid: too few events"):
+        fitted(tmp_path, study(), "survival", {"grid": 0.001})
 
 
 def curves_of(folder, table, min_cell=0, **options):

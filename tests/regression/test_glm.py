@@ -5,7 +5,7 @@ import statsmodels.formula.api as smf
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from statsmodels.genmod.families import Poisson
+from statsmodels.genmod.families import Binomial, Poisson
 
 from fedcore import simulate
 from fedcore.simulation import population
@@ -105,6 +105,26 @@ def test_a_step_that_overshoots_is_taken_back(tmp_path):
     run = fitted(tmp_path, table, "count", app={"columns": COLUMNS | {"dose": {}}})
 
     assert_same(run, peer.params, peer.bse, tolerance=1e-3)
+
+
+def test_a_rare_term_with_a_large_effect_costs_few_more_steps(tmp_path):
+    table = study(6000).assign(died=lambda rows: rows.died * (rows.index % 15 == 0), rare=0)
+    table.loc[:7, "rare"] = table.loc[:3, "died"] = 1
+    peer = smf.glm(f"died ~ {FORMULA} + rare", table, family=Binomial()).fit(tol=1e-13)
+
+    assert_same(fitted(tmp_path, table, columns=COLUMNS | {"rare": {}}, rounds=8), peer.params, peer.bse)
+
+
+def test_a_generous_range_for_the_label_changes_nothing(tmp_path):
+    peer = PEERS["regression"](table := study())
+    run = fitted(tmp_path, table, "regression", app={"columns": COLUMNS | {"score": {"min": -10, "max": 1e9}}})
+    assert_same(run, peer.params, peer.bse)
+
+
+def test_with_no_folds_the_report_says_that_rows_were_held_out(tmp_path):
+    run = fitted(tmp_path, study(), "binary", {"folds": 0})
+    assert flow_of(run)["Rows read, less the test rows"] == 600 - run.summary["test_rows"] < 550
+    assert "About 20% of the patients were left out of the fit" in exhibit(run, "methods")["text"]
 
 
 def holed():

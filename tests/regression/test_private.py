@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit
 from statsmodels.duration.survfunc import SurvfuncRight
 
 from fedcore.api import Outer, State
 from fedcore.server.forecast import too_small
 from fedcore.simulation import population
 from fedcore.trusted.contract import Contract
+from fedcore_algorithms import life_table
 from tests.support.studies import OUTCOMES, TRUTH, estimates, exhibit, fitted, job_for, study
 
 SHARED = {"noise": "distributed"}
@@ -61,6 +63,44 @@ def test_what_the_budget_cannot_resolve_gets_a_wide_interval(tmp_path, objective
 
     assert (found.conf_low < 0).all()
     assert (found.conf_high > np.abs(list(truth.values()))).all()
+
+
+@pytest.mark.parametrize(
+    ("base", "dose", "rare", "rounds"),
+    [(-4, 0.2, 5, 30), (-1, 1.5, 1, 30), (-3, 0.3, 1, 1)],
+    ids=["rare", "steep", "cut"],
+)
+def test_steps_that_were_far_from_a_large_effect_give_no_confident_wrong_estimate(tmp_path, base, dose, rare, rounds):
+    random = np.random.default_rng(0)
+    table = study(30_000).assign(rare=random.binomial(1, 0.03, 30_000))
+    table["died"] = random.binomial(1, expit(base + dose * (table.dose - 5) + rare * table.rare))
+    columns = {"dose": {"min": 0, "max": 10}, "rare": {"values": [0, 1]}}
+
+    run = fitted(tmp_path, table, columns=columns, privacy=SHARED | {"epsilon": 8}, rounds=rounds)
+
+    found = estimates(run).loc[["dose", "rare=1"]]
+    assert (np.abs(found.estimate - [dose, rare]) < 3 * found.std_error).all()
+    assert rounds == 1 or (found.std_error < [0.05, 0.2]).all()
+
+
+def test_the_log_rank_test_keeps_its_level_when_one_group_is_censored_far_sooner():
+    random, chances, group = np.random.default_rng(0), [], torch.arange(40_000) % 2
+    for _ in range(100):
+        lasts, leaves = random.exponential(1 / 4, 40_000), random.exponential(np.where(group, 1 / 3, 3)).clip(max=1)
+        targets = torch.tensor(np.c_[lasts < leaves, np.minimum(lasts, leaves)])
+        cells = life_table.cells(targets, torch.tensor(1 / 8), 8, ends_apart=False) + 18 * group
+        counts = (cells.bincount(minlength=36) + torch.tensor(random.normal(0, 5, 36))).reshape(2, 9, 2)
+        chances.append(life_table.log_rank(torch.nn.functional.pad(counts, (0, 2)), 5, 1, torch.arange(8) < 5)[2])
+    assert np.mean(np.less(chances, 0.05)) < 0.1
+
+
+def test_the_methods_name_the_unit_the_ridge_and_only_the_curves_that_are_shown(tmp_path):
+    privacy = SHARED | {"unit": "client"}
+    text = exhibit(fitted(tmp_path, study(), "survival", {"by": "sex", "ridge": 2}, privacy=privacy), "methods")["text"]
+
+    assert "too few clients to count" in text
+    assert "ridge penalty of 2" in text
+    assert "Kaplan-Meier" not in text
 
 
 def test_cox_says_that_it_is_in_discrete_time_and_its_bands_hold_the_exact_curves(tmp_path):
