@@ -29,6 +29,8 @@ from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.statistics import multivariate_logrank_test
 
 from fedcore import Job, simulate
+from fedcore.disk import checkpoint
+from fedcore.simulation.resuming import Checkpoint
 from fedcore.simulation.run import Run
 
 TARGET, MOST_SUMS = 1e-4, 12
@@ -110,7 +112,8 @@ def dealt(table: pd.DataFrame, patient: str) -> pd.DataFrame:
     return table.assign(site=table[patient] % 5)
 
 
-def run(study: Study) -> Run:
+def run(study: Study) -> tuple[Run, int]:
+    """With the number of secure sums that it took."""
     columns = {name: {"values": values} if values else {} for name, values in study.columns.items()}
     with tempfile.TemporaryDirectory() as folder:
         study.table.to_csv(file := Path(folder) / "table.csv", index=False)
@@ -119,7 +122,8 @@ def run(study: Study) -> Run:
             algorithm={"name": "cox" if "time" in study.app else "glm"} | study.algorithm,
             simulation={"data": file, "split_by": study.site, "masks": True},
         )
-        return simulate(job)
+        result = simulate(job, out=(out := Path(folder) / "run"))
+        return result, sum(checkpoint.read(out / "checkpoint", Checkpoint, "").server.participation.asked.values())
 
 
 def analysed(study: Study) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
@@ -187,13 +191,11 @@ def main() -> None:
     for study in [*public_studies(), *(own_studies(options.data) if options.data else ()), wide]:
         if options.only not in study.name:
             continue
-        result, (estimates, errors) = run(study), peer(study)
+        (result, sums), (estimates, errors) = run(study), peer(study)
         ours = pd.DataFrame(exhibit(result, "estimates")["rows"]).set_index("term").astype(float)
         # A term that either side lacks gives NaN, which misses the target.
         gaps = [(gap / errors).abs().max(skipna=False) for gap in (ours.estimate - estimates, ours.std_error - errors)]
         model = exhibit(result, "estimates")["title"].partition(" regression")[0]
-        # Beside the steps come the columns' sum and the scores', and for Cox's model the curves'.
-        sums = sum(line["status"] == "updated" for line in result.history) + 2 + 2 * ("time" in study.app)
         counts = f"{result.summary['clients']} | {len(analysed(study)[0]):,} | {sums}"
         print(f"| {study.name} | {model} | {counts} | {gaps[0]:.0e} | {gaps[1]:.0e} |", flush=True)
         if not all(gap < TARGET for gap in gaps) or (study is wide and sums > MOST_SUMS):

@@ -203,9 +203,11 @@ class NoisyFit(Fit):
     def _solution(self, past: Tensors, first: int, columns: Tensors, ruler: _Ruler) -> _Solution:
         recent, (start, spread) = {name: each[first:] for name, each in past.items()}, self._prior(columns)
         evidence = self._evidence(recent, float(columns["rows"]))
-        distance = evidence.distance(start, _LIKELY * spread)
+        # The narrow prior would hold the steps back from an effect that has shown itself to be large.
+        likely = ((evidence.at - start).abs() / 2).clamp(_LIKELY * spread, spread)
+        distance = evidence.distance(start, likely)
         theta, covariance = evidence.posterior(start, spread, distance)
-        steadied, _ = evidence.posterior(start, _LIKELY * spread, distance)
+        steadied, _ = evidence.posterior(start, likely, distance)
         # A Newton step is off by up to half its length times its change in the linear predictor.
         away = theta - recent["at"]
         bias = (away.abs() * ruler.lengths(away)).mean(0) / 2

@@ -122,7 +122,7 @@ def test_a_rare_or_constant_term_is_no_reason_for_a_ridge(table):
     table = table.assign(rare=np.where(table.index.isin(table.index[table.died == 0][:2]), "y", "n"), one=1)
     declared = ["--set", 'app.columns.rare.values=["n", "y", "never"]', "--set", "app.columns.one={min=0, max=2}"]
     assert "ridge" not in drafted(table, *declared, more=["rare", "one"])[0]["algorithm"]
-    assert list(estimates().query("estimate.isna()").index) == ["(intercept)", "rare=y", "rare=never", "one"]
+    assert list(estimates().query("estimate.isna()").index) == ["rare=y", "rare=never", "one"]
 
 
 def test_a_draft_that_no_ridge_cures_is_written_with_the_reason(table):
