@@ -28,7 +28,7 @@ def remainders(values: Tensor, units: Tensor) -> Tensor:
     moduli, size = torch.tensor(_MODULI), REMAINDERS * values.shape[1]
     starts = REMAINDERS * torch.arange(values.shape[1])[:, None] + moduli.cumsum(0) - moduli
     bins = starts + (values.float() + 0.0).view(torch.int32)[:, :, None] % moduli
-    pairs = (units[:, None, None] * size + bins)[~values.isnan()].unique()
+    pairs: Tensor = (units[:, None, None] * size + bins)[~values.isnan()].unique()
     return (pairs % size).bincount(minlength=size)
 
 
