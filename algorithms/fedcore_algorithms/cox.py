@@ -117,7 +117,7 @@ class Cox(Regression):
         figure, sentences = curves.figure(self._groups(), time, self.by), [methods.text]
         if self.job.privacy:
             sentences.append(
-                f"In place of Cox's model, it has one baseline hazard for all clients, in {INTERVALS} intervals."
+                f"Unlike Cox's, the model has one baseline hazard for all sites, in {INTERVALS} intervals."
             )
         if not isinstance(figure, str):
             by = f" by {self.by}" * bool(self.by)

@@ -119,15 +119,16 @@ def _method(fit: "ExactFit", columns: Tensors, steps: Tensors, errors: str, free
     penalty = f", with a ridge penalty of {fit.ridge:g} on the standardised coefficients," * bool(fit.ridge)
     ending = "to convergence" if steps["converged"] else "without converging"
     yield (
-        f"It was fitted{penalty} by Newton's method on sums over all clients, in {int(steps['count'])} steps {ending}, "
-        "as it would be on the pooled rows."
+        f"The model was fitted{penalty} by Newton's method on sums over all sites, in {int(steps['count'])} steps "
+        f"{ending}, as it would be on the pooled rows."
     )
     yield f"The analysis had {_analysed(fit, columns)}."
     law = "the normal distribution" if math.isinf(freedom) else f"Student's t on {freedom:,.0f} degrees of freedom"
     yield f"{errors.replace(' are ', ' were ')}, and 95% Wald intervals and two-sided p-values use {law}."
     if fit.folds:
-        lost = ", those that lacked a predictor included, with its mean in its place" * bool(columns["incomplete"])
-        yield f"Performance was estimated by {fit.folds}-fold cross-validation by patient, on all rows{lost}."
+        yield f"Performance was estimated by {fit.folds}-fold cross-validation by patient."
+        if columns["incomplete"]:
+            yield "That included the incomplete rows, with the mean for each missing value."
 
 
 def _flow(fit: "ExactFit", columns: Tensors) -> Table:
@@ -139,8 +140,10 @@ def _flow(fit: "ExactFit", columns: Tensors) -> Table:
     lines: list[list[str | float | None]] = [
         [name, low if low == high else _span(low, high)]
         for name, (low, high) in zip(names, [read, *removed, (rows, rows)], strict=True)
+        if high
     ]
-    return Table(title="Rows removed at each step", columns=["Step", "Rows"], rows=lines)
+    note = "At the clients that took part, which are those that had a usable row."
+    return Table(title="Rows removed at each step", columns=["Step", "Rows"], rows=lines, note=note)
 
 
 def _bounds(rows: int, columns: Tensors) -> tuple[int, int]:

@@ -36,8 +36,7 @@ class DiscreteTime(Family):
     nuisance = INTERVALS - 1
 
     def describe(self) -> str:
-        time = list(self.target.columns)[1]
-        return f'the time ({time}) to {self.label} = "{self.classes[1]}"'
+        return f'the time to {self.label} = "{self.classes[1]}"'
 
     def kinds(self, targets: Tensor) -> Tensor:
         return targets[:, :1] > 0.5
@@ -117,7 +116,7 @@ class Stratified(DiscreteTime):
     name = "Cox"
 
     def describe(self) -> str:
-        return f"{super().describe()}, stratified by client, with Efron's method for ties"
+        return f"{super().describe()}, stratified by site, with Efron's method for ties"
 
     def moments(self, targets: Tensor) -> Tensor:
         return torch.cat([targets.double(), targets[:, 1:].double() ** 2], 1)

@@ -151,9 +151,8 @@ class NoisyFit(Fit):
         variances = (to_own @ steps["covariance"][:size, :size] * to_own).sum(1)
         before = (to_own * spread[:size]).square().sum(1)
         # What the prior has added to the precision is taken out again, so that only the data narrows an interval.
-        variances = variances / (1 - variances / before).clamp(min=0.01) + (to_own * steps["bias"][:size]).square().sum(
-            1
-        )
+        variances = variances / (1 - variances / before).clamp(min=0.01)
+        variances += (to_own * steps["bias"][:size]).square().sum(1)
         rows = [
             wald(name, float(estimate), float(variance))
             for name, estimate, variance, is_slope in zip(
@@ -165,11 +164,11 @@ class NoisyFit(Fit):
         unit, analysed = "client" if self.by_client else "patient", self._analysed(columns)
         penalty = f", with a ridge penalty of {self.ridge:g} on the standardised coefficients" * bool(self.ridge)
         method = (
-            f"It was fitted to {analysed} by {count} Newton step{'s' * (count != 1)} on noisy sums{penalty}. Each "
-            f"{unit} counted once, however many rows there were. The fit is weighted: rows with unusual predictors "
-            f"count less, by weights that do not depend on the outcome, which bounds each {unit}'s part without "
-            "biasing a correct model. A weak normal prior keeps unresolved estimates finite. The 95% intervals and "
-            "p-values allow for sampling and for the noise in both scores and curvatures."
+            f"The model was fitted to {analysed} by {count} Newton step{'s' * (count != 1)} on noisy sums{penalty}. "
+            f"Each {unit} counted once, however many rows there were. The fit is weighted: rows with unusual "
+            f"predictors count less, by weights that do not depend on the outcome, which bounds each {unit}'s part "
+            "without biasing a correct model. A weak normal prior keeps unresolved estimates finite. The 95% "
+            "intervals and p-values allow for sampling and for the noise in both scores and curvatures."
         )
         note = (
             f"A weighted fit to {analysed}. Intervals include the privacy noise: a very wide one means that the budget "

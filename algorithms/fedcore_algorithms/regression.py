@@ -136,6 +136,8 @@ class Regression(Algorithm):
         what = f"{family.name} regression of {family.describe()}"
         note = " ".join([found.note, *_references(fit.terms)])
         sentences = [f"The model was a {what}.", *_described(fit.terms, bool(self.job.privacy)), found.method]
+        if reasons := self.job.app.exclusions():
+            sentences.insert(0, f"Rows were excluded for these reasons, in order. {'. '.join(reasons)}.")
         if self._holds_out():
             share = self.job.app.test_fraction
             sentences.append(

@@ -14,7 +14,7 @@ import torch
 from sums import with_fedcore
 from sums.work import Round
 
-from fedcore.trusted.secagg.manifest import threshold
+from fedcore.trusted.secagg.manifest import ring_for, threshold
 
 TOLERANCE = 1e-6
 """For each client, since a larger cohort has a coarser grid. The entries of an update are standard normal."""
@@ -61,7 +61,7 @@ def at_scale(colluding: float) -> None:
     def sized(clients: int) -> tuple[Result, int]:
         work, cohort = Round(clients, 100_000, clients // 20), {"dropout": 0.05}
         cohort["colluders"] = max(round(colluding * clients), 1)
-        sparse = with_fedcore.plan_for(work, **cohort).sparse(clients)
+        sparse = ring_for(with_fedcore.contract_for(work, **cohort).job, clients)
         return measure(with_fedcore.run, work, **cohort), sparse.neighbours
 
     (small, few), (large, many) = sized(100), sized(1000)
