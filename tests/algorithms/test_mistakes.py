@@ -70,7 +70,7 @@ def refused(tmp_path, algorithm, message, **options):
         ("offsets", lambda s, g, x, y: {}, "a sum needs a function, unless"),
         ("forward", lambda s, model, x: model["center"], "Halving.forward: raised KeyError"),
         ("forward", lambda s, model, x: x * model["centre"].add_(1), 'Halving.forward: changed "centre" in place'),
-        ("exhibits", giving([{"title": "x"}]), "Halving.exhibits: returned a dict. Return a list of Curve and Table"),
+        ("exhibits", giving([{"title": "x"}]), "Halving.exhibits: returned a dict. Return a list of Curve, Table"),
     ],
 )
 def test_a_hooks_mistake_is_named(tmp_path, hook, function, message):

@@ -47,7 +47,7 @@ def default(server):
     ("job", "answer"),
     [
         ({}, "needs_dp"),
-        ({"task": "stats"}, "needs_dp"),
+        ({"task": "stats"}, "needs_statistics"),
         ({"privacy": {"unit": "client", "noise": "central"}}, "needs_dp"),
         ({"privacy": {"unit": "client"}}, "unit"),
         ({"privacy": {"epsilon": 3.1}}, "budget"),
