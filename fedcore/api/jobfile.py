@@ -88,12 +88,16 @@ def read_text(path: Path) -> str:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot read this file ({error.strerror}).\nCheck the path.") from None
+    return text_of(raw, path)
+
+
+def text_of(raw: bytes, source: object) -> str:
     if len(raw) > MAX_BYTES:
         raise InputError(
-            f"{path}: a settings file has at most {MAX_BYTES >> 20} MiB.\nCheck that this is the TOML file."
+            f"{source}: a settings file has at most {MAX_BYTES >> 20} MiB.\nCheck that this is the TOML file."
         )
     # TOML is Unicode, and a setting that was guessed at could match the wrong cells.
-    return re.sub(r"\r\n?", "\n", decode(raw, path, "utf-8", option=None).text)
+    return re.sub(r"\r\n?", "\n", decode(raw, source, "utf-8", option=None).text)
 
 
 def parse(text: str, source: str) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from fedcore.api.algorithms import parameters_of
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError, blame
 from fedcore.api.job import Job
-from fedcore.cli.check import examine
 from fedcore.cli.console import say, show
 from fedcore.cli.draft import on_privacy, with_algorithms_lines
 from fedcore.cli.package import write_package
+from fedcore.simulation.checking import examine
 
 _EXAMPLES = {
     "app.missing": '["not done", -999]',

@@ -4,7 +4,7 @@ import pytest
 
 from fedcore import Job
 from fedcore.api import InputError
-from fedcore.cli.check import examine
+from fedcore.simulation.checking import examine
 
 N = np.arange(60)
 WARD = pd.DataFrame(
