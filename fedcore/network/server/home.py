@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedcore.api.errors import InputError
 from fedcore.disk.homes import Home
+from fedcore.disk.trail import Trail
 from fedcore.network import channels
 from fedcore.network.tokens import Invitation
 from fedcore.storage.registry import Registry
@@ -50,6 +51,7 @@ class ServerHome(Home):
         if not (path / _SETTINGS).is_file():
             raise InputError(f"{path}: this is not a server's folder.\nMake one with `fedcore server init`.")
         self.settings = self.read_record(_SETTINGS, Settings, _RESTORE)
+        self.trail = Trail(path)
         self.registry = Registry(path / _REGISTRY)
         key = keyfiles.read_key(self, _KEY, certificates.Key, _RESTORE)  # type: ignore[type-abstract]
         self.authority = Authority(key, keyfiles.read_certificate(self, _CERTIFICATE, _RESTORE))

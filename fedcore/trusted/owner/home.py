@@ -18,6 +18,7 @@ from fedcore.api import jobfile
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.schema import Schema
 from fedcore.disk.homes import SUMMARY, Home
+from fedcore.disk.trail import Trail
 from fedcore.tls import certificates, keyfiles
 from fedcore.tls.certificates import Credentials
 from fedcore.trusted.owner import schemas
@@ -113,6 +114,7 @@ class ClientHome(Home):
         if not (path / SETTINGS).is_file():
             raise InputError(f"{path}: this is not a client's folder.\nMake one with `fedcore client join`.")
         self.settings = self.read_record(SETTINGS, Settings, REJOIN)
+        self.trail = Trail(path)
         self.authority = keyfiles.read_certificate(self, AUTHORITY, REJOIN)
 
     def policy(self) -> Policy:
