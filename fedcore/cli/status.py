@@ -9,6 +9,7 @@ from rich import box
 from rich.table import Column, Table
 
 from fedcore.cli.console import out, plain
+from fedcore.network.server.health import Health, health
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.status import Status, read
 from fedcore.trusted.privacy.notation import rounded_up
@@ -22,10 +23,11 @@ def print_status(folder: Path, as_json: bool) -> None:
     status, running = read(home)
     fleets = home.registry.fleets()
     standing = _standing(home, status, home.registry.invited().keys() - fleets.keys())
+    healths = {each.name: each for each in health(home)}
     if as_json:
         invitations = {name: asdict(places) for name, places in fleets.items()}
         whole = {"format": 1, "running": running, "clients": standing, "invitations": invitations} | asdict(status)
-        print(json.dumps(whole, indent=2))
+        print(json.dumps(whole | {"health": [asdict(each) for each in healths.values()]}, indent=2))
         return
     out.print(plain(f"The server at {home.settings.address} is {'running' if running else 'not running'}."))
     if status.job is not None:
@@ -43,6 +45,18 @@ def print_status(folder: Path, as_json: bool) -> None:
         out.print(_clients(status, standing))
     else:
         out.print("No client has joined." if fleets else "No client has been invited.")
+    if healths and len(standing) <= _LISTED:
+        out.print(_contacts([healths[name] for name in standing if name in healths]))
+    for each in [each for each in healths.values() if each.warning][:_LISTED]:
+        out.print(plain(f"{each.name}: {each.warning}"))
+
+
+def _contacts(healths: list[Health]) -> Table:
+    table = Table("Client", "Last contact (UTC)", "Version", "Certificate expires", box=box.SIMPLE_HEAD)
+    for each in healths:
+        seen = "now" if each.connected else (each.last_contact or "unknown")[:16].replace("T", " ")
+        table.add_row(plain(each.name), seen, plain(each.version or "unknown"), (each.certificate_expires or "")[:10])
+    return table
 
 
 def _clients(status: Status, standing: dict[str, str]) -> Table:

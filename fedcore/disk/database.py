@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from fedcore.api.errors import InputError, RunError, refuse_later
+from fedcore.disk.files import make_file
 
 _BUSY_SECONDS = 30
 _COLUMNS = """
@@ -35,7 +36,7 @@ class Database:
     def create(self) -> None:
         """Does nothing to a database that exists."""
         with self._explained():
-            self.path.touch(mode=0o600)
+            make_file(self.path)  # SQLite gives a journal the owner of its database.
         with self._connect("BEGIN IMMEDIATE") as db:
             if db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] == 0:
                 for statement in self.schema.split(";"):
@@ -92,10 +93,11 @@ class Database:
     def _connect(self, begin: str) -> Iterator[sqlite3.Connection]:
         if not self.path.is_file():
             raise InputError(f"{self.path}: this file is missing.\n{self.cure}")
-        uri = f"{self.path.resolve().as_uri()}?mode=rw"
+        uri = uri_of(self.path.resolve())
         with self._explained(), closing(sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)) as db:
             db.row_factory = sqlite3.Row
             db.execute("PRAGMA synchronous = EXTRA")
+            db.execute("PRAGMA fullfsync = ON")  # On macOS a plain sync stops at the drive's cache.
             db.execute(begin)
             yield db
             db.execute("COMMIT")
@@ -111,6 +113,12 @@ class Database:
                 cure = "Make room or fix the permissions, then start again; what was saved before is intact."
                 raise RunError(f"{self.path}: cannot use this file ({error}).\n{cure}") from None
             raise InputError(f"{self.path}: this file is damaged ({error}).\n{self.cure}") from None
+
+
+def uri_of(path: PurePath) -> str:
+    """Opens a file that exists. A mapped drive resolves to //host/share, and SQLite takes a host only in the path."""
+    rest = path.as_uri().removeprefix("file://")
+    return f"file://{rest if rest.startswith('/') else '//' + rest}?mode=rw"
 
 
 @cache

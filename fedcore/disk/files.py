@@ -1,12 +1,15 @@
 """Writes that a crash or a full disk cannot leave half done."""
 
+import errno
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from fedcore.api.errors import RunError
+from fedcore.disk.access import hand_over
 
 PARTIAL = ".partial"
 
@@ -26,10 +29,10 @@ def replacing(path: Path, mode: int = 0o666, writer: str = "") -> Iterator[Binar
     with writing(path):
         try:
             partial.unlink(missing_ok=True)
-            with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode), "wb") as file:
+            with _create(partial, mode) as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                sync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -37,17 +40,47 @@ def replacing(path: Path, mode: int = 0o666, writer: str = "") -> Iterator[Binar
 
 
 def make_folder(path: Path) -> None:
-    """For its owner alone, and durably."""
+    """For its owner alone, and durably. So are any parents that are missing."""
     with writing(path):
-        path.mkdir(mode=0o700, exist_ok=True)
+        if not path.parent.exists():
+            make_folder(path.parent)
+        try:
+            path.mkdir(mode=0o700)
+            hand_over(path, path.parent)
+        except FileExistsError:
+            if not path.is_dir():
+                raise
         _sync_folder(path.parent)
 
 
+def make_file(path: Path, mode: int = 0o600) -> None:
+    """An empty file, unless there is one. Call it before a library makes the file, such as a lock or a database."""
+    with suppress(FileExistsError):
+        _create(path, mode).close()
+
+
+def sync(descriptor: int) -> None:
+    """Returns once what was written would survive a power cut."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            # There fsync stops at the drive's cache.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # As on a network share.
+                raise
+    os.fsync(descriptor)
+
+
 def append_line(path: Path, line: str) -> None:
-    with writing(path), path.open("ab") as file:
-        file.write(line.encode() + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
+    with writing(path):
+        make_file(path, 0o666)
+        with path.open("ab") as file:
+            file.write(line.encode() + b"\n")
+            file.flush()
+            sync(file.fileno())
 
 
 @contextmanager
@@ -62,10 +95,20 @@ def writing(path: Path) -> Iterator[None]:
 _BINARY: int = getattr(os, "O_BINARY", 0)
 
 
+def _create(path: Path, mode: int) -> BinaryIO:
+    file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode), "wb")
+    try:
+        hand_over(file.fileno(), path.parent)
+    except OSError:
+        file.close()
+        raise
+    return file
+
+
 def _sync_folder(folder: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)

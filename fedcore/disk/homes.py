@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from pydantic import ConfigDict, TypeAdapter
 
 from fedcore.api.errors import InputError, refuse_later
-from fedcore.disk.files import PARTIAL, replace_file, writing
+from fedcore.disk.access import keep_private
+from fedcore.disk.files import PARTIAL, make_file, make_folder, replace_file, writing
 from fedcore.disk.locks import LOCK
 
 T = TypeVar("T")
@@ -45,14 +46,15 @@ class Home:
     def make(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.path.chmod(0o700)
+            keep_private(self.path)
         except OSError as error:
             raise InputError(f"{self.path}: cannot make this folder ({error.strerror}).\nChoose another.") from None
 
     def write(self, name: str, content: bytes | memoryview) -> None:
         path = self.path / name
         with writing(path):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not path.parent.is_dir():
+                make_folder(path.parent)
         replace_file(path, content, mode=0o600)
 
     def read(self, name: str, cure: str) -> bytes:
@@ -95,6 +97,7 @@ class Home:
         try:
             # Long enough to outwait another command's `is_running`.
             with writing(self.path), _refusing(f"{self.path}: this {role} is running already.\nStop it first."):
+                make_file(self.path / LOCK)
                 lock.acquire(timeout=1)
             yield
         finally:

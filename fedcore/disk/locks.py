@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedcore.api.errors import InputError
+from fedcore.disk.files import make_file
 
 LOCK = ".lock"
 
@@ -17,6 +18,7 @@ def locked(out: Path, if_in_use: str) -> Iterator[None]:
     lock = FileLock(out / LOCK)
     try:
         out.mkdir(parents=True, exist_ok=True)
+        make_file(out / LOCK, 0o644)
         lock.acquire(blocking=False)
     except Timeout:
         raise InputError(f"{out}: {if_in_use}") from None

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from fedcore.api.errors import FedcoreError
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import PROTOCOL, BadFrame
+from fedcore.network.server.health import Contacts
 from fedcore.network.server.home import ServerHome
 from fedcore.storage.registry import Denied
 from fedcore.tls import certificates
@@ -28,8 +29,8 @@ class Conflict(Denied):
 
 
 class Enrolment:
-    def __init__(self, home: ServerHome) -> None:
-        self._home = home
+    def __init__(self, home: ServerHome, contacts: Contacts) -> None:
+        self._home, self._contacts = home, contacts
 
     async def enrol(self, raw: bytes, context: Context) -> wire.Certificate:
         async with turning_away(context):
@@ -48,20 +49,28 @@ class Enrolment:
             invitation = certificates.key_id(caller_key(context))
             name = self._home.registry.enrol(invitation, certificates.key_id(key), request.identity)
         log.info("%s has enrolled.", name)
-        return wire.Certificate(pem=certificates.pem(self._home.authority.for_client(key)), name=name)
+        return self._issue(name, key)
 
     async def renew(self, _: bytes, context: Context) -> wire.Certificate:
         key = caller_key(context)
         async with turning_away(context):
             name = self._home.registry.authenticate(certificates.key_id(key))
         log.info("%s has renewed its certificate.", name)
-        return wire.Certificate(pem=certificates.pem(self._home.authority.for_client(key)), name=name)
+        return self._issue(name, key)
+
+    def _issue(self, name: str, key: certificates.PublicKey) -> wire.Certificate:
+        certificate = self._home.authority.for_client(key)
+        self._contacts.issued(name, certificate, self._home.settings.address)
+        return wire.Certificate(pem=certificates.pem(certificate), name=name)
 
 
 def caller_key(context: Context) -> certificates.PublicKey:
     """TLS has checked that the CA issued this key's certificate, and that the caller holds the private half."""
-    certificate = next(iter(context.auth_context()["x509_pem_cert"]))
-    return certificates.key_of(x509.load_pem_x509_certificate(certificate))
+    return certificates.key_of(caller_certificate(context))
+
+
+def caller_certificate(context: Context) -> x509.Certificate:
+    return x509.load_pem_x509_certificate(next(iter(context.auth_context()["x509_pem_cert"])))
 
 
 def require_protocol(version: int) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from fedcore.api.errors import InputError
+from fedcore.api.errors import FedcoreError, InputError
 from fedcore.network import channels
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import SERVICE
@@ -25,6 +25,7 @@ from fedcore.network.server.sessions import Event, Limits, Sessions
 from fedcore.tls import certificates
 
 _FAREWELL_SECONDS = 1.0
+_NOTES_SECONDS = 0.25
 _OPEN_FILES = (10_240, 1 << 20)
 """What macOS allows at most, and Linux."""
 
@@ -67,12 +68,22 @@ class Gateway:
             started.set_exception(error)
             return
         started.set_result(None)
-        watch = asyncio.create_task(self._sessions.expel_revoked())
+        watches = [asyncio.create_task(work) for work in (self._sessions.expel_revoked(), self._keep_notes())]
         await self._stop.wait()
-        watch.cancel()
+        for watch in watches:
+            watch.cancel()
         await self._sessions.close(_FAREWELL_SECONDS)
         await server.stop(_FAREWELL_SECONDS)
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+        with suppress(FedcoreError):
+            self._sessions.contacts.save()
+
+    async def _keep_notes(self) -> None:
+        while True:
+            if self._sessions.contacts.is_due:
+                with suppress(FedcoreError):
+                    await asyncio.to_thread(self._sessions.contacts.save)
+            await asyncio.sleep(_NOTES_SECONDS)
 
     async def _start(self) -> grpc.aio.Server:
         bind = self._home.settings.bind
@@ -83,7 +94,7 @@ class Gateway:
         expected = {name: places.uses - places.used for name, places in registry.invited().items()}
         expected |= dict.fromkeys(registry.members(), 1)
         server = grpc.aio.server(options=channels.server_settings(sum(expected.values()), self._keepalive))
-        enrolment, answer = Enrolment(self._home), wire.Certificate.SerializeToString
+        enrolment, answer = Enrolment(self._home, self._sessions.contacts), wire.Certificate.SerializeToString
         handlers: dict[str, Any] = {
             # Requests are parsed by the handlers, which can say what was wrong with one.
             "Enrol": grpc.unary_unary_rpc_method_handler(enrolment.enrol, None, answer),

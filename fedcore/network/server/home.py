@@ -50,11 +50,15 @@ class ServerHome(Home):
         super().__init__(path)
         if not (path / _SETTINGS).is_file():
             raise InputError(f"{path}: this is not a server's folder.\nMake one with `fedcore server init`.")
-        self.settings = self.read_record(_SETTINGS, Settings, _RESTORE)
         self.trail = Trail(path)
+        self.settings = self.read_settings()
         self.registry = Registry(path / _REGISTRY)
         key = keyfiles.read_key(self, _KEY, certificates.Key, _RESTORE)  # type: ignore[type-abstract]
         self.authority = Authority(key, keyfiles.read_certificate(self, _CERTIFICATE, _RESTORE))
+
+    def read_settings(self) -> Settings:
+        """As they are now, for another process may have moved the server."""
+        return self.read_record(_SETTINGS, Settings, _RESTORE)
 
     def invite(self, name: str, valid_for: timedelta, uses: int = 1) -> Invitation:
         if not is_name(name):

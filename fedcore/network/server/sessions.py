@@ -15,7 +15,8 @@ from google.protobuf.message import DecodeError
 from fedcore.api.errors import FedcoreError
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import BadFrame, Staging
-from fedcore.network.server.enrolment import Conflict, Context, caller_key, require_protocol, turning_away
+from fedcore.network.server.enrolment import Conflict, Context, caller_certificate, require_protocol, turning_away
+from fedcore.network.server.health import Contacts
 from fedcore.network.server.home import ServerHome
 from fedcore.storage.registry import Denied
 from fedcore.tls import certificates
@@ -78,11 +79,13 @@ class Sessions:
 
     def __init__(self, home: ServerHome, post: Callable[[Event], None]) -> None:
         self.limits = Limits()
+        self.contacts = Contacts(home)
         self._home, self._post = home, post
         self._open: dict[str, _Session] = {}
 
     async def serve(self, _: Any, context: Context) -> None:
-        key = certificates.key_id(caller_key(context))
+        certificate = caller_certificate(context)
+        key = certificates.key_id(certificates.key_of(certificate))
         async with turning_away(context):
             name = self._home.registry.authenticate(key)
         async with turning_away(context, name):
@@ -95,6 +98,7 @@ class Sessions:
             require_protocol(frame.hello.protocol)
             if frame.hello.name != name:
                 raise Denied(f'This certificate is that of "{name}", and cannot speak for another client.')
+            self.contacts.connected(name, certificate, frame.hello.version, self._home.settings.address)
             await self._converse(name, _Session(key), context)
 
     def send(self, name: str, frames: Iterator[wire.Frame], request: bool) -> None:
@@ -144,6 +148,7 @@ class Sessions:
                 task.cancel()
             if self._open.get(name) is session:
                 del self._open[name]
+                self.contacts.disconnected(name)
                 self._post(Event(name, Disconnected(rejected)))
 
     async def _listen(self, name: str, session: _Session, context: Context) -> None:
