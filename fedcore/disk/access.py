@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
-_SYSTEM, _ADMINISTRATORS, _OWNER_RIGHTS = "*S-1-5-18", "*S-1-5-32-544", "*S-1-3-4"
+_SYSTEM, _ADMINISTRATORS = "*S-1-5-18", "*S-1-5-32-544"
 
 
 def hand_over(made: int | Path, folder: Path) -> None:
@@ -27,7 +27,7 @@ def keep_private(folder: Path) -> None:
         # There chmod sets only the read-only flag, and a folder inherits its parent's readers.
         tools = PureWindowsPath(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32")
         user = _output(tools / "whoami.exe", "/user", "/fo", "csv", "/nh").strip().rpartition(",")[2].strip('"')
-        grants = [f"{who}:(OI)(CI)F" for who in (f"*{user}", _SYSTEM, _ADMINISTRATORS, _OWNER_RIGHTS)]
+        grants = [f"{who}:(OI)(CI)F" for who in (f"*{user}", _SYSTEM, _ADMINISTRATORS)]
         _output(tools / "icacls.exe", str(folder.absolute()), "/inheritance:r", "/grant:r", *grants)
 
 

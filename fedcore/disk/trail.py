@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 from filelock import FileLock, Timeout
 
 from fedcore.api.errors import InputError, RunError, refuse_later
-from fedcore.disk.files import replace_file, writing
+from fedcore.disk.files import make_file, replace_file, sync, writing
 
 FORMAT = 1
 TRAIL, HEAD, TRAIL_LOCK = "trail.jsonl", "trail.head", ".trail.lock"
@@ -161,6 +161,7 @@ class Trail:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        make_file(self._lock_path)
         try:
             with FileLock(self._lock_path, mode=0o600).acquire(_BUSY_SECONDS, poll_interval=0.002):
                 yield
@@ -177,7 +178,7 @@ class Trail:
         try:
             while line:
                 line = line[file.write(line) :]
-            os.fsync(file.fileno())
+            sync(file.fileno())
         except OSError:
             file.truncate(end)
             raise

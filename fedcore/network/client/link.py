@@ -10,7 +10,6 @@ from typing import Any
 
 import grpc
 
-from fedcore import __version__
 from fedcore.api.errors import InputError, RunError
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client.inbox import Inbox, Incoming
@@ -71,7 +70,7 @@ class Link:
         self._folder = folder
         self._outbox: queue.Queue[Iterator[wire.Frame] | None] = queue.Queue()
         self._inbox = Inbox()
-        self.say(wire.Frame(hello=wire.Hello(protocol=PROTOCOL, name=name, version=__version__)))
+        self.say(wire.Frame(hello=wire.Hello(protocol=PROTOCOL, name=name)))
         session: Any = channel.stream_stream(f"/{SERVICE}/Session", wire.Frame.SerializeToString, wire.Frame.FromString)
         self._call = session(frame for frames in iter(self._outbox.get, None) for frame in frames)
         self._reader = threading.Thread(target=self._read, daemon=True)

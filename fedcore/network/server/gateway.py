@@ -20,6 +20,7 @@ from fedcore.network import channels
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import SERVICE
 from fedcore.network.server.enrolment import Enrolment
+from fedcore.network.server.health import Contacts
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.sessions import Event, Limits, Sessions
 from fedcore.tls import certificates
@@ -36,7 +37,8 @@ class Gateway:
     def __init__(self, home: ServerHome, keepalive: float = channels.KEEPALIVE_SECONDS) -> None:
         self.events: queue.Queue[Event] = queue.Queue()
         self._home, self._keepalive = home, keepalive
-        self._sessions = Sessions(home, self.events.put)
+        self._contacts = Contacts(home)
+        self._sessions = Sessions(home, self.events.put, self._contacts)
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
 
@@ -76,13 +78,13 @@ class Gateway:
         await server.stop(_FAREWELL_SECONDS)
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
         with suppress(FedcoreError):
-            self._sessions.contacts.save()
+            self._contacts.save()
 
     async def _keep_notes(self) -> None:
         while True:
-            if self._sessions.contacts.is_due:
+            if self._contacts.is_due:
                 with suppress(FedcoreError):
-                    await asyncio.to_thread(self._sessions.contacts.save)
+                    await asyncio.to_thread(self._contacts.save)
             await asyncio.sleep(_NOTES_SECONDS)
 
     async def _start(self) -> grpc.aio.Server:
@@ -94,7 +96,7 @@ class Gateway:
         expected = {name: places.uses - places.used for name, places in registry.invited().items()}
         expected |= dict.fromkeys(registry.members(), 1)
         server = grpc.aio.server(options=channels.server_settings(sum(expected.values()), self._keepalive))
-        enrolment, answer = Enrolment(self._home, self._sessions.contacts), wire.Certificate.SerializeToString
+        enrolment, answer = Enrolment(self._home, self._contacts), wire.Certificate.SerializeToString
         handlers: dict[str, Any] = {
             # Requests are parsed by the handlers, which can say what was wrong with one.
             "Enrol": grpc.unary_unary_rpc_method_handler(enrolment.enrol, None, answer),

@@ -77,10 +77,9 @@ class _Session:
 class Sessions:
     """Apart from `limits`, it is used from the gateway's event loop only."""
 
-    def __init__(self, home: ServerHome, post: Callable[[Event], None]) -> None:
+    def __init__(self, home: ServerHome, post: Callable[[Event], None], contacts: Contacts) -> None:
         self.limits = Limits()
-        self.contacts = Contacts(home)
-        self._home, self._post = home, post
+        self._home, self._post, self._contacts = home, post, contacts
         self._open: dict[str, _Session] = {}
 
     async def serve(self, _: Any, context: Context) -> None:
@@ -98,7 +97,7 @@ class Sessions:
             require_protocol(frame.hello.protocol)
             if frame.hello.name != name:
                 raise Denied(f'This certificate is that of "{name}", and cannot speak for another client.')
-            self.contacts.connected(name, certificate, frame.hello.version, self._home.settings.address)
+            self._contacts.connected(name, certificate, "", self._home.settings.address)
             await self._converse(name, _Session(key), context)
 
     def send(self, name: str, frames: Iterator[wire.Frame], request: bool) -> None:
@@ -148,7 +147,7 @@ class Sessions:
                 task.cancel()
             if self._open.get(name) is session:
                 del self._open[name]
-                self.contacts.disconnected(name)
+                self._contacts.disconnected(name)
                 self._post(Event(name, Disconnected(rejected)))
 
     async def _listen(self, name: str, session: _Session, context: Context) -> None:

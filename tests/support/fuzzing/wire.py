@@ -141,7 +141,7 @@ def _as_server(stream: list[bytes], folder: Path) -> Staging | None:
             pass
         return message
 
-    sessions = Sessions(SimpleNamespace(path=folder), lambda _: None)
+    sessions = Sessions(SimpleNamespace(path=folder), lambda _: None, None)
     sessions.limits = Limits(2**20, 2**31)
     try:
         first_parcel().send(None)  # Nothing in it waits, so it needs no event loop, which would open sockets.
