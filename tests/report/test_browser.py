@@ -1,5 +1,4 @@
 import base64
-import os
 
 import pytest
 
@@ -9,20 +8,13 @@ from fedcore.report.records import read_run
 from fedcore.sweep.grid import Setting
 from fedcore.sweep.page import sweep_page
 from fedcore.sweep.results import Results, Row
-from tests.report.browser import CHROMIUM, browser
 from tests.report.published import exponential, showing, wald
 from tests.report.study import LONG, MATHS, SCRIPT, copy
+from tests.support.browser import OVERFLOWING, browser, needs_chromium
 
-pytestmark = pytest.mark.skipif(not CHROMIUM or os.name != "posix", reason="needs Chromium on PATH, on a POSIX system")
+pytestmark = needs_chromium
 
 A4_TEXT_WIDTH = 672
-
-# On a screen a table may scroll within its own frame. On paper nothing may.
-OVERFLOWING = """[...document.querySelectorAll("main *")].filter(element => {
-    const box = element.getBoundingClientRect(), frame = element.parentElement.closest(".scroll");
-    const scrolls = frame && getComputedStyle(frame).overflowX == "auto";
-    return !scrolls && (box.left < -1 || box.right > document.documentElement.clientWidth + 1);
-}).map(element => element.outerHTML.slice(0, 80))"""
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,45 @@
+"""Who is signed in. It is all in memory, so a restart ends every session and changes the link."""
+
+import hashlib
+import secrets
+import time
+from dataclasses import dataclass
+
+LIFETIME = 12 * 3600
+_MOST = 200
+
+
+@dataclass
+class Session:
+    expires: float
+    notice: str = ""
+    """What the last form did, to be shown once."""
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self.key = secrets.token_urlsafe(32)
+        """The link's secret. It serves again and again, for a second person or a second browser."""
+        self._open: dict[bytes, Session] = {}
+
+    def sign_in(self, key: str) -> str | None:
+        """A new session's cookie, if the key is right."""
+        if not secrets.compare_digest(_hashed(key), _hashed(self.key)):
+            return None
+        cookie = secrets.token_urlsafe(32)
+        self._open[_hashed(cookie)] = Session(time.time() + LIFETIME)
+        if len(self._open) > _MOST:
+            self._open.pop(next(iter(self._open)), None)
+        return cookie
+
+    def find(self, cookie: str) -> Session | None:
+        session = self._open.get(_hashed(cookie))
+        return session if session and time.time() < session.expires else None
+
+    def sign_out(self, cookie: str) -> None:
+        self._open.pop(_hashed(cookie), None)
+
+
+def _hashed(secret: str) -> bytes:
+    """So that the time a lookup takes says nothing of the secret."""
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
