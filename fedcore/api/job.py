@@ -20,7 +20,7 @@ from fedcore.api.algorithms import algorithm_of, has_apps_outputs, trains_networ
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError, blame
 from fedcore.api.options import UNKNOWN_KEY, JobPath, Options, mistakes, overrides, suggest
-from fedcore.api.sections import Aggregation, Blocks, Cohort, Compression, Evaluation, Personal, Privacy, Stats, Train
+from fedcore.api.sections import (Aggregation, Blocks, Cohort, Compression, Evaluation, Personal, Privacy, Request, Stats, Train)
 from fedcore.api.simulation import Simulation
 from fedcore.api.strategy import Strategy
 
@@ -48,6 +48,7 @@ class Job(Options):
     start: JobPath | None = Field(
         None, description="An earlier run's folder, or a safetensors file, whose model this run starts from."
     )
+    request: Request | None = None
     app: ClientApp
     algorithm: Algorithm | None = None
     privacy: Privacy | None = None

@@ -7,6 +7,25 @@ from pydantic import Field, model_validator
 from fedcore.api.options import Options, is_changed, mistakes
 
 
+class Request(Options):
+    """Who asks for the job and why, and how long the server waits for the clients' answers."""
+
+    who: str | None = Field(None, min_length=1, max_length=200, description="Who asks. Each client's owner is told.")
+    why: str | None = Field(
+        None, min_length=1, max_length=1000, description="What the job is for. Each client's owner is told."
+    )
+    deadline: float | None = Field(
+        None,
+        gt=0,
+        le=366 * 86_400,
+        description="Seconds after which the job starts with those who have accepted, or fails: a week by default for "
+        "`server submit`, and `cohort.timeout` for `server run DIR JOB`.",
+    )
+    grace: float = Field(
+        600, ge=0, description="Seconds to wait for a client that is not connected, if there are enough without it."
+    )
+
+
 class Train(Options):
     """What a client does in a round. The client app may choose other defaults than these."""
 

@@ -16,6 +16,7 @@ app = command_group("Coordinate a federation.")
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The server's folder.")]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The client's name.")]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, as `fedcore server jobs` lists it.")]
 
 
 @app.command()
@@ -107,6 +108,63 @@ def run(
     else:
         with suppress(KeyboardInterrupt):
             hosting.enrol_only(home, metrics)
+
+
+@app.command()
+def submit(
+    folder: Folder,
+    job: Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the run.")],
+    overrides: SetOption = None,
+    resume: ResumeOption = False,
+) -> None:
+    """Add a job to the queue, and print its id."""
+    from fedcore.network.server import jobs
+    from fedcore.network.server.home import ServerHome
+
+    home = ServerHome(folder)
+    require_toml(job)
+
+    from fedcore.cli.simulate import load_job
+
+    print(jobs.submit(home, load_job(job, overrides), out, resume=resume))
+    if not home.is_running():
+        say(f"The server is not running. Next: fedcore server run {shlex.quote(str(folder))}")
+
+
+@app.command("jobs")
+def list_jobs(folder: Folder, as_json: JsonOption = False) -> None:
+    """List the jobs, with each one's state and whom it waits for."""
+    from fedcore.cli.jobs import print_jobs
+    from fedcore.network.server import jobs
+    from fedcore.network.server.home import ServerHome
+
+    print_jobs(jobs.listing(ServerHome(folder)), as_json)
+
+
+@app.command()
+def start(folder: Folder, id: JobId) -> None:
+    """Start a job that is waiting, with those who have accepted it."""
+    from fedcore.network.server import jobs
+    from fedcore.network.server.home import ServerHome
+
+    home = ServerHome(folder)
+    jobs.start_now(home, id)
+    entry = jobs.find(home, id)
+    if len(entry.accepted) < entry.needed:
+        say(f"Job {id} needs {entry.needed} clients, and has {len(entry.accepted)}. It starts as soon as it has enough.")
+    else:
+        say(f"Job {id} starts as soon as the server is free, with {len(entry.accepted):,} clients.")
+
+
+@app.command()
+def cancel(folder: Folder, id: JobId) -> None:
+    """Withdraw a job from the clients, and stop it if it is running."""
+    from fedcore.network.server import jobs
+    from fedcore.network.server.home import ServerHome
+
+    jobs.cancel(ServerHome(folder), id)
+    say(f"Job {id} is cancelled. Each client frees the budget that the job has not spent.")
 
 
 @app.command()

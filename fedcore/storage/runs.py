@@ -15,6 +15,7 @@ from fedcore.api.algorithm import Architecture
 from fedcore.api.comparison import as_table, differences, reorderings
 from fedcore.api.errors import InputError, refuse_later
 from fedcore.api.job import Job
+from fedcore.api.sections import Request
 from fedcore.api.tensors import Tensors, outline
 from fedcore.codecs.codec import Malformed, T, validate
 from fedcore.disk import checkpoint
@@ -30,7 +31,7 @@ CHECKPOINT, METRICS, MODEL = "checkpoint", "metrics.jsonl", "model.safetensors"
 EXHIBITS, REPORT = "exhibits.json", "report.html"
 PERSONAL_MODEL, PERSONAL_FOLDER = "personal.safetensors", "personal"
 _IN_USE = "this folder is in use by another run.\nWait for it to end, or choose another --out."
-_FREE_ON_RESUME = {"name", "cohort.timeout", "cohort.retries"} | {
+_FREE_ON_RESUME = {"name", "cohort.timeout", "cohort.retries", "request", *(f"request.{key}" for key in Request.model_fields)} | {
     f"simulation.{key}" for key in ("data", "files", "dropout", "masks", "batching", "workers", "scheduler")
 }
 

@@ -23,7 +23,8 @@ from fedcore.network.server.driver import limits_for
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.gathering import draw_up, gather, gather_openly, some_of
 from fedcore.network.server.home import ServerHome
-from fedcore.network.server.rounds import Checkpoint, Rounds, Terms
+from fedcore.network.server.job_store import Terms
+from fedcore.network.server.rounds import Checkpoint, Rounds
 from fedcore.server import stopping
 from fedcore.server.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
 from fedcore.storage import start

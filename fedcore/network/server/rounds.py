@@ -10,6 +10,7 @@ from fedcore.api.errors import RunError
 from fedcore.network.server import heap
 from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.driver import Driver
+from fedcore.network.server.job_store import Terms
 from fedcore.report import reporting
 from fedcore.server.effects import RoundEnded, RunEnded, SaveServer
 from fedcore.server.machine import Server
@@ -21,19 +22,6 @@ from fedcore.trusted.secagg.roster import fingerprint
 from fedcore.trusted.work.workspace import Workspace
 
 _FAILED = "The run failed. The coordinator may resume it."
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What the clients were offered. A resumed run offers the very same, so that they know it again.
-
-    An open run's roster is all who have accepted so far.
-    """
-
-    run: bytes
-    nonce: bytes
-    job: str
-    roster: dict[str, bytes]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """A client's folder: its keys, policy and schema, the peers it has pinned, and a folder for each run that it joined."""
 
 import logging
+import re
 import shlex
+import shutil
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,13 +14,15 @@ from typing import Any, ClassVar
 
 import tomli_w
 from cryptography import x509
+from filelock import FileLock
 from pydantic import BaseModel
 
 from fedcore.api import jobfile
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.schema import Schema
+from fedcore.disk.files import make_folder, writing
 from fedcore.disk.homes import SUMMARY, Home
-from fedcore.disk.trail import Trail
+from fedcore.disk.trail import Trail, account
 from fedcore.tls import certificates, keyfiles
 from fedcore.tls.certificates import Credentials
 from fedcore.trusted.owner import schemas
@@ -33,6 +37,7 @@ SETTINGS, POLICY, SCHEMA, LEDGER = "client.json", "policy.toml", "schema.toml", 
 APPROVAL = "approval.json"
 AUTHORITY, CERTIFICATE, TLS_KEY, IDENTITY_KEY = "ca.crt", "tls.crt", "tls.key", "identity.key"
 _TRUST, _PENDING, _ANSWER = "roster.json", "pending.json", "answer.json"
+_OFFERS, _ANSWER_LOCK = "offers", ".answer.lock"
 _OFFER, PROBLEM = "offer.toml", "last-problem.txt"
 
 REJOIN = "Ask the coordinator for a new invitation, and join again with this folder: its policy and ledger stay."
@@ -90,11 +95,31 @@ class Approval:
 
 @dataclass(frozen=True)
 class Pending:
-    """The job that is waiting for the owner."""
+    """A job that is waiting for the owner. `name`, `who`, `why`, `job` and the columns' names are the server's words."""
 
     terms: str
-    """A hash of the job and the roster."""
+    """What an answer is tied to: a hash of the job, the roster and the run."""
     description: str
+    run: str = ""
+    """In hexadecimal."""
+    name: str = ""
+    who: str | None = None
+    why: str | None = None
+    job: str = ""
+    """The whole job, as TOML."""
+    readable: dict[str, int] = field(default_factory=dict)
+    """For each column, the tenths of the records in which the job can read it."""
+    roster: list[str] = field(default_factory=list)
+    fingerprint: str | None = None
+    """The roster's. An open run has none."""
+    epsilon: float | None = None
+    """What it would spend. None if it has no differential privacy that the client can check."""
+    received: str = ""
+    """In ISO 8601 and UTC."""
+    queued: bool = False
+    """Whether other offers may stand beside it."""
+    outlasts_run: bool = False
+    """Whether the run was refused for want of a person, so that the answer is for the next with this job and roster."""
 
     @property
     def code(self) -> str:
@@ -106,6 +131,7 @@ class Pending:
 class OwnersAnswer:
     terms: str
     approved: bool
+    by: str | None = None
 
 
 class ClientHome(Home):
@@ -167,29 +193,76 @@ class ClientHome(Home):
     def save_trust(self, trust: Trust) -> None:
         self.write_record(_TRUST, trust)
 
-    def pending(self) -> Pending | None:
-        return self.find_record(_PENDING, Pending, "Delete it.")
+    def offers(self) -> list[Pending]:
+        """The jobs that are waiting for the owner's answer, oldest first."""
+        return [pending for pending in self.questions() if self.owners_answer(pending.terms) is None]
 
-    @property
-    def offer_path(self) -> Path:
-        """The whole of the job that is waiting for the owner."""
-        return self.path / _OFFER
+    def pending(self) -> Pending | None:
+        """The oldest of `offers`."""
+        return next(iter(self.offers()), None)
+
+    def questions(self) -> list[Pending]:
+        """All that the owner has been asked and the client has not done with, answered or not."""
+        folders = [self, *map(Home, (self.path / _OFFERS).glob("*/"))]
+        found = (folder.find_record(_PENDING, Pending, "Delete it.") for folder in folders)
+        return sorted(filter(None, found), key=lambda pending: pending.received)
+
+    def question(self, terms: str) -> Pending | None:
+        pending = self._place(terms).find_record(_PENDING, Pending, "Delete it.")
+        return pending if pending and pending.terms == terms else None
+
+    def offer_path(self, terms: str, queued: bool) -> Path:
+        """Where the whole job is while it waits for the owner."""
+        return self._place(terms, queued).path / _OFFER
 
     def ask_owner(self, pending: Pending, job: BaseModel) -> None:
-        self.write(_OFFER, jobfile.dumps(job).encode())
-        self.write_record(_PENDING, pending)
+        place = self._place(pending.terms, pending.queued)
+        with self._answering():
+            for folder in (place.path.parent, place.path) if pending.queued else ():
+                make_folder(folder)
+            place.write(_OFFER, jobfile.dumps(job).encode())
+            place.write_record(_PENDING, pending)
 
-    def answer(self, answer: OwnersAnswer) -> None:
-        self.write_record(_ANSWER, answer)
+    def answer(self, terms: str, approve: bool, by: str | None = None) -> None:
+        """The first answer counts. Raises `InputError` for a later one, and for an offer that has been withdrawn."""
+        with self._answering():
+            if (pending := self.question(terms)) is None:
+                raise InputError("This job is no longer waiting: it was answered, or withdrawn.\nNothing was changed.")
+            if (earlier := self.owners_answer(terms)) is not None:
+                raise InputError(f"This job has been {'approved' if earlier else 'rejected'} already.\nNothing was changed.")
+            # The trail first: no answer may take effect that it does not show.
+            event, by = "approved" if approve else "rejected", by or account()
+            self.trail.append(event, run=pending.run or None, job=pending.name, terms=terms, by_hand=True, by=by)
+            self._place(terms).write_record(_ANSWER, OwnersAnswer(terms, approve, by))
 
     def owners_answer(self, terms: str) -> bool | None:
-        answer = self.find_record(_ANSWER, OwnersAnswer, "Delete it.")
+        answer = self._place(terms).find_record(_ANSWER, OwnersAnswer, "Delete it.")
         return answer.approved if answer and answer.terms == terms else None
 
-    def forget_question(self) -> None:
-        """An answer serves one run."""
-        for name in (_ANSWER, _PENDING, _OFFER):
-            (self.path / name).unlink(missing_ok=True)
+    def forget_question(self, terms: str) -> None:
+        """The question goes before its answer, so that a crash cannot have it answered twice."""
+        with self._answering(), writing(self.path):
+            place = self._place(terms)
+            if self.question(terms) or self.owners_answer(terms) is not None:
+                for name in (_PENDING, _ANSWER, _OFFER):
+                    (place.path / name).unlink(missing_ok=True)
+            if place is not self:
+                shutil.rmtree(place.path, ignore_errors=True)
+
+    def _place(self, terms: str, queued: bool = False) -> Home:
+        """Each queued offer has a folder. There is at most one other, whose files lie in the client's own."""
+        path = self.path / _OFFERS / terms[:32]
+        return Home(path) if re.fullmatch("[0-9a-f]{64}", terms) and (queued or path.is_dir()) else self
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        lock = FileLock(self.path / _ANSWER_LOCK, mode=0o600)
+        with writing(self.path / _ANSWER_LOCK):
+            lock.acquire(timeout=30)
+        try:
+            yield
+        finally:
+            lock.release()
 
     def run_folder(self, run: bytes) -> Home:
         return Home(self.path / RUNS / run.hex()[:32])
