@@ -20,7 +20,18 @@ from fedcore.api.algorithms import algorithm_of, has_apps_outputs, trains_networ
 from fedcore.api.app import ClientApp
 from fedcore.api.errors import InputError, blame
 from fedcore.api.options import UNKNOWN_KEY, JobPath, Options, mistakes, overrides, suggest
-from fedcore.api.sections import (Aggregation, Blocks, Cohort, Compression, Evaluation, Personal, Privacy, Request, Stats, Train)
+from fedcore.api.sections import (
+    Aggregation,
+    Blocks,
+    Cohort,
+    Compression,
+    Evaluation,
+    Personal,
+    Privacy,
+    Request,
+    Stats,
+    Train,
+)
 from fedcore.api.simulation import Simulation
 from fedcore.api.strategy import Strategy
 

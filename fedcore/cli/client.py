@@ -1,7 +1,6 @@
 """`fedcore client ...`."""
 
 import json
-import os
 import shlex
 import sys
 from contextlib import suppress
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from fedcore.cli.arguments import JsonOption, command_group
-from fedcore.cli.console import INTERRUPTED, err, log_with_times, plain, say, show
+from fedcore.cli.console import INTERRUPTED, err, log_with_times, say, show
+from fedcore.cli.prompt import Terminal, confirm
 
 if TYPE_CHECKING:
     from fedcore.api.schema import Schema
@@ -167,7 +167,7 @@ def run(
     log_with_times()
     attended = sys.stdin is not None and sys.stdin.isatty() and err.is_terminal
     with suppress(KeyboardInterrupt):
-        Service(ClientHome(folder), once, _confirm if attended else None).run()
+        Service(ClientHome(folder), once, Terminal() if attended else None).run()
         return
     say("Stopped. Run the same command to carry on.")
     raise typer.Exit(INTERRUPTED if once else 0)
@@ -179,23 +179,27 @@ def approve(
     code: Annotated[str | None, typer.Argument(metavar="[CODE]", help="The job's code, to approve unasked.")] = None,
     reject: Annotated[bool, typer.Option("--reject", help="Say no.")] = False,
 ) -> None:
-    """Read the job that is waiting for your approval, and answer."""
+    """Read the oldest job that is waiting for your approval, and answer."""
     from fedcore.api.errors import InputError
-    from fedcore.trusted.owner.home import ClientHome, OwnersAnswer
+    from fedcore.trusted.disclosure import quoted
+    from fedcore.trusted.owner.home import ClientHome
 
     home = ClientHome(folder)
-    pending = home.pending()
-    if pending is None:
+    if not (offers := home.offers()):
         raise InputError(
             f"{folder}: no job is waiting for approval.\nA job shows here once `fedcore client run` is offered it."
         )
-    if code not in (None, pending.code):
-        raise InputError(
-            f'{folder}: the job that is waiting does not have the code "{code}".\nLeave the code out to read it.'
-        )
-    approved = not reject and (code is not None or _confirm(pending.description))
-    home.answer(OwnersAnswer(pending.terms, approved))
+    if code is None and reject and len(offers) > 1:
+        codes = "".join(f"\n  {each.code}  {quoted(each.name)}" for each in offers)
+        raise InputError(f"{folder}: {len(offers)} jobs are waiting.\nGive the code of the one to reject:{codes}")
+    pending = next((each for each in offers if code in (None, each.code)), None)
+    if pending is None:
+        raise InputError(f'{folder}: no job that is waiting has the code "{code}".\nLeave the code out to read them.')
+    approved = not reject and (code is not None or confirm(pending.description))
+    home.answer(pending.terms, approved)
     say("Approved, for one run." if approved else "Rejected.")
+    if others := len(home.offers()):
+        say(f"Still waiting: {others}. Run the command again, with no code, to read the next.")
     if approved and not home.is_running():
         say(f"Next: fedcore client run {shlex.quote(str(folder))}")
 
@@ -276,20 +280,3 @@ def _summary(schema: "Schema") -> str:
     columns = schema.column_names()
     listed = "" if columns is None else f", and lists {len(columns):,} column{'s' * (len(columns) != 1)}"
     return f"It protects each {schema.unit()}{listed}."
-
-
-def _confirm(description: str) -> bool:
-    from fedcore.api.errors import InputError
-
-    if os.name == "posix" and sys.stdin.isatty():
-        import termios
-
-        # A "yes" typed before the job was shown must not approve it.
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
-    err.print(plain(f"\n{description}\n"))
-    while True:
-        err.print("Take part? [yes/no] ", end="")
-        if not (line := sys.stdin.readline()):
-            raise InputError("\nNo answer was given.\nType yes or no, or give `fedcore client approve` the job's code.")
-        if (answer := line.strip().lower()) in ("y", "yes", "n", "no"):
-            return answer.startswith("y")

@@ -41,7 +41,9 @@ def _awaited(entry: Entry) -> list[str]:
         if each.answer != "accepted":
             groups.setdefault(words.get(each.answer, f"Refused ({each.reason})"), []).append(name)
     for why, names in groups.items():
-        lines.append(f"{why}: {', '.join(names[:_NAMED])}" + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED))
+        lines.append(
+            f"{why}: {', '.join(names[:_NAMED])}" + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+        )
     return lines
 
 

@@ -152,7 +152,9 @@ def start(folder: Folder, id: JobId) -> None:
     jobs.start_now(home, id)
     entry = jobs.find(home, id)
     if len(entry.accepted) < entry.needed:
-        say(f"Job {id} needs {entry.needed} clients, and has {len(entry.accepted)}. It starts as soon as it has enough.")
+        say(
+            f"Job {id} needs {entry.needed} clients, and has {len(entry.accepted)}. It starts as soon as it has enough."
+        )
     else:
         say(f"Job {id} starts as soon as the server is free, with {len(entry.accepted):,} clients.")
 

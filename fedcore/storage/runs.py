@@ -31,9 +31,13 @@ CHECKPOINT, METRICS, MODEL = "checkpoint", "metrics.jsonl", "model.safetensors"
 EXHIBITS, REPORT = "exhibits.json", "report.html"
 PERSONAL_MODEL, PERSONAL_FOLDER = "personal.safetensors", "personal"
 _IN_USE = "this folder is in use by another run.\nWait for it to end, or choose another --out."
-_FREE_ON_RESUME = {"name", "cohort.timeout", "cohort.retries", "request", *(f"request.{key}" for key in Request.model_fields)} | {
-    f"simulation.{key}" for key in ("data", "files", "dropout", "masks", "batching", "workers", "scheduler")
-}
+_FREE_ON_RESUME = {
+    "name",
+    "cohort.timeout",
+    "cohort.retries",
+    "request",
+    *(f"request.{key}" for key in Request.model_fields),
+} | {f"simulation.{key}" for key in ("data", "files", "dropout", "masks", "batching", "workers", "scheduler")}
 
 
 @dataclass

@@ -9,7 +9,7 @@ import pytest
 from fedcore.api.errors import InputError
 from fedcore.trusted.owner.admission import admit
 from fedcore.trusted.owner.consent import Proposal
-from fedcore.trusted.owner.home import ClientHome, OwnersAnswer, Pending
+from fedcore.trusted.owner.home import ClientHome, Pending
 from fedcore.trusted.owner.peers import Peers
 from fedcore.trusted.owner.policy import Refusal
 from tests.release import study
@@ -94,7 +94,7 @@ def test_a_client_does_not_go_on_with_a_run_that_a_later_release_has_written_to(
 def test_a_client_refuses_a_later_question_answer_and_list_of_peers(folder):
     home, offered = ClientHome(folder / "a"), proposal(folder, "open = false", "open = true")
     home.ask_owner(Pending("terms", "A job."), offered.job)
-    home.answer(OwnersAnswer("terms", True))
+    home.answer("terms", True)
     Peers(home, offered).meet({"b": study.identity("b").public_key().public_bytes_raw()})
     for path, read in (
         (home.path / "pending.json", home.pending),

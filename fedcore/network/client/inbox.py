@@ -24,7 +24,7 @@ class Inbox:
     def put(self, item: Incoming | Exception) -> None:
         """Waits for room, so that a server cannot fill the client's disk."""
         with self._changed:
-            if isinstance(item, Staging | tuple):
+            if isinstance(item, Staging) or (isinstance(item, tuple) and not item[0].waiting):
                 self._drop_requests()
             self._changed.wait_for(lambda: self._closed or len(self._items) < _ROOM)
             if not self._closed:

@@ -4,7 +4,8 @@ import logging
 import shlex
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.codecs.codec import Malformed
@@ -17,20 +18,42 @@ from fedcore.tls import certificates
 from fedcore.trusted import messages as m
 from fedcore.trusted.disclosure import quoted
 from fedcore.trusted.owner import last_model
-from fedcore.trusted.owner.admission import admit
+from fedcore.trusted.owner.admission import accept, admit
 from fedcore.trusted.owner.consent import Proposal
-from fedcore.trusted.owner.home import CERTIFICATE, SCHEMA, ClientHome, OwnersAnswer, Pending
+from fedcore.trusted.owner.home import CERTIFICATE, SCHEMA, ClientHome, Pending
 from fedcore.trusted.owner.participation import Participation
 from fedcore.trusted.owner.policy import Refusal
 from fedcore.trusted.owner.upgrade import upgrade
+from fedcore.trusted.secagg.roster import fingerprint
 
 log = logging.getLogger("fedcore")
 
 _TICK = 0.25
 _RENEWAL_CHECK_SECONDS = 86_400
 
-Prompt = Callable[[str], bool]
-"""Shows a person a job's description, and returns their answer."""
+_MOST_OFFERS = 256
+"""More than a server's queue holds."""
+
+Prompt = Callable[[str], bool | None]
+"""Shows a person a job's description. It is called again and again, until it returns their answer."""
+
+
+@dataclass
+class _Offer:
+    """A job that the server has offered, and has not ended."""
+
+    proposal: Proposal
+    waiting: bool = False
+    """Whether the server has yet to start it, so that it needs no data or model in memory."""
+    state: Literal["unheard", "asked", "needs_person", "accepted", "refused"] = "unheard"
+    """It is unheard until it comes on this connection. One that needs a person was refused, and a yes still counts."""
+    noted: set[str] = field(default_factory=set)
+    """What the log and the trail have been told of it, which a new connection need not repeat."""
+
+    def is_news(self, what: str) -> bool:
+        is_new = what not in self.noted
+        self.noted.add(what)
+        return is_new
 
 
 @dataclass
@@ -44,9 +67,10 @@ class Service:
         self._public_key = home.identity().public_key().public_bytes_raw()
         self._link: link.Link
         self._part: Participation | None = None
-        self._awaiting: Proposal | None = None
-        """A job that the owner's answer could still let in."""
-        self._shown: Proposal | None = None
+        self._offers: dict[bytes, _Offer] = {}
+        self._agenda: set[bytes] = set()
+        """The runs that the server had on offer when the connection began."""
+        self._polled = 0.0
         self._welcomed = False
 
     def run(self) -> None:
@@ -87,6 +111,8 @@ class Service:
                             home.renew(link.ask_for_certificate(channel, "Renew", wire.Renewal()).pem)
                             log.info("Renewed %s.", home.path / CERTIFICATE)
                     self._handle(self._link.receive(_TICK))
+                    if time.monotonic() > self._polled + 4 * _TICK:
+                        self._poll()  # A busy run must not keep the owner's answers to other jobs waiting.
             except _JobOver:
                 flush = True
                 raise
@@ -97,7 +123,8 @@ class Service:
         match incoming:
             case wire.Welcome():
                 log.info("Connected to %s as %s.", self._home.settings.address, self._home.settings.name)
-                self._welcomed, self._awaiting = True, None
+                self._welcomed = True
+                self._catch_up(incoming)
             case wire.Offer():
                 self._consider(incoming)
             case wire.Introduction():
@@ -106,54 +133,135 @@ class Service:
                 self._answer(incoming)
             case (ending, model):
                 self._conclude(ending, model)
-            case None if self._awaiting and self._home.owners_answer(self._awaiting.terms) is not None:
-                self._decide(self._awaiting)
-            case None if self._part and self._home.has_withdrawn(self._part.proposal.run):
-                self._decide(self._part.proposal)
+            case None:
+                self._poll()
 
-    def _consider(self, offer: wire.Offer) -> None:
+    def _catch_up(self, welcome: wire.Welcome) -> None:
+        """Drops what was withdrawn while the client was away. The rest will be offered again."""
+        for offer in self._offers.values():
+            offer.state = "unheard"
+        if not welcome.HasField("agenda"):
+            return
+        home, runs = self._home, set(welcome.agenda.runs)
+        self._agenda = runs
+        if self._part and self._part.proposal.run not in runs:
+            self._part = None
+        self._offers = {run: offer for run, offer in self._offers.items() if run in runs}
+        for pending in home.questions():
+            if pending.run and not pending.outlasts_run and bytes.fromhex(pending.run) not in runs:
+                home.forget_question(pending.terms)
+                home.trail.append("lapsed", run=pending.run, job=pending.name)
+                log.info("The job %s is no longer on offer.", quoted(pending.name))
+        for run in home.ledger(home.policy()).close_all_but(runs):
+            home.trail.append("lapsed", run=run)
+
+    def _poll(self) -> None:
+        """Acts on what the owner has said since the last look."""
+        home, self._polled = self._home, time.monotonic()
+        self._prompt_owner()
+        for run, offer in list(self._offers.items()):
+            terms = {"asked": offer.proposal.question, "needs_person": offer.proposal.terms}.get(offer.state)
+            has_answer = terms is not None and home.owners_answer(terms) is not None
+            if has_answer or (offer.state == "accepted" and home.has_withdrawn(run)):
+                self._decide(offer)
+
+    def _prompt_owner(self) -> None:
+        if self._prompt is None:
+            return
+        asked = (each.proposal.question for each in self._offers.values() if each.state == "asked")
+        terms = next((each for each in asked if self._home.owners_answer(each) is None), None)
+        if terms and (pending := self._home.question(terms)):
+            answer = self._prompt(f"{pending.description}\nThe job's code is {pending.code}.")
+            if answer is not None:
+                try:
+                    self._home.answer(terms, answer)
+                except InputError as error:
+                    log.warning("%s", error)
+
+    def _consider(self, given: wire.Offer) -> None:
         try:
-            proposal = Proposal.read(offer, self._home.settings.name, self._public_key)
+            proposal = Proposal.read(given, self._home.settings.name, self._public_key)
+            if given.run not in self._offers and len(self._offers) >= _MOST_OFFERS:
+                raise Refusal("cannot_run", f"The server has {_MOST_OFFERS} jobs on offer already.")
         except Refusal as refusal:
-            self._refuse(offer.run, "the job", refusal)
-        else:
-            self._decide(proposal)
+            self._home.trail.append("refused", run=given.run[:32], reason=refusal.code)
+            self._refuse(given.run, "the job", refusal)
+            return
+        self._make_way_for(proposal)
+        offer = self._offers.setdefault(proposal.run, _Offer(proposal))
+        offer.waiting = given.waiting and proposal.queued
+        home, job = self._home, proposal.job
+        is_known = home.question(proposal.question) or home.run_folder(proposal.run).path.exists()
+        if offer.is_news("offered") and not is_known:
+            request = job.request.model_dump(include={"who", "why"}) if job.request else {}
+            roster = None if job.cohort.open else fingerprint(proposal.roster)
+            home.trail.append(
+                "offered", run=proposal.run, job=job.name, terms=proposal.question, roster=roster, **request
+            )
+        self._decide(offer)
 
-    def _decide(self, proposal: Proposal) -> None:
-        self._awaiting, run = None, proposal.run
+    def _make_way_for(self, proposal: Proposal) -> None:
+        """An offer replaces another for the same run, and one that is not queued replaces the last such."""
+        for run, offer in list(self._offers.items()):
+            other = offer.proposal
+            if other != proposal and (run == proposal.run or not (other.queued or proposal.queued)):
+                del self._offers[run]
+                self._home.forget_question(other.question)
+
+    def _decide(self, offer: _Offer) -> None:
+        home, proposal = self._home, offer.proposal
         under_way = self._part if self._part and self._part.proposal == proposal else None
         try:
             # After a reconnection the engine must stay, for it holds the secrets of the sum under way.
             if under_way:
                 under_way.review()
+            elif offer.waiting:
+                if not accept(home, proposal, lambda pending: self._ask(offer, pending), rehearse=self._part is None):
+                    return
             else:
                 self._leave()
-                self._part = admit(self._home, proposal, lambda pending: self._ask(proposal, pending))
+                self._part = admit(home, proposal, lambda pending: self._ask(offer, pending))
+                if self._part is None:
+                    return
         except Refusal as refusal:
-            self._leave()
-            self._home.ledger(self._home.policy()).close()  # An earlier process may have set budget aside.
-            pending = self._home.pending()
-            self._awaiting = proposal if pending and pending.terms == proposal.terms else None
-            if self._awaiting and self._home.owners_answer(proposal.terms) is not None:
-                self._awaiting = None
-            what = "to go on with the job" if under_way else "the job"
-            self._refuse(run, f"{what} {quoted(proposal.job.name)}", refusal)
+            self._turn_down(offer, refusal, "to go on with the job" if under_way else "the job")
             return
-        if self._part is None:
-            self._awaiting = proposal
+        offer.state = "accepted"
+        if offer.waiting and not under_way:
+            log.info("Accepted the job %s, which has yet to start.", quoted(proposal.job.name))
         else:
             log.info("Taking part in the job %s.", quoted(proposal.job.name))
-            self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.ACCEPTED)))
+            if offer.is_news("started"):
+                epsilon = proposal.job.privacy.epsilon if proposal.job.privacy and proposal.spend else None
+                home.trail.append("started", run=proposal.run, job=proposal.job.name, epsilon=epsilon)
+        self._link.say(wire.Frame(decision=wire.Decision(run=proposal.run, answer=wire.Decision.ACCEPTED)))
 
-    def _ask(self, proposal: Proposal, pending: Pending) -> None:
-        self._home.ask_owner(pending, proposal.job)
-        self._link.say(wire.Frame(decision=wire.Decision(run=proposal.run, answer=wire.Decision.UNDECIDED)))
-        if self._prompt:
-            self._home.answer(OwnersAnswer(pending.terms, self._prompt(pending.description)))
-        elif proposal != self._shown:
+    def _turn_down(self, offer: _Offer, refusal: Refusal, what: str) -> None:
+        home, proposal = self._home, offer.proposal
+        if self._part and self._part.proposal.run == proposal.run:
+            self._leave()
+        # An earlier process may have set budget aside.
+        ledger = home.ledger(home.policy())
+        if proposal.queued:
+            ledger.close(proposal.run)
+        else:
+            ledger.close_all_but({*self._agenda, *self._offers} - {proposal.run})
+        # A no is kept until the run ends, so that the owner is not asked again at each connection.
+        if home.owners_answer(proposal.question) is not False:
+            home.forget_question(proposal.question)
+        needs_person = home.question(proposal.terms) and home.owners_answer(proposal.terms) is None
+        offer.state = "needs_person" if needs_person else "refused"
+        if offer.is_news(refusal.code):
+            home.trail.append("refused", run=proposal.run, job=proposal.job.name, reason=refusal.code)
+        self._refuse(proposal.run, f"{what} {quoted(proposal.job.name)}", refusal)
+
+    def _ask(self, offer: _Offer, pending: Pending) -> None:
+        self._home.ask_owner(pending, offer.proposal.job)
+        offer.state = "asked"
+        self._link.say(wire.Frame(decision=wire.Decision(run=offer.proposal.run, answer=wire.Decision.UNDECIDED)))
+        if offer.is_news("asked") and not self._prompt:
             command = f"fedcore client approve {shlex.quote(str(self._home.path))}"
             log.warning("%s\nTo answer, run `%s`. The job's code is %s.", pending.description, command, pending.code)
-            self._shown = proposal
 
     def _answer(self, staged: frames.Staging) -> None:
         if self._part is None:
@@ -176,8 +284,7 @@ class Service:
                 self._drop_out(part.proposal, refusal)
 
     def _drop_out(self, proposal: Proposal, refusal: Refusal) -> None:
-        self._leave()
-        self._refuse(proposal.run, f"to go on with the job {quoted(proposal.job.name)}", refusal)
+        self._turn_down(self._offers.get(proposal.run) or _Offer(proposal), refusal, "to go on with the job")
 
     def _refuse(self, run: bytes, what: str, refusal: Refusal) -> None:
         self._link.say(wire.Frame(decision=wire.Decision(run=run, answer=wire.Decision.REFUSED, reason=refusal.code)))
@@ -186,7 +293,12 @@ class Service:
     def _conclude(self, ending: wire.Ending, model: frames.Staging) -> None:
         folder = self._home.run_folder(ending.run)
         joined = len(ending.run) == 32 and (folder.path / JOB).exists()
-        waited_for = self._awaiting is not None and self._awaiting.run == ending.run
+        offer = self._offers.pop(ending.run, None)
+        waited_for = offer is not None and offer.state in ("asked", "needs_person")
+        is_news = offer is not None or (joined and not self._home.has_completed(ending.run))
+        for pending in self._home.questions():
+            if pending.run == ending.run.hex() and (ending.cancelled or not pending.outlasts_run):
+                self._home.forget_question(pending.terms)
         if self._part and self._part.proposal.run == ending.run:
             self._part = None  # First, since keeping the results may build a second model.
         error: FedcoreError | None = None
@@ -202,8 +314,10 @@ class Service:
             error = (RunError if joined else InputError)(f"The server has ended the run: {ending.summary[:200]!r}")
         if ending.completed:
             self._link.say(wire.Frame(receipt=wire.Receipt(run=ending.run)))
-        if waited_for:
-            self._awaiting = None
+        if is_news:
+            state = "completed" if ending.completed and joined else "failed" if joined else "left_out"
+            event, fields = ("cancelled", {}) if ending.cancelled else ("ended", {"state": state})
+            self._home.trail.append(event, run=ending.run, job=offer.proposal.job.name if offer else None, **fields)
         if joined:
             self._home.ledger(self._home.policy()).close(ending.run)
         if (joined or waited_for) and not ending.more_to_come:

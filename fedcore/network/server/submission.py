@@ -29,7 +29,9 @@ _WEEK = 7 * 86_400
 def submit(home: ServerHome, job: Job, out: Path, resume: bool, by: str) -> str:
     job = deployable(job)
     if job.task == "evaluate":
-        raise InputError('task: "evaluate" needs a trained model.\nRun `fedcore evaluate RUN JOB --server DIR` instead.')
+        raise InputError(
+            'task: "evaluate" needs a trained model.\nRun `fedcore evaluate RUN JOB --server DIR` instead.'
+        )
     if len(text := as_offered(job).encode()) > LARGEST_JOB:
         raise InputError(
             f"The job has {len(text):,} bytes with its defaults written out, and a queued one may have "

@@ -3,7 +3,8 @@
 import logging
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 from fedcore.api import jobfile
 from fedcore.api.job import Job
@@ -35,8 +36,41 @@ from fedcore.trusted.work.workspace import Workspace
 log = logging.getLogger("fedcore")
 
 
+@dataclass(frozen=True)
+class _Consent:
+    """A job that the policy and the owner allow."""
+
+    policy: Policy
+    reader: Reader
+    approval: Approval
+    spend: Spend | None
+    is_first: bool
+    """Whether the run has yet to be recorded."""
+
+
 def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) -> Participation | None:
     """Raises `Refusal`, or returns None while the owner has yet to answer what `ask` was given."""
+    if (consent := _consent(home, proposal, ask)) is None:
+        return None
+    worker = _load(home, proposal, consent)
+    approval = _record(home, proposal, consent)
+    return Participation(home, proposal, worker, consent.policy, consent.reader, approval)
+
+
+def accept(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None], *, rehearse: bool) -> bool:
+    """Like `admit`, for a job that will start later: its budget is set aside, and nothing of it stays in memory.
+
+    Without `rehearse` neither the data nor the model is loaded, so a fault in them shows only when the job starts.
+    """
+    if (consent := _consent(home, proposal, ask)) is None:
+        return False
+    if rehearse and consent.is_first:
+        _load(home, proposal, consent)
+    _record(home, proposal, consent)
+    return True
+
+
+def _consent(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) -> _Consent | None:
     folder = home.run_folder(proposal.run)
     earlier = home.approval(folder)
     policy = require_willing(home, proposal, earlier)
@@ -64,7 +98,11 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
         approval = replace(approval, readable=reader.tenths())
         if not _has_consent(home, policy, proposal, reader, approval, ask):
             return None
+    return _Consent(policy, reader, approval, spend, earlier is None)
 
+
+def _load(home: ClientHome, proposal: Proposal, consent: _Consent) -> Worker:
+    policy, reader = consent.policy, consent.reader
     limit_threads(policy.limits)
     try:
         workspace = Workspace(proposal.job, for_client=True)
@@ -77,12 +115,19 @@ def admit(home: ClientHome, proposal: Proposal, ask: Callable[[Pending], None]) 
     except Exception as error:
         # The app has read the data by now, and may quote it.
         raise Refusal("cannot_run", f"It fails on made-up examples. {home.keep_private(error)}") from None
-    _enter(ledger, folder, proposal, spend)
-    reader.keep_keys()
-    if not earlier:
+    return worker
+
+
+def _record(home: ClientHome, proposal: Proposal, consent: _Consent) -> Approval:
+    folder, approval = home.run_folder(proposal.run), replace(consent.approval, failed=consent.reader.failed)
+    _enter(home.ledger(consent.policy), folder, proposal, consent.spend)
+    consent.reader.keep_keys()
+    if consent.is_first:
         folder.write(JOB, jobfile.dumps(proposal.job).encode())
-    folder.write_record(APPROVAL, approval := replace(approval, failed=reader.failed))
-    return Participation(home, proposal, worker, policy, reader, approval)
+    folder.write_record(APPROVAL, approval)
+    # Only now, so that a crash loses no answer. It is tied to this run, and can serve no other.
+    home.forget_question(proposal.question)
+    return approval
 
 
 def _enter(ledger: Ledger, folder: Home, proposal: Proposal, spend: Spend | None) -> None:
@@ -91,7 +136,7 @@ def _enter(ledger: Ledger, folder: Home, proposal: Proposal, spend: Spend | None
     for path in (folder.path.parent, folder.path):
         make_folder(path)
     try:
-        ledger.admit(proposal.run, proposal.job.name, spend, is_new=is_new)
+        ledger.admit(proposal.run, proposal.job.name, spend, is_new=is_new, queued=proposal.queued)
     except Exception:
         if is_new:
             folder.path.rmdir()
@@ -112,22 +157,28 @@ def _has_consent(
         description = describe(proposal, policy, reader, approval.readable, spent, trust)
     except Exception as error:
         raise cannot_run(error) from None
-    answer = home.owners_answer(proposal.terms)
+    answer = home.owners_answer(proposal.question)
+    if answer is None and (answer := home.owners_answer(proposal.terms)) is not None:
+        # This one names no run. Forget first: a crash may mean asking again, but it can never serve two.
+        home.forget_question(proposal.terms)
     if answer is None:
-        pending = Pending(proposal.terms, f"{description}\nThe whole job is in {home.offer_path}")
+        pending = _pending(home, proposal, description, approval)
         if not policy.jobs.auto_approve:
             ask(pending)
             return False
         if objection := _objection(policy, proposal, trust, name):
             # Whoever is asked must learn why, wherever they answer.
-            home.ask_owner(replace(pending, description=f"{pending.description}\n\n{objection.detail}"), proposal.job)
+            pending = replace(pending, description=f"{pending.description}\n\n{objection.detail}")
+            if proposal.queued:
+                ask(pending)
+                return False
+            home.ask_owner(replace(pending, terms=proposal.terms, outlasts_run=True), proposal.job)
             cure = f"A person must look: run `fedcore client approve {shlex.quote(str(home.path))}`."
             raise Refusal(objection.code, f"{objection.detail} {cure}")
         log.info("%s\nApproved automatically, as the policy allows.", description)
+        home.trail.append("approved", run=proposal.run, job=proposal.job.name, terms=proposal.question, by_hand=False)
         if warning := unreadable(approval.readable):
             log.warning("%s", warning)
-    # Forget first: a crash may mean asking again, but one answer can never serve two runs.
-    home.forget_question()
     if answer is False:
         raise Refusal("owner", "The owner said no.")
     if not proposal.job.cohort.open:
@@ -137,6 +188,25 @@ def _has_consent(
         confirmed = sorted({*trust.confirmed, *keys}) if answer else trust.confirmed
         home.save_trust(Trust(trust.peers | keys, list(keys), confirmed))
     return True
+
+
+def _pending(home: ClientHome, proposal: Proposal, description: str, approval: Approval) -> Pending:
+    job, asked = proposal.job, home.question(proposal.question)
+    return Pending(
+        terms=proposal.question,
+        description=f"{description}\nThe whole job is in {home.offer_path(proposal.question, proposal.queued)}",
+        run=proposal.run.hex(),
+        name=job.name,
+        who=job.request.who if job.request else None,
+        why=job.request.why if job.request else None,
+        job=jobfile.dumps(job),
+        readable=approval.readable,
+        roster=list(proposal.roster),
+        fingerprint=None if job.cohort.open else fingerprint(proposal.roster),
+        epsilon=job.privacy.epsilon if job.privacy and proposal.spend else None,
+        received=asked.received if asked else datetime.now(UTC).isoformat(timespec="microseconds"),
+        queued=proposal.queued,
+    )
 
 
 def _objection(policy: Policy, proposal: Proposal, trust: Trust, name: str) -> Refusal | None:

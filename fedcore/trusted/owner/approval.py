@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from fedcore.api.job import Job
 from fedcore.api.plugins import name_of
 from fedcore.trusted import disclosure, protection
 from fedcore.trusted.disclosure import quoted, unreadable
@@ -29,6 +30,7 @@ def describe(
         "evaluate": "scores a model of the server's on all the clients' rows",
     }
     lines = [
+        *_request(job),
         f"The server offers the job {quoted(job.name)}, which {purposes[job.task]}.",
         *filter(None, [disclosure.outcome(job)]),
         "",
@@ -47,6 +49,15 @@ def describe(
         limit = "and the policy sets no budget" if budget is None else f"of a budget of {budget:g}"
         lines.append(f"It costs ε = {job.privacy.epsilon:g}. Earlier jobs have spent {rounded_up(spent)}, {limit}.")
     return "\n".join([*lines, "", *_peers(proposal, trust, reader.home.settings.name, is_exact=bool(rules))])
+
+
+def _request(job: Job) -> Iterator[str]:
+    if job.request and (job.request.who or job.request.why):
+        yield "In the server's own words, which fedcore cannot check:"
+        for label, words in (("Who asks", job.request.who), ("Why", job.request.why)):
+            if words:
+                yield f"  {label}: {' '.join(words.split())!r}"
+        yield ""
 
 
 def _fit(reader: Reader, readable: Mapping[str, int]) -> Iterator[str]:

@@ -50,6 +50,7 @@ class Offer(Protocol):
     job: str
     run: bytes
     nonce: bytes
+    queued: bool
 
     @property
     def roster(self) -> Mapping[str, bytes]: ...
@@ -64,6 +65,8 @@ class Proposal:
     nonce: bytes
     roster: dict[str, bytes]
     """Of an open run, it has this client alone."""
+    queued: bool = False
+    """Whether other offers stand beside it."""
 
     @classmethod
     def read(cls, offer: Offer, name: str, identity: bytes) -> Self:
@@ -88,12 +91,17 @@ class Proposal:
             raise cannot_run(f"This client reads {misread.key} differently from the server. Install matching releases.")
         if job.cohort.open and len(roster) > 1:
             raise Refusal("roster", "The job is open, and yet it comes with a roster.")
-        return cls(job, offer.job, offer.run, offer.nonce, roster)
+        return cls(job, offer.job, offer.run, offer.nonce, roster, offer.queued)
 
     @property
     def terms(self) -> str:
-        """What an owner's answer is tied to. It leaves out the nonce, so the answer outlasts a server's restart."""
+        """A hash of the job and the roster."""
         return digest("terms", self.text, sorted(self.roster.items())).hex()
+
+    @property
+    def question(self) -> str:
+        """What an owner's answer is tied to. It holds the run, so a yes that comes too late is spent on no other."""
+        return digest("question", self.terms, self.run).hex()
 
     @property
     def spend(self) -> Spend | None:

@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from fedcore.api import jobfile
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.schema import Schema
-from fedcore.disk.files import make_folder, writing
+from fedcore.disk.files import make_file, writing
 from fedcore.disk.homes import SUMMARY, Home
 from fedcore.disk.trail import Trail, account
 from fedcore.tls import certificates, keyfiles
@@ -95,7 +95,7 @@ class Approval:
 
 @dataclass(frozen=True)
 class Pending:
-    """A job that is waiting for the owner. `name`, `who`, `why`, `job` and the columns' names are the server's words."""
+    """A job that is waiting for the owner. The server wrote `name`, `who`, `why`, `job` and the columns' names."""
 
     terms: str
     """What an answer is tied to: a hash of the job, the roster and the run."""
@@ -218,8 +218,6 @@ class ClientHome(Home):
     def ask_owner(self, pending: Pending, job: BaseModel) -> None:
         place = self._place(pending.terms, pending.queued)
         with self._answering():
-            for folder in (place.path.parent, place.path) if pending.queued else ():
-                make_folder(folder)
             place.write(_OFFER, jobfile.dumps(job).encode())
             place.write_record(_PENDING, pending)
 
@@ -229,7 +227,9 @@ class ClientHome(Home):
             if (pending := self.question(terms)) is None:
                 raise InputError("This job is no longer waiting: it was answered, or withdrawn.\nNothing was changed.")
             if (earlier := self.owners_answer(terms)) is not None:
-                raise InputError(f"This job has been {'approved' if earlier else 'rejected'} already.\nNothing was changed.")
+                raise InputError(
+                    f"This job has been {'approved' if earlier else 'rejected'} already.\nNothing was changed."
+                )
             # The trail first: no answer may take effect that it does not show.
             event, by = "approved" if approve else "rejected", by or account()
             self.trail.append(event, run=pending.run or None, job=pending.name, terms=terms, by_hand=True, by=by)
@@ -243,9 +243,9 @@ class ClientHome(Home):
         """The question goes before its answer, so that a crash cannot have it answered twice."""
         with self._answering(), writing(self.path):
             place = self._place(terms)
-            if self.question(terms) or self.owners_answer(terms) is not None:
-                for name in (_PENDING, _ANSWER, _OFFER):
-                    (place.path / name).unlink(missing_ok=True)
+            names = (_PENDING, _OFFER) if self.question(terms) else ()
+            for name in (*names, _ANSWER) if self.owners_answer(terms) is not None else names:
+                (place.path / name).unlink(missing_ok=True)
             if place is not self:
                 shutil.rmtree(place.path, ignore_errors=True)
 
@@ -258,6 +258,7 @@ class ClientHome(Home):
     def _answering(self) -> Iterator[None]:
         lock = FileLock(self.path / _ANSWER_LOCK, mode=0o600)
         with writing(self.path / _ANSWER_LOCK):
+            make_file(self.path / _ANSWER_LOCK)
             lock.acquire(timeout=30)
         try:
             yield

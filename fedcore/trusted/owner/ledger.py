@@ -1,6 +1,7 @@
 """The ledger: what each job has cost a data set, and everything that left. Entries are never changed or removed."""
 
 import sqlite3
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 FORMAT = 2
 
 # `jobs.train` and `jobs.test` are the sums of a job's charges, and `first_charge` is the id of the first.
-# A job that is `active` holds all of `planned`. `record` is the schema's unit, and null in a job of format 1.
+# A job that is `active` holds all of `planned`: 1 gives way to the client's next job, and 2 (queued) does not.
+# `record` is the schema's unit, and null in a job of format 1.
 _SCHEMA = """
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, client TEXT NOT NULL, run BLOB NOT NULL, name TEXT NOT NULL,
@@ -60,8 +62,10 @@ class Ledger:
         with self._database.transaction() as db:
             self._require_budget(db, run, planned)
 
-    def admit(self, run: bytes, name: str, planned: Spend | None, *, is_new: bool = False) -> None:
-        """Like `check`, and sets the job's budget aside until `close`. The client's other jobs are closed.
+    def admit(
+        self, run: bytes, name: str, planned: Spend | None, *, is_new: bool = False, queued: bool = False
+    ) -> None:
+        """Like `check`, and sets the job's budget aside until `close`. The client's unqueued jobs are closed.
 
         With `is_new` the run must not be listed yet. Two clients of one name would take each other's charges for
         their own, and it is the server that names them.
@@ -82,13 +86,22 @@ class Ledger:
                 " unit, assumes, record) VALUES (?, ?, ?, ?, ?, 1, ?, ?, ?, ?, ?, ?)",
                 (self._dataset, self._client, run, name, _now(), *terms),
             )
-            db.execute("UPDATE jobs SET active = (run = ?) WHERE client = ?", (run, self._client))
+            query = "UPDATE jobs SET active = (run = ?) * ? WHERE client = ? AND (run = ? OR active = 1)"
+            db.execute(query, (run, 1 + queued, self._client, run))
 
     def close(self, run: bytes | None = None) -> None:
         """Frees what a job, or every job of this client's, was admitted for and did not spend."""
         query = "UPDATE jobs SET active = 0 WHERE active AND client = ? AND run = coalesce(?, run)"
         with self._database.transaction(write=True) as db:
             db.execute(query, (self._client, run))
+
+    def close_all_but(self, runs: Collection[bytes]) -> list[bytes]:
+        """Returns the runs that this has closed."""
+        with self._database.transaction(write=True) as db:
+            active = db.execute("SELECT id, run FROM jobs WHERE active AND client = ?", (self._client,)).fetchall()
+            stale = [job for job in active if job["run"] not in runs]
+            db.executemany("UPDATE jobs SET active = 0 WHERE id = ?", [(job["id"],) for job in stale])
+        return [job["run"] for job in stale]
 
     def charge(self, run: bytes, charge: "Charge") -> None:
         """Raises `Refusal`, and charges nothing, if the budget would be overspent."""
@@ -188,7 +201,7 @@ class Ledger:
         own = next((job for job in jobs if (job["client"], job["run"]) == (self._client, run)), None)
         spends = []
         for job in jobs:
-            held = job["planned"] if job["active"] and job["client"] != self._client else 0.0
+            held = job["planned"] if job["active"] > (job["client"] == self._client) else 0.0
             spends.append(_spend(job, at_least=wanted.rdp if job is own else held))
         if other := next((spend.unit for spend in spends if spend and spend.rdp and spend.unit != wanted.unit), None):
             cure = "The two cannot be added up. Keep a second budget under another data.name if both are wanted."
@@ -207,6 +220,9 @@ class Ledger:
             )
             if held := _reserved([job for job in jobs if job["client"] != self._client]):
                 detail += f" Of that, {held:.3g} is set aside by another client of this ledger, for a run under way."
+            queued = [job for job in jobs if job["client"] == self._client and job["active"] > 1 and job is not own]
+            if held := _reserved(queued):
+                detail += f" Of that, {held:.3g} is set aside for queued jobs that this client has accepted."
             if taken + wanted.epsilon <= self._budget.epsilon:
                 detail += " The ε add up, but the jobs fail the Rényi filter together. One with a smaller ε may pass."
             raise Refusal("budget", detail)

@@ -1,4 +1,3 @@
-from fedcore.trusted.owner.home import OwnersAnswer
 from tests.support.commands import fedcore
 
 TABLE_ONE = {"task": "stats", "aggregation": {"method": "secure"}, "cohort": {}}
@@ -7,7 +6,7 @@ TABLE_ONE = {"task": "stats", "aggregation": {"method": "secure"}, "cohort": {}}
 def test_statistics_are_approved_automatically_only_among_peers_whom_a_person_has_confirmed(server):
     server.edit(jobs={"without_dp": "statistics", "trust_roster": False})
     assert server.offer(**TABLE_ONE) == "unconfirmed"
-    server.home.answer(OwnersAnswer(server.home.pending().terms, True))
+    server.home.answer(server.home.pending().terms, True)
     assert server.tick() == server.offer(b"2", **TABLE_ONE) == "accepted"
     server.roster["d"] = b"d" * 32
     assert server.offer(b"3", **TABLE_ONE) == "unconfirmed"

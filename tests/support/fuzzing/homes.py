@@ -54,7 +54,7 @@ def client(samples: Path) -> Trial:
     home = _join(issuer, samples / "client", issuer.invite("a", timedelta(days=1)).to_token())
     home.save_trust(Trust({"a": "aa" * 32, "b": "bb" * 32}, ["a", "b"]))
     home.write_record("pending.json", Pending("c" * 64, "A job."))
-    home.answer(OwnersAnswer("c" * 64, True))
+    home.write_record("answer.json", OwnersAnswer("d" * 64, True))
     ledger = home.ledger(home.policy())
     ledger.note_refusal("A job")
     _take_part(ledger, b"1" * 32, _SPEND)
