@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fedcore.cli import client, flower, merge, server, sweep
+from fedcore.cli import client, flower, log, merge, server, sweep
 from fedcore.cli.arguments import (
     JobArgument,
     JsonOption,
@@ -21,6 +21,8 @@ from fedcore.cli.arguments import (
 from fedcore.cli.console import log_to_console, say, show
 
 app = command_group("Federated learning with secure aggregation and differential privacy.")
+server.app.command("log")(log.server_log)
+client.app.command("log")(log.client_log)
 app.add_typer(server.app, name="server")
 app.add_typer(client.app, name="client")
 app.add_typer(flower.app, name="flower")

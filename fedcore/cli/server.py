@@ -67,11 +67,11 @@ def revoke(
     """Shut a client out at once, and void its invitation."""
     from fedcore.network.server.home import ServerHome
 
-    registry = ServerHome(folder).registry
-    clients = registry.revoke(name, joiners=joiners)
+    home = ServerHome(folder)
+    clients = home.revoke(name, joiners=joiners)
     if joiners:
         say(f"The invitation {name} is void. Clients revoked: {clients:,}.")
-    elif registry.has_joiners(name):
+    elif home.registry.has_joiners(name):
         say(f"{name} is revoked. Those who have joined with it stay; --joiners shuts them out too.")
     else:
         say(f"{name} is revoked. A new invitation would let it back in.")

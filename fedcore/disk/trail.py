@@ -75,16 +75,16 @@ class Trail:
         | | offered | id, run, job, clients |
         | | answered | id, run, client, answer (accepted or refused), reason (a code) |
         | | started | id, run, job, clients; by, if a person started it |
-        | | opened | run, round, query, cohort, contributors |
+        | | opened | run, round, query, attempt, cohort, contributors |
         | | cancelled | id, run, by |
         | | ended | id, run, job, state |
-        | Client | joined | client, address, identity, by |
+        | Client | joined | client, address, by |
         | | renewed | expires |
         | | offered | run, job, terms, who, why, roster |
         | | approved, rejected | run, job, terms, by_hand; by, if by hand |
         | | refused | run, job, reason (a code) |
         | | started | run, job, epsilon |
-        | | released | run, round, query, numbers, cohort, entry |
+        | | released | run, round, query, numbers, cohort, entry (the ledger's); late, if noted after a crash |
         | | withdrawn | run, by |
         | | cancelled | run, job |
         | | ended | run, job, state |
@@ -171,7 +171,7 @@ class Trail:
 
     def _write(self, file: BinaryIO, head: Head, event: str, fields: dict[str, object]) -> Head:
         given = {key: value for key, value in fields.items() if value is not None}
-        entry = {"number": head.number + 1, "time": now(), "event": event} | given
+        entry = {"number": head.number + 1, "time": stamp(), "event": event} | given
         body = json.dumps(entry, separators=(",", ":"), allow_nan=False, default=bytes.hex).encode()[:-1]
         head = Head(head.number + 1, _hash(head, body))
         line, end = body + f',"hash":"{head.hash}"}}\n'.encode(), file.seek(0, os.SEEK_END)
@@ -212,8 +212,14 @@ class Trail:
             raise _unreadable(self.path, error) from None
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+def stamp(seconds: float | None = None) -> str:
+    """A time as the trail writes it: now, by default."""
+    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="seconds")
+
+
+def is_event(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("time", "event"))
 
 
 def account() -> str:
@@ -240,8 +246,8 @@ def _dump(head: Head) -> bytes:
 
 def _event(line: bytes) -> Event | None:
     with suppress(ValueError, RecursionError):
-        event = json.loads(line, parse_constant=str)
-        if isinstance(event, dict) and all(isinstance(event.get(key), str) for key in ("time", "event")):
+        event: Event = json.loads(line, parse_constant=str)
+        if is_event(event):
             return event
     return None
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AwareDatetime, BaseModel, Field, model_validator
 
 from fedcore.results.formats import Estimates, Methods, SurvivalCurves
 from fedcore.trusted.protection import OUTSIDE, Guarantee
@@ -110,6 +110,8 @@ class Summary(BaseModel):
     error: str | None = None
     run: str | None = None
     roster: str | None = None
+    started: AwareDatetime | None = None
+    ended: AwareDatetime | None = None
     refused: dict[str, str] = {}
 
     @property

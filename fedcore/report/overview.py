@@ -121,6 +121,11 @@ def task(run: RunRecord) -> str:
     return "Statistical model" if run.is_statistical else TASKS[run.summary.task]
 
 
+def dates(run: RunRecord) -> list[str]:
+    times = {"Started": run.summary.started, "Ended": run.summary.ended}
+    return [f"{what} {time:%Y-%m-%d %H:%M %Z}" for what, time in times.items() if time]
+
+
 def what_a_round_is(run: RunRecord) -> str:
     if not run.has_network:
         return "each client computes figures from its own rows, and the server uses their sum to update the model"

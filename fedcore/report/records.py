@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from fedcore.api.errors import InputError
 from fedcore.disk.homes import JOB, SUMMARY
 from fedcore.report.formats import Curve, Exhibit, Exhibits, Round, Summary, Table
 from fedcore.results.formats import Estimates, SurvivalCurves
+from fedcore.storage import dates
 from fedcore.storage.runs import EXHIBITS, FORMAT, METRICS
 from fedcore.trusted.protection import Protection
 
@@ -110,6 +112,9 @@ def read_run(folder: Path) -> RunRecord:
             gaps.append(f"{name} {problem}, so the report leaves out {loss}.")
             return empty
 
+    if summary.simulated:
+        times = dates.read(folder)._asdict()
+        summary = summary.model_copy(update={key: datetime.fromisoformat(time) for key, time in times.items() if time})
     is_copy = not summary.simulated and not (folder / METRICS).exists()
     concluded = summary.status == "completed" and not is_copy
     options: dict[str, Any] = optional(JOB, _read_options, {}, "the job's options")

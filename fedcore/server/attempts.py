@@ -7,7 +7,7 @@ from fedcore.api.queries import State
 from fedcore.server.aggregators import Aggregator
 from fedcore.server.attendance import Attendance, require, require_all
 from fedcore.server.downloads import Downloads
-from fedcore.server.effects import SaveServer
+from fedcore.server.effects import SaveServer, SumOpened
 from fedcore.server.exchange import Pause, Script
 from fedcore.server.gatherers import Gatherer, Group
 from fedcore.server.state import Store
@@ -34,6 +34,7 @@ class Attempts:
         store, layout = self.store, self.clause.pipeline.layout
         if masked := store.state.progress.masked:
             opened = yield from self.aggregator.resume(masked)
+            yield SumOpened(self._tag(masked.manifest.sum), opened.members, opened.survivors)
             if masked.manifest.sum != m.SCALE:
                 return self._aged(opened)
             self._keep_scale(opened)
@@ -92,7 +93,9 @@ class Attempts:
     def _sum(self, name: str, members: Members, sent: bytes) -> Script[Opened]:
         seal = m.Seal(self._tag(name), tuple(members), (), tuple(filter(None, members.values())))
         exponents = self.clause.pipeline.layout_of(seal).exponents(self.store.state.progress.bounds or {}, len(members))
-        return self.aggregator.sum(replace(seal, exponents=exponents), sent)
+        opened = yield from self.aggregator.sum(replace(seal, exponents=exponents), sent)
+        yield SumOpened(seal.tag, opened.members, opened.survivors)
+        return opened
 
     def _keep_scale(self, opened: Opened) -> None:
         names, bounds = sorted(self.clause.pipeline.layout.scaled), opened.values[MAGNITUDES].tolist()

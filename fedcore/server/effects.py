@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fedcore.server.state import Record, ServerState
 from fedcore.trusted.client.effects import Notice
-from fedcore.trusted.messages import Request
+from fedcore.trusted.messages import Request, Tag
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,15 @@ class SaveServer:
 
 
 @dataclass(frozen=True)
+class SumOpened:
+    """For the audit trail."""
+
+    tag: Tag
+    members: int
+    contributors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class RoundEnded:
     """`state` must be saved, like a `SaveServer`'s. Round 0 comes before the first."""
 
@@ -40,4 +49,4 @@ class RunEnded:
     failure: str | None = None
 
 
-ServerEffect = Send | Wait | SaveServer | RoundEnded | RunEnded | Notice
+ServerEffect = Send | Wait | SaveServer | SumOpened | RoundEnded | RunEnded | Notice

@@ -14,12 +14,13 @@ from fedcore.api.errors import PluginError, RunError, blame
 from fedcore.api.job import fold_count, what_is_predicted
 from fedcore.api.queries import Query, State
 from fedcore.disk.files import replace_file
+from fedcore.disk.trail import stamp
 from fedcore.results.exhibits import Results
 from fedcore.server import algorithm, stopping
 from fedcore.server.conclusion import conclude, dumps
 from fedcore.server.effects import RoundEnded
 from fedcore.server.state import ServerState
-from fedcore.storage import contributions
+from fedcore.storage import contributions, dates
 from fedcore.storage.runs import FORMAT, RunFolder, Traffic
 from fedcore.trusted.contract import Contract
 from fedcore.trusted.disclosure import what_leaves
@@ -73,9 +74,16 @@ class Journal(Generic[Checkpoint]):
         self._status: Status = "running"
         self._disclosure, self._outcome = _disclosure(self._contract), what_is_predicted(workspace.job)
         self.results = Results()
+        self._dates = dates.read(folder.path) if folder else dates.Dates()
+        # Resuming a run that is over only writes its files again, which must not move its end.
+        is_over = stopping.is_over(workspace.job, self._state)
+        self._had_ended = is_over and bool(self._dates.ended or not self._dates.started)
         self.history = folder.begin(workspace.job, self._rounds_done) if folder else []
 
     def __enter__(self) -> Self:
+        if not self._had_ended:
+            is_new = not (self._state.record.round or self._state.progress.attempt)
+            self._date(dates.Dates(self._dates.started or (stamp() if is_new else None)))
         self._write_summary()
         self._progress.rounds(self._rounds_done, self._contract.job.rounds, None)
         return self
@@ -90,6 +98,8 @@ class Journal(Generic[Checkpoint]):
             task, has_run = self._contract.job.task, self._state.participation.updates or error is None
             if self._folder and (task == "evaluate" or (task == "train" and has_run)):
                 self._folder.write_model(self.model())
+            if not self._had_ended:
+                self._date(self._dates._replace(ended=stamp()))
             self._write_summary()
             self._write_contributors()
             if error is None:
@@ -139,33 +149,37 @@ class Journal(Generic[Checkpoint]):
                 "epsilon": epsilon,
                 "delta": job.privacy.delta,
             }
-        return {
-            "format": FORMAT,
-            "version": _version(),
-            "name": job.name,
-            "task": job.task,
-            "outcome": self._outcome,
-            "status": self._status,
-            "rounds": rounds,
-            "budget_ran_out": spent,
-            "stopped_early": is_over and self._rounds_done < job.rounds,
-            "kept_round": min(best.round, rounds) if best else None,
-            "skipped_rounds": rounds - self._state.participation.updates if job.task == "train" else 0,
-            "untrained_blocks": self._untrained_blocks(best.round if best else rounds),
-            "clients": self.clients,
-            "aggregation": job.aggregation.method,
-            "metrics": scored.get("metrics", {}),
-            "metrics_noise": scored.get("metrics_noise", {}),
-            "lost_in_noise": scored.get("lost_in_noise", []),
-            "intervals": self.results.intervals,
-            "withheld": self.results.withheld,
-            "test_rows": scored.get("test_rows", 0),
-            "folds": fold_count(job),
-            "test_clients": scored.get("test_clients", 0),
-            "privacy": privacy,
-            "disclosure": self._disclosure,
-            "traffic": asdict(self._traffic),
-        } | self._extras
+        return (
+            {
+                "format": FORMAT,
+                "version": _version(),
+                "name": job.name,
+                "task": job.task,
+                "outcome": self._outcome,
+                "status": self._status,
+                "rounds": rounds,
+                "budget_ran_out": spent,
+                "stopped_early": is_over and self._rounds_done < job.rounds,
+                "kept_round": min(best.round, rounds) if best else None,
+                "skipped_rounds": rounds - self._state.participation.updates if job.task == "train" else 0,
+                "untrained_blocks": self._untrained_blocks(best.round if best else rounds),
+                "clients": self.clients,
+                "aggregation": job.aggregation.method,
+                "metrics": scored.get("metrics", {}),
+                "metrics_noise": scored.get("metrics_noise", {}),
+                "lost_in_noise": scored.get("lost_in_noise", []),
+                "intervals": self.results.intervals,
+                "withheld": self.results.withheld,
+                "test_rows": scored.get("test_rows", 0),
+                "folds": fold_count(job),
+                "test_clients": scored.get("test_clients", 0),
+                "privacy": privacy,
+                "disclosure": self._disclosure,
+                "traffic": asdict(self._traffic),
+            }
+            | self._extras
+            | ({} if self._extras.get("simulated") else self._dates._asdict())
+        )
 
     @property
     def _state(self) -> ServerState:
@@ -198,6 +212,11 @@ class Journal(Generic[Checkpoint]):
         self._write_summary()
         if self._folder:
             self._folder.write_export(self._contract.job, model)
+
+    def _date(self, known: dates.Dates) -> None:
+        self._dates = known
+        if self._folder:
+            dates.write(self._folder.path, known)
 
     def _write_contributors(self) -> None:
         if self._folder and self._contract.job.task == "train":

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError, RunError
 from fedcore.disk.homes import Home
+from fedcore.disk.trail import Trail, account
 from fedcore.network import channels
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import link
@@ -88,6 +89,8 @@ def join(
         home.write(files.AUTHORITY, certificates.pem(invitation.authority))
         home.write(files.CERTIFICATE, issued.pem)
         home.write(files.TLS_KEY, home.read(_NEW_KEY, "Join again."))
+        (trail := Trail(path)).begin(late=(path / files.SETTINGS).exists())
+        trail.append("joined", client=issued.name, address=invitation.address, by=account())
         host = channels.host_of(invitation.address)
         settings = files.Settings(issued.name, invitation.address, host, has_schema=not _awaits_upgrade(home))
         home.write_record(files.SETTINGS, settings)

@@ -15,8 +15,9 @@ from fedcore.network.server import heap
 from fedcore.network.server.connections import TICK, ConnectionRegistry
 from fedcore.network.server.sessions import CannotStage, Connected, Disconnected, Limits
 from fedcore.server.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
-from fedcore.server.effects import RoundEnded, RunEnded, SaveServer, Send, ServerEffect, Wait
+from fedcore.server.effects import RoundEnded, RunEnded, SaveServer, Send, ServerEffect, SumOpened, Wait
 from fedcore.server.machine import Server
+from fedcore.storage import opened
 from fedcore.storage.runs import Traffic
 from fedcore.trusted import messages as m
 from fedcore.trusted.client.effects import Notice
@@ -61,6 +62,8 @@ class Driver:
                     self._deadline, self._next_review = time.monotonic() + effect.seconds, 0.0
                 case Notice():
                     log.info("%s", effect.text)
+                case SumOpened():
+                    opened.note(self._connections.home.trail, effect)
                 case RunEnded():
                     yield effect
                     return

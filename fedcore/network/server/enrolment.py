@@ -48,6 +48,7 @@ class Enrolment:
                 raise BadFrame("the request is not signed by the identity key")
             invitation = certificates.key_id(caller_key(context))
             name = self._home.registry.enrol(invitation, certificates.key_id(key), request.identity)
+            self._home.trail.append("enrolled", client=name, identity=request.identity)
         log.info("%s has enrolled.", name)
         return self._issue(name, key)
 
@@ -55,6 +56,7 @@ class Enrolment:
         key = caller_key(context)
         async with turning_away(context):
             name = self._home.registry.authenticate(certificates.key_id(key))
+            self._home.trail.append("renewed", client=name)
         log.info("%s has renewed its certificate.", name)
         return self._issue(name, key)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedcore.api.errors import InputError
 from fedcore.disk.homes import Home
-from fedcore.disk.trail import Trail
+from fedcore.disk.trail import Trail, account, stamp
 from fedcore.network import channels
 from fedcore.network.tokens import Invitation
 from fedcore.storage.registry import Registry
@@ -42,6 +42,7 @@ def init(path: Path, address: str, bind: str | None) -> None:
     home.write(_KEY, certificates.pem(authority.key))
     home.write(_CERTIFICATE, certificates.pem(authority.certificate))
     Registry(path / _REGISTRY).create()
+    Trail(path).begin(late=False)
     home.write_record(_SETTINGS, Settings(address, bind or address))
 
 
@@ -60,12 +61,19 @@ class ServerHome(Home):
         """As they are now, for another process may have moved the server."""
         return self.read_record(_SETTINGS, Settings, _RESTORE)
 
+    def revoke(self, name: str, *, joiners: bool = False) -> int:
+        """Returns how many clients that shuts out. It takes effect even if the trail then cannot be written."""
+        clients = self.registry.revoke(name, joiners=joiners)
+        self.trail.append("revoked", client=name, joiners=joiners or None, clients=clients, by=account())
+        return clients
+
     def invite(self, name: str, valid_for: timedelta, uses: int = 1) -> Invitation:
         if not is_name(name):
             raise InputError(f'NAME: "{name}" cannot be a client\'s name.\n{NAME_RULE}')
         if uses > 1 and not is_name(f"{name}-1000000"):
             raise InputError(f'NAME: "{name}" leaves no room for each client\'s number.\nUse up to 56 characters.')
         key, expires = certificates.new_key(), int(time.time() + valid_for.total_seconds())
+        self.trail.append("invited", client=name, uses=uses, expires=stamp(expires), by=account())
         self.registry.invite(name, certificates.key_id(key.public_key()), expires, uses)
         # The certificate outlasts the invitation, so that a late client is told why rather than cut off by TLS.
         certificate = self.authority.for_client(key.public_key(), valid_for + timedelta(days=30))

@@ -27,7 +27,7 @@ from fedcore.tls import certificates, keyfiles
 from fedcore.tls.certificates import Credentials
 from fedcore.trusted.owner import schemas
 from fedcore.trusted.owner.ledger import Ledger
-from fedcore.trusted.owner.policy import Allowance, DataSet, Limits, Policy, Rules, Statistics
+from fedcore.trusted.owner.policy import Allowance, DataSet, Limits, Notify, Policy, Rules, Statistics
 from fedcore.trusted.owner.withdrawal import RUNS, WITHDRAWN
 from fedcore.trusted.secagg.keys import Identity
 
@@ -178,6 +178,7 @@ class ClientHome(Home):
                 certificates.is_issued_by(newer, self.authority)
                 and newer.public_key() == self.certificate().public_key()
             ):
+                self.trail.append("renewed", expires=newer.not_valid_after_utc.isoformat())
                 self.write(CERTIFICATE, certificates.pem(newer))
 
     def credentials(self) -> Credentials:
@@ -305,7 +306,8 @@ def draft_policy(given: Mapping[str, object]) -> str:
         "# It is read again whenever a job is offered, and before anything is computed or uploaded.\nformat = 1\n"
     )
     tables = (("data", DataSet), ("budget", Allowance), ("jobs", Rules), ("statistics", Statistics), ("limits", Limits))
-    return header + "".join(f"\n[{name}]\n" + "\n".join(_options(name, kind, given)) for name, kind in tables)
+    every = (*tables, ("notify", Notify))
+    return header + "".join(f"\n[{name}]\n" + "\n".join(_options(name, kind, given)) for name, kind in every)
 
 
 _EXAMPLES = {
@@ -317,6 +319,7 @@ _EXAMPLES = {
     "threads": "2",
     "memory": "2000",
     "upload_mbps": "5",
+    "command": '["mail", "-s", "A study awaits your approval", "steward@example.org"]',
 }
 
 

@@ -33,6 +33,8 @@ CREATE TABLE refusals (id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, time TEXT 
 """
 _MIGRATIONS = ("ALTER TABLE jobs ADD COLUMN record TEXT",)
 _JOB = "SELECT * FROM jobs WHERE dataset = ? AND client = ? AND run = ?"
+_RELEASES = """SELECT entries.id AS entry, entries.time, lower(hex(run)) AS run, round, kind AS query, numbers,
+members AS cohort FROM entries JOIN jobs ON job = jobs.id WHERE entries.entry = 'release'"""
 # Damage must never pass for budget that is left.
 _FAULTS = (
     """SELECT 1 FROM jobs WHERE (coalesce(planned, renyi_order, delta, unit) IS NULL OR planned BETWEEN 0 AND 1e100
@@ -124,13 +126,21 @@ class Ledger:
             )
             self._require_budget(db, run, _spend(self._job(db, run)))
 
-    def release(self, run: bytes, release: "Release") -> None:
+    def release(self, run: bytes, release: "Release") -> dict[str, Any]:
+        """Returns it as `releases` lists it."""
         with self._database.transaction(write=True) as db:
-            db.execute(
+            entry = db.execute(
                 "INSERT INTO entries (job, time, entry, round, kind, numbers, members)"
                 " VALUES (?, ?, 'release', ?, ?, ?, ?)",
                 (self._job(db, run)["id"], _now(), release.round, release.sum, release.values, release.members),
             )
+            return dict(db.execute(f"{_RELEASES} AND entries.id = ?", (entry.lastrowid,)).fetchone())
+
+    def releases(self, after: int = 0) -> list[dict[str, Any]]:
+        """This client's, of any data set, from those whose "entry" is above `after`."""
+        query = f"{_RELEASES} AND client = ? AND entries.id > ? ORDER BY entries.id"
+        with self._database.transaction() as db:
+            return [dict(row) for row in db.execute(query, (self._client, after))]
 
     def last_round(self, run: bytes, entry: Literal["charge", "release"]) -> int:
         """The latest round with such an entry, or -1. Raises `Refusal` if the job was never admitted."""

@@ -16,7 +16,7 @@ from fedcore.trusted.client.effects import Answer, Charge, ClientEffect, KeepMod
 from fedcore.trusted.client.machine import Client
 from fedcore.trusted.client.state import ClientState
 from fedcore.trusted.disclosure import quoted
-from fedcore.trusted.owner import last_model, statistics
+from fedcore.trusted.owner import last_model, releases, statistics
 from fedcore.trusted.owner.consent import Proposal, cannot_run
 from fedcore.trusted.owner.home import Approval, ClientHome, Trust
 from fedcore.trusted.owner.objections import objections
@@ -117,6 +117,7 @@ class Participation:
         self.proposal, self.limits, self.peers = proposal, policy.limits, Peers(home, proposal)
         self._home, self._worker, self._data = home, worker, policy.data
         self._ledger = home.ledger(policy)
+        releases.catch_up(home.trail, self._ledger)
         self._path = home.run_folder(proposal.run).path / STATE
         state, held = self._restore(), last_model.read(self._path.parent, worker.workspace)
         self._client = Client(
@@ -186,7 +187,7 @@ class Participation:
                     self._ledger.charge(run, effect)
                 case Release():
                     self.review()
-                    self._ledger.release(run, effect)
+                    releases.note(self._home.trail, self._ledger.release(run, effect))
                 case SaveClient():
                     checkpoint.write(self._path, effect.state, mode=0o600)
                 case KeepModel():

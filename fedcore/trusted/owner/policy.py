@@ -141,6 +141,13 @@ class Limits(Options):
     upload_mbps: float | None = Field(None, ge=0.001, description="The fastest upload, in megabits a second.")
 
 
+class Notify(Options):
+    command: list[str] | None = Field(
+        None, min_length=1, description="A program and its arguments, run once for each offer that needs a person."
+    )
+    timeout: float = Field(30, gt=0, le=3600, description="The seconds after which that program is stopped.")
+
+
 class Policy(Options):
     format: Literal[1] = 1
     data: DataSet
@@ -148,3 +155,4 @@ class Policy(Options):
     jobs: Rules = Rules()
     statistics: Statistics = Statistics()
     limits: Limits = Limits()
+    notify: Notify = Notify()
