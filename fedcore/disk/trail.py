@@ -75,7 +75,7 @@ class Trail:
         | | offered | id, run, job, clients |
         | | answered | id, run, client, answer (accepted or refused), reason (a code) |
         | | started | id, run, job, clients; by, if a person started it |
-        | | opened | run, round, query, attempt, cohort, contributors |
+        | | opened | run, round, query, attempt, cohort, contributors; stale, in asynchronous rounds |
         | | cancelled | id, run, by |
         | | ended | id, run, job, state |
         | Client | joined | client, address, by |

@@ -34,7 +34,7 @@ class Attempts:
         store, layout = self.store, self.clause.pipeline.layout
         if masked := store.state.progress.masked:
             opened = yield from self.aggregator.resume(masked)
-            yield SumOpened(self._tag(masked.manifest.sum), opened.members, opened.survivors)
+            yield self._announce(masked.manifest.sum, opened)
             if masked.manifest.sum != m.SCALE:
                 return self._aged(opened)
             self._keep_scale(opened)
@@ -94,8 +94,13 @@ class Attempts:
         seal = m.Seal(self._tag(name), tuple(members), (), tuple(filter(None, members.values())))
         exponents = self.clause.pipeline.layout_of(seal).exponents(self.store.state.progress.bounds or {}, len(members))
         opened = yield from self.aggregator.sum(replace(seal, exponents=exponents), sent)
-        yield SumOpened(seal.tag, opened.members, opened.survivors)
+        yield self._announce(name, opened)
         return opened
+
+    def _announce(self, name: str, opened: Opened) -> SumOpened:
+        trained_in, round = self.store.state.progress.trained_in, self.store.round
+        contributors = {client: trained_in.get(client, round) for client in opened.survivors}
+        return SumOpened(self._tag(name), opened.members, contributors)
 
     def _keep_scale(self, opened: Opened) -> None:
         names, bounds = sorted(self.clause.pipeline.layout.scaled), opened.values[MAGNITUDES].tolist()

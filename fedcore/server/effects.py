@@ -33,7 +33,8 @@ class SumOpened:
 
     tag: Tag
     members: int
-    contributors: tuple[str, ...]
+    contributors: Mapping[str, int]
+    """The round in which each did its work. In asynchronous rounds that may be before the sum's."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,10 @@ _GROUP = re.compile(r"(.+-)\[([0-9]{1,9}(?:[-,][0-9]{1,9})*)\]")
 
 
 def note(trail: Trail, opened: SumOpened) -> None:
-    tag = opened.tag
+    tag, stale = opened.tag, defaultdict(list)
+    for name, round in opened.contributors.items():
+        if round != tag.round:
+            stale[round].append(name)
     trail.append(
         "opened",
         run=tag.run,
@@ -22,6 +25,7 @@ def note(trail: Trail, opened: SumOpened) -> None:
         attempt=tag.attempt,
         cohort=opened.members,
         contributors=compact(opened.contributors),
+        stale={round: compact(names) for round, names in sorted(stale.items())} or None,
     )
 
 
@@ -38,10 +42,10 @@ def compact(names: Iterable[str]) -> list[str]:
     return sorted(items)
 
 
-def is_among(name: str, items: Iterable[object]) -> bool:
+def is_among(name: str, items: object) -> bool:
     """`items` are from `compact`."""
     numbered = _NUMBERED.fullmatch(name)
-    for item in items:
+    for item in items if isinstance(items, list) else ():
         if item == name:
             return True
         if numbered and (group := _GROUP.fullmatch(str(item))) and group[1] == numbered[1]:
@@ -58,20 +62,24 @@ def unmatched(server: list[Event], client: list[Event], name: str) -> list[Event
     """
     released = Counter(_sum_of(event) for event in client if event["event"] == "released")
     began = client[0]["time"] if client and client[0].get("late") else ""
-    found, seen = [], set()
-    for event in server:
-        names = event.get("contributors")
-        if event["event"] == "opened" and event["time"] >= began and isinstance(names, list) and is_among(name, names):
-            # A server that restarts may open one sum twice.
-            if (attempt := (_sum_of(event), repr(event.get("attempt")))) not in seen:
-                seen.add(attempt)
-                released[_sum_of(event)] -= 1
-                found += [event] * (released[_sum_of(event)] < 0)
+    # By attempt, as a server that restarts may open one sum twice.
+    sums = {
+        (repr(event.get("attempt")), _sum_of(event)): event
+        for event in server
+        if event["event"] == "opened" and event["time"] >= began and is_among(name, event.get("contributors"))
+    }
+    found = []
+    for event in sums.values():
+        stale = event["stale"] if isinstance(event.get("stale"), dict) else {}
+        earlier = next(({"round": round} for round, names in stale.items() if is_among(name, names)), {})
+        released[key := _sum_of(event | earlier)] -= 1
+        if released[key] < 0:
+            found.append(event)
     return found
 
 
-def _sum_of(event: Event) -> str:
-    return repr([event.get(key) for key in ("run", "round", "query")])
+def _sum_of(event: Event) -> tuple[str, ...]:
+    return tuple(str(event.get(key)) for key in ("run", "round", "query"))
 
 
 def _ranges(numbers: list[int]) -> Iterator[str]:

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import shutil
+from operator import itemgetter
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from fedcore.server.effects import SumOpened
 from fedcore.storage import opened
 from fedcore.trusted.messages import Tag
 from fedcore.trusted.owner import releases
+from tests.release import study as stored
 from tests.support.commands import fedcore
 from tests.support.deployment import Federation
 
@@ -48,9 +50,7 @@ def test_each_ledger_agrees_with_both_trails(study):
         ledger = json.loads(fedcore("client", "ledger", study / name, "--json").out)["releases"]
         listed = [(each["run"], each["round"], each["kind"], each["numbers"], each["cohort"]) for each in ledger]
         noted = events("client", study / name, "released")
-        assert [
-            (each["run"], each["round"], each["query"], each["numbers"], each["cohort"]) for each in noted
-        ] == listed
+        assert list(map(itemgetter("run", "round", "query", "numbers", "cohort"), noted)) == listed
         assert [(each["run"], each["round"], each["query"]) for each in sums] == [each[:3] for each in listed]
         assert fedcore("client", "log", study / name, "--against", study / "server.json").status == 0
 
@@ -113,8 +113,6 @@ def test_a_peers_text_stays_text(study):
 
 
 def test_a_folder_with_no_trail_gets_one_that_starts_now_and_says_so(tmp_path):
-    from tests.release import study as stored
-
     folder = stored.unpack(stored.RELEASES[0], tmp_path / "study")
     for side, name in (("server", "server"), ("client", "a")):
         assert not (folder / name / HEAD).exists()
