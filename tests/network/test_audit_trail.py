@@ -152,3 +152,15 @@ def test_a_fleet_is_one_item_and_stale_work_is_matched_by_its_own_round(tmp_path
     assert not any(opened.is_among(name, items) for name in ("phone-1001", "phone-01", "ward-7", "x-2", "phone"))
     sent = [{"event": "released", "run": "ab", "round": 3, "query": "update"}]
     assert [len(opened.unmatched(trail.read(), sent, name)) for name in ("phone-9", "phone-8", "oslo")] == [0, 1, 0]
+
+
+def test_asynchronous_rounds_agree_with_each_clients_trail(federation):
+    names = (*NAMES, "d")
+    federation.enrol(*names, policy={"jobs.allow_asynchronous": True})
+    job = federation.job(rounds=4, cohort={"asynchronous": True, "size": 3})
+    for member in (federation.serve(job), *federation.attend(*names)):
+        member.result()
+    sums = events("server", federation.home.path, "opened")
+    assert any("stale" in event for event in sums)
+    for name in names:
+        assert not opened.unmatched(sums, federation.client(name).trail.read(), name)

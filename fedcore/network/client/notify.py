@@ -2,14 +2,16 @@
 
 import logging
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+from fedcore.trusted.owner.consent import Proposal
+from fedcore.trusted.owner.home import ClientHome, Pending
 from fedcore.trusted.owner.policy import Notify
 
 log = logging.getLogger("fedcore")
@@ -17,24 +19,42 @@ log = logging.getLogger("fedcore")
 _LONGEST_VALUE = 500
 
 
-def notify(options: Notify, folder: Path, facts: Mapping[str, str], description: str) -> threading.Thread | None:
-    """Returns at once, and never raises. A server chose some of the text, so none of it is among the arguments."""
-    if not options.command:
-        return None
-    variables = {f"FEDCORE_{key.upper()}": _one_line(value) for key, value in facts.items()}
-    thread = threading.Thread(target=_run, args=(options, folder, variables, description), daemon=True)
-    thread.start()
-    return thread
+@contextmanager
+def notifying(home: ClientHome, proposal: Proposal) -> Iterator[None]:
+    """Starts the command if a new question is put to the owner within. A question outlasts a restart."""
+
+    def question() -> Pending | None:
+        return home.question(proposal.question) or home.question(proposal.terms)
+
+    earlier = question()
+    try:
+        yield
+    finally:
+        if not earlier and (pending := question()) and (options := home.policy().notify).command:
+            _start(options, home, pending)
 
 
-def _run(options: Notify, folder: Path, variables: dict[str, str], description: str) -> None:
+def _start(options: Notify, home: ClientHome, pending: Pending) -> None:
+    """The server chose the job's name, so it is never among the arguments. Nothing here follows from the data."""
+    folder, name = str(home.path.absolute()), home.settings.name
+    variables = {"JOB": _one_line(pending.name), "CODE": pending.code, "CLIENT": _one_line(name), "FOLDER": folder}
+    message = (
+        f'The job "{variables["JOB"]}" is waiting for an answer from {name}. Its code is {pending.code}.\n'
+        f"To read it, open the client's console, or run: fedcore client approve {shlex.quote(folder)}\n"
+    )
+    environment = os.environ | {f"FEDCORE_{key}": value for key, value in variables.items()}
+    # Not a daemon: a client that is about to exit must still send the message, and hold it to its time limit.
+    threading.Thread(target=_run, args=(options, folder, environment, message), name="notify").start()
+
+
+def _run(options: Notify, folder: str, environment: dict[str, str], message: str) -> None:
     try:
         process = subprocess.Popen(
             options.command or (),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             cwd=folder,
-            env=os.environ | variables | {"FEDCORE_FOLDER": str(folder.absolute())},
+            env=environment,
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
@@ -44,7 +64,7 @@ def _run(options: Notify, folder: Path, variables: dict[str, str], description: 
     timer = threading.Timer(options.timeout, _stop, (process, options.timeout))
     timer.daemon = True
     timer.start()
-    process.communicate(f"{description}\n".encode(errors="backslashreplace"))
+    process.communicate(message.encode(errors="backslashreplace"))
     timer.cancel()
     if process.returncode:
         log.warning("notify.command ended with status %d. The offer is waiting all the same.", process.returncode)

@@ -14,10 +14,11 @@ from fedcore.network import channels, frames
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import limits, link, results
 from fedcore.network.client.inbox import Incoming
+from fedcore.network.client.notify import notifying
 from fedcore.tls import certificates
 from fedcore.trusted import messages as m
 from fedcore.trusted.disclosure import quoted
-from fedcore.trusted.owner import last_model
+from fedcore.trusted.owner import last_model, releases
 from fedcore.trusted.owner.admission import accept, admit
 from fedcore.trusted.owner.consent import Proposal
 from fedcore.trusted.owner.home import CERTIFICATE, SCHEMA, ClientHome, Pending
@@ -78,6 +79,7 @@ class Service:
         home = self._home
         with home.running("client"):
             upgrade(home)
+            releases.catch_up(home.trail, home.ledger(home.policy()))
             _log_terms(home)
             pauses, problem = link.pauses(), ""
             while True:
@@ -198,7 +200,8 @@ class Service:
             home.trail.append(
                 "offered", run=proposal.run, job=job.name, terms=proposal.question, roster=roster, **request
             )
-        self._decide(offer)
+        with notifying(home, proposal):
+            self._decide(offer)
 
     def _make_way_for(self, proposal: Proposal) -> None:
         """An offer replaces another for the same run, and one that is not queued replaces the last such."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedcore.disk.homes import Home
+from fedcore.disk.trail import Trail, account
 
 RUNS, WITHDRAWN = "runs", "withdrawn"
 
@@ -14,3 +15,16 @@ def withdraw(folder: Path) -> bool:
     for run in unfinished:
         Home(run).write(WITHDRAWN, b"")
     return bool(unfinished)
+
+
+def withdraw_on_record(folder: Path) -> bool:
+    """Like `withdraw`. The marks come first, so that a damaged trail cannot keep a client in a run."""
+    earlier = set(folder.glob(f"{RUNS}/*/{WITHDRAWN}"))
+    if not withdraw(folder):
+        return False
+    trail = Trail(folder)
+    # A run's folder is named for the first half of its id.
+    ids = {str(event.get("run"))[:32]: event.get("run") for event in trail.read()}
+    for mark in sorted(set(folder.glob(f"{RUNS}/*/{WITHDRAWN}")) - earlier):
+        trail.append("withdrawn", run=ids.get(mark.parent.name, mark.parent.name), by=account())
+    return True
