@@ -74,7 +74,8 @@ class Trail:
         | | submitted | id, job, who, why, by |
         | | offered | id, run, job, clients |
         | | answered | id, run, client, answer (accepted or refused), reason (a code) |
-        | | started | id, run, job, clients; by, if a person started it |
+        | | start_requested | id, run, by |
+        | | started | id, run, job, clients |
         | | opened | run, round, query, attempt, cohort, contributors; stale, in asynchronous rounds |
         | | cancelled | id, run, by |
         | | ended | id, run, job, state |
@@ -86,7 +87,7 @@ class Trail:
         | | started | run, job, epsilon |
         | | released | run, round, query, numbers, cohort, entry (the ledger's); late, if noted after a crash |
         | | withdrawn | run, by |
-        | | cancelled | run, job |
+        | | cancelled, lapsed | run, job |
         | | ended | run, job, state |
         """
         if reserved := fields.keys() & _RESERVED:
