@@ -7,13 +7,14 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from fedcore.server import robust
+from fedcore.server import complaints, robust
 from fedcore.server.attendance import Attendance, TooFewClients, require, require_all
 from fedcore.server.effects import SaveServer
 from fedcore.server.exchange import Ask, Script
 from fedcore.server.state import MaskedSum, Store
 from fedcore.server.unmask import unmask
 from fedcore.trusted import messages as m
+from fedcore.trusted.client.effects import Notice
 from fedcore.trusted.contract import Clause, Contract
 from fedcore.trusted.secagg import keys
 from fedcore.trusted.secagg.fixed_point import Sum
@@ -78,7 +79,9 @@ class Aggregator(ABC):
                 total.add(encoding.unpack(upload.words.numpy().view(np.uint32)))
             return whole
 
-        survivors = yield from self._answered(Ask(requests, m.Upload, add))
+        survivors = yield from self._answered(ask := Ask(requests, m.Upload, add))
+        if ask.complaints:
+            yield from self._hear(ask, manifest)
         self.require_uploaders(manifest, survivors)
         if manifest.has_thin_block(survivors):
             raise TooFewClients(f"each set of blocks needs {manifest.fewest_in_block} clients, and one kept fewer")
@@ -89,6 +92,21 @@ class Aggregator(ABC):
         if self.contract.keeps_members:
             require_all(manifest.members, present)
         require_enough(manifest, present)
+
+    def _hear(self, ask: Ask, manifest: Manifest) -> Script[None]:
+        verdict = complaints.weigh(ask.complaints, manifest, ask.requests, self.contract.job.cohort.colluders)
+        missing = self.attendance.missing
+        for name, senders in verdict.disputes.items():
+            missing[name] = "disputed"
+            yield Notice(
+                f"{name} says that the shares from {', '.join(senders[:5])} are false. Either may be at fault."
+            )
+        if verdict.guilty:
+            for name in ask.complaints.keys() - verdict.disputes.keys():
+                del missing[name]
+            missing |= dict.fromkeys(verdict.guilty, "false_shares")
+            self.store.count(expelled=(*self.store.state.participation.expelled, *verdict.guilty))
+            raise TooFewClients("a client whose shares its peers cannot open is left out for the rest of the run")
 
     def _answered(self, ask: Ask) -> Script[tuple[str, ...]]:
         yield ask

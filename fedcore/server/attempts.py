@@ -45,10 +45,11 @@ class Attempts:
         cohort = yield from self.gatherer.gather(
             self.clause, group, lambda names: self._invite(given, names), self.aggregator
         )
+        members = self._without_expelled(cohort.members)
         if self.contract.keeps_members:
-            require_all(self._needed(group or ()), cohort.members)
+            require_all(self._needed(group or ()), members)
         store.advance(trained_in=cohort.trained_in)
-        members, sent = self._admitted(cohort.members), cohort.sent
+        members, sent = self._admitted(members), cohort.sent
 
         if layout.scaled and store.state.progress.bounds is None:
             opened = yield from self._sum(m.SCALE, members, sent)
@@ -81,8 +82,17 @@ class Attempts:
 
     def _needed(self, called: Sequence[str]) -> Sequence[str]:
         """A client with no rows adds nothing to a fit, so it may sit out of the first sum, and thus of all."""
+        missing, excused = self.attendance.missing, ("no_rows", "false_shares")
+        return self.store.state.participation.members or [name for name in called if missing.get(name) not in excused]
+
+    def _without_expelled(self, members: Members) -> Members:
+        if not (expelled := self.store.state.participation.expelled):
+            return members
         missing = self.attendance.missing
-        return self.store.state.participation.members or [name for name in called if missing.get(name) != "no_rows"]
+        missing |= {name: "false_shares" for name in expelled if name in members or name in missing}
+        kept = {name: blocks for name, blocks in members.items() if name not in expelled}
+        require(self.contract.smallest, kept)
+        return kept
 
     def _admitted(self, members: Members) -> Members:
         if (admitted := self.clause.pipeline.admit(members)) is not members:

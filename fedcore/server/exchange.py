@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from fedcore.server.downloads import Downloads, announce
 from fedcore.server.effects import Send, ServerEffect, Wait
-from fedcore.trusted.messages import Decline, Invite, ModelRequest, Ready, Reply, Request, Tag
+from fedcore.trusted.messages import Decline, Inbox, Invite, ModelRequest, Ready, Reply, Request, Tag
 
 _MOST_DOWNLOADS = 4
 """For one invitation on one connection. An honest client asks for patches, and then at worst for the whole model."""
@@ -27,6 +27,8 @@ class Ask:
     """In place of the job's timeout."""
     missing: dict[str, str] = field(default_factory=dict)
     """Filled in with the reason for each client whose reply was not taken."""
+    complaints: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Filled in with the senders whose shares each client could not open."""
 
 
 @dataclass
@@ -77,6 +79,8 @@ class Exchange:
         if request is None or reply.tag != request.tag:
             return []
         if isinstance(reply, Decline):
+            if self._ask and isinstance(request, Inbox) and reply.unopened:
+                self._ask.complaints[client] = reply.unopened
             return self.give_up(client, reply.reason)
         if isinstance(reply, ModelRequest) and isinstance(request, Invite) and request.digest:
             tag, count = self._filled_in.get(client, (request.tag, 0))

@@ -155,7 +155,8 @@ class Buffered:
 
     def _recruit(self, places: int, wave: int, invitation: Invitation) -> Script[None]:
         """Whoever has fallen out of this attempt is not asked again for it."""
-        before, idle = self._store.state, self._attendance.but(self.engaged.keys() | self._attendance.missing.keys())
+        before = self._store.state
+        idle = self._attendance.but({*self.engaged, *self._attendance.missing, *before.participation.expelled})
         names = Draw(self._contract, before, wave).trainers(idle, places)
         count_participation(self._contract, self._store, names)
         if self._store.state is not before:

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from fedcore.api.errors import RunError
 from fedcore.api.job import cohort_size
 from fedcore.api.queries import State
+from fedcore.server import plausibility, shortage
 from fedcore.server.attempts import Attempts
 from fedcore.server.attendance import TooFewClients
 from fedcore.server.exchange import Script
 from fedcore.server.gatherers import Group
-from fedcore.server.unmask import UnmaskingFailed
+from fedcore.server.unmask import UnmaskingFailed, WrongShares
 from fedcore.trusted import messages as m
 from fedcore.trusted.client.effects import Notice
 from fedcore.trusted.contract import Clause, Contract
@@ -31,6 +32,8 @@ def until_opened(attempts: Attempts, given: State, group: Group) -> Script[Opene
         except TooFewClients as short:
             problem = f"{place} fell short{m.describe_absences(missing)}: {short}"
         except (UnmaskingFailed, CorruptSum) as failure:
+            if isinstance(failure, CorruptSum | WrongShares):
+                plausibility.count_corrupt(store, clause, failure)
             yield Notice(f"{place} is skipped: {failure}.")
             return None
         else:
@@ -48,15 +51,17 @@ def until_opened(attempts: Attempts, given: State, group: Group) -> Script[Opene
             break
         if contract.keeps_members and {*_LASTING, "left"} & set(missing.values()):
             break
+        if _has_expelled_too_many(attempts):
+            break
         store.note(retries=store.state.record.retries + clause.is_step)
         yield Notice(f"{problem}. Trying again.")
     if not _stops_the_run(contract, clause, missing):
-        cure = f" {_advice(contract, clause, missing)}" * ("few_patients" in missing.values())
+        cure = f" {_advice(attempts)}" * ("few_patients" in missing.values())
         yield Notice(f"{problem}. Going on without it.{cure}")
     elif clause.trains and _has_no_reserves(attempts):
         yield Notice(f"{problem}. It is skipped, as the other clients' budgets are spent.")
     else:
-        raise RunError(f"{problem}.\n{_advice(contract, clause, missing)}")
+        raise RunError(f"{problem}.\n{_advice(attempts)}")
     return None
 
 
@@ -94,6 +99,13 @@ def _has_no_reserves(attempts: Attempts) -> bool:
     return bool(others) and min(others) >= attempts.clause.times and not _has_diverged(attendance.missing)
 
 
+def _has_expelled_too_many(attempts: Attempts) -> bool:
+    contract, done = attempts.contract, attempts.store.state.participation
+    if not done.expelled or contract.job.cohort.open:
+        return False
+    return len(attempts.attendance.but(done.expelled)) < contract.smallest or bool({*done.expelled} & {*done.members})
+
+
 def _has_diverged(missing: Mapping[str, str]) -> bool:
     return set(missing.values()) - {"no_rows"} == {"not_finite"}
 
@@ -103,7 +115,14 @@ def _calls_everyone(attempts: Attempts, group: Group) -> bool:
     return group is not None or cohort_size(attempts.contract.job, clients) == clients
 
 
-def _advice(contract: Contract, clause: Clause, missing: Mapping[str, str]) -> str:
+def _advice(attempts: Attempts) -> str:
+    contract, clause, missing = attempts.contract, attempts.clause, attempts.attendance.missing
+    if _has_expelled_too_many(attempts):
+        expelled = attempts.store.state.participation.expelled
+        others = shortage.with_only(contract.job, len(attempts.attendance.but(expelled)))
+        return f"Have the owner of {', '.join(expelled[:5])} check that client, or revoke it. {others}"
+    if "disputed" in missing.values():
+        return "See above whose shares are in dispute. Have the owners on both sides check their clients, and resume."
     if "few_patients" in missing.values():
         return (
             "A few of a client's patients outweigh all its others, as when a term separates the outcomes or a site is "
@@ -117,4 +136,5 @@ def _advice(contract: Contract, clause: Clause, missing: Mapping[str, str]) -> s
         return "Raise blocks.memory or the clients' own limits, or lower train.batch_size."
     if contract.keeps_members:
         return "Bring those clients back, and resume. To fit the model without them, start a new run."
-    return "Bring more clients back, or lower cohort.min_size, and resume."
+    others = shortage.with_only(contract.job, len(attempts.attendance.but(missing)))
+    return f"Bring more clients back, and resume. {others}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fedcore.api.errors import FedcoreError, RunError
 from fedcore.api.queries import State
-from fedcore.server import algorithm, cohorts, retries, stopping
+from fedcore.server import algorithm, cohorts, plausibility, retries, stopping
 from fedcore.server.attempts import Attempts
 from fedcore.server.attendance import Attendance
 from fedcore.server.effects import RoundEnded, RunEnded
@@ -37,7 +37,11 @@ class Rounds:
                     self._begin()
                 elif not (store.state.progress.attempt or store.state.progress.done):
                     yield from self._leave_if_nothing_to_ask()
+                corrupt = store.state.participation.corrupt
                 yield from self._play_round()
+                if store.state.participation.corrupt > corrupt:
+                    plausibility.require_few_corrupt(store.state.participation, store.round - 1)
+            plausibility.require_mostly_sound(store.state.participation)
             if self._has_skipped_every_step():
                 raise RunError("Every round was skipped, so nothing was learnt.\nSee above which clients fell out.")
         except FedcoreError as error:
@@ -113,6 +117,7 @@ class Rounds:
                 try:
                     self.update.take(clause, opened)
                 except CorruptSum as failure:
+                    plausibility.count_corrupt(store, clause, failure)
                     yield Notice(f"{retries.place_of(clause, store.round)} is skipped: {failure}.")
             del opened  # It is as large as the model.
             self.gatherer.end()
@@ -123,5 +128,5 @@ class Rounds:
             # Clients help to unmask a sum once, so a resumed run might ask in vain.
             raise RunError(
                 f"The sums that the run needs could not be opened ({clause.name}).\n"
-                "Bring more clients back, or lower cohort.min_size, and start a new run."
+                "See above why. When enough clients are back, start a new run."
             )

@@ -97,6 +97,14 @@ class Participation:
     """These two are as in an invitation."""
     members: tuple[str, ...] = ()
     """Where all sums must cover the same clients: those in the first."""
+    expelled: tuple[str, ...] = ()
+    """Who has sent false shares."""
+    measured: tuple[str, ...] = ()
+    rows: float = 0.0
+    """The clients whose training rows a sum has counted, and the most that they have together."""
+    corrupt: int = 0
+    corruption: str = ""
+    """How many sums were corrupt, and what was wrong with the last."""
 
 
 @dataclass(frozen=True)

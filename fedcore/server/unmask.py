@@ -14,6 +14,10 @@ class UnmaskingFailed(Exception):
     """The shares do not open the sum."""
 
 
+class WrongShares(UnmaskingFailed):
+    """There are enough of them, so a client is at fault."""
+
+
 def unmask(
     total: Vector,
     manifest: Manifest,
@@ -87,4 +91,4 @@ def _recover(
                 yield name, secret
                 break
         else:
-            raise UnmaskingFailed("the shares do not match the keys that the clients advertised")
+            raise WrongShares("a secret's shares did not match its key, so one who dealt or revealed them is at fault")

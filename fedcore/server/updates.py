@@ -8,7 +8,7 @@ from fedcore.api.options import overrides
 from fedcore.api.queries import Gradients, State
 from fedcore.api.randomness import Entropy
 from fedcore.api.strategy import Aggregate
-from fedcore.server import algorithm
+from fedcore.server import algorithm, plausibility
 from fedcore.server.downloads import Downloads
 from fedcore.server.state import Store, Summed
 from fedcore.trusted.contract import Clause, Contract
@@ -29,6 +29,9 @@ class ServerUpdate:
         """Runs one group's sum back through its stages. Raises `CorruptSum`, and then has changed nothing."""
         stages = self.store.state.stages
         opened, after = clause.pipeline.decode(opened, stages.get(clause.name, {}), self.entropy)
+        self.store.change(
+            participation=plausibility.with_rows_of(self.contract, clause, opened, self.store.state.participation)
+        )
         if isinstance(clause.result, Updates):
             self._take_mean(clause, clause.result, opened)
         else:

@@ -17,7 +17,7 @@ BATCH = 2048
 
 def in_float64(model: nn.Module) -> nn.Module:
     """A copy, since rounding in float32 would pass for curvature."""
-    return copy.deepcopy(model).to("cpu", torch.float64).eval()
+    return copy.deepcopy(model).cpu().double().eval()
 
 
 @torch.no_grad()

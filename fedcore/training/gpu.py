@@ -49,3 +49,8 @@ def placed(model: nn.Module) -> Iterator[torch.device]:
 def moved(tensors: Any, device: torch.device | str) -> Any:
     """A tensor, or dicts, lists and tuples of them."""
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), tensors)
+
+
+def on_cpu(tensor: Tensor, dtype: torch.dtype, *, copy: bool = False) -> Tensor:
+    """In two steps: from Apple's MPS, a copy straight to float64 writes nothing, and raises no error."""
+    return tensor.cpu().to(dtype, copy=copy)

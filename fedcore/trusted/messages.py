@@ -46,6 +46,8 @@ REASONS: dict[str, str] = {
     "silent": "no answer in time",
     "left": "withdrawn or revoked",
     "malformed": "a malformed answer",
+    "false_shares": "sent false shares",
+    "disputed": "a dispute over shares, in which either side may be at fault",
 }
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -164,6 +166,8 @@ class Reveal:
 class Decline:
     tag: Tag
     reason: Reason
+    unopened: tuple[str, ...] = ()
+    """In answer to an Inbox: the senders whose shares did not open."""
 
 
 Request = Invite | Seal | Peers | Inbox | Survivors | Unmask

@@ -15,7 +15,7 @@ from fedcore.trusted.outcome import Outcome
 from fedcore.trusted.privacy.budget import COUNT
 from fedcore.trusted.secagg.keys import Identity, Roster
 from fedcore.trusted.secagg.manifest import Manifest
-from fedcore.trusted.secagg.member import Member, Violation
+from fedcore.trusted.secagg.member import FalseShares, Member, Violation
 from fedcore.trusted.secagg.ring import Vector
 
 
@@ -67,7 +67,8 @@ class Client:
             if isinstance(phase, Summing) and phase.tag == tag:
                 self.phase = phase.ready
             notice = Notice(f"Refused the server's request in round {tag.round}: {violation}.")
-            return [notice, Answer(m.Decline(tag, "refused"))]
+            senders = violation.senders if isinstance(violation, FalseShares) else ()
+            return [notice, Answer(m.Decline(tag, "refused", senders))]
 
     def finish(self, outcome: Outcome) -> list[ClientEffect]:
         """Takes the result of the last `Work`."""

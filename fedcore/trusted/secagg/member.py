@@ -31,6 +31,14 @@ class Violation(Exception):
     """The server asked for something that an honest one never would."""
 
 
+class FalseShares(Violation):
+    """The sender or the server has spoilt them, and a member cannot tell which."""
+
+    def __init__(self, senders: list[str]) -> None:
+        super().__init__(f"the shares from {senders[0]} are not genuine" + ", nor are others" * (len(senders) > 1))
+        self.senders = tuple(senders)
+
+
 class Member:
     """Its steps are `advertise`, `share`, `mask`, `confirm` and `reveal`: each once, in order, none after a failure."""
 
@@ -97,13 +105,15 @@ class Member:
             if senders != set(self._graph.around(self._name, self._maskers)):
                 raise Violation("the shares are not from just those neighbours who are said to have sent some")
         bound = mask_transcript(self._manifest, self._transcript, self._maskers)
-        masks = [(self._self_seed, 1)]
+        masks, false = [(self._self_seed, 1)], []
         for name, sealed in inbox.items():
             try:
                 self._held[name] = self._channels[name].decrypt(self._nonce(name), sealed, None)
                 masks.append(pair_mask(self._name, self._mask_key, name, self._peers[name], bound))
             except (InvalidTag, ValueError):
-                raise Violation(f"the shares from {name} are not genuine") from None
+                false.append(name)
+        if false:
+            raise FalseShares(false)
         vector.add_masks(masks)
         self._next = "confirm"
 

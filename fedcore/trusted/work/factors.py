@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
+from fedcore.training.gpu import on_cpu
+
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 """A product of four such numbers can neither overflow nor underflow in float64."""
 
@@ -89,7 +91,7 @@ def recorded(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Call]]]
     def record(name: str, _: nn.Module, given: tuple[Tensor, ...], outputs: Tensor) -> None:
         if outputs.requires_grad:
             kind = torch.float64 if given[0].is_floating_point() else torch.int64
-            inputs = given[0].detach().to("cpu", kind, copy=True)
+            inputs = on_cpu(given[0].detach(), kind, copy=True)
             calls.setdefault(name, []).append(Call(inputs, outputs, outputs._version))
 
     with ExitStack() as stack:
@@ -100,7 +102,7 @@ def recorded(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Call]]]
 
 def gradients_of(layer: nn.Module, calls: Sequence[Call], grads: Sequence[Tensor]) -> dict[str, Tensor | Factors]:
     """By parameter. Any number of calls and positions must do, since a record may change either for its whole batch."""
-    by_position = _joined([grad.to("cpu", torch.float64) for grad in grads])
+    by_position = _joined([on_cpu(grad, torch.float64) for grad in grads])
     if isinstance(layer, nn.Embedding):
         tokens = _joined([call.inputs[..., None] for call in calls])[..., 0]
         return {"weight": _lookups(layer, tokens, by_position)}

@@ -55,9 +55,9 @@ class Script(Rig):
         assert not any(self.replies(name, m.Decline) for name in self.names)
         return self
 
-    def refuses(self, name, request, because):
+    def refuses(self, name, request, because, unopened=()):
         before = len(self.effects[name])
-        assert self.ask(name, request) == m.Decline(request.tag, "refused")
+        assert self.ask(name, request) == m.Decline(request.tag, "refused", unopened)
         notice, _ = self.effects[name][before:]
         assert isinstance(notice, Notice)
         assert because in notice.text
@@ -157,7 +157,7 @@ def test_a_cohort_whittled_below_the_threshold_is_refused_at_every_stage(stage):
 def test_reflected_or_misdirected_shares_are_refused(sender, recipient):
     script = Script().honest_until(m.Inbox)
     shares = script.inbox("c0").shares | {"c1": script.shares[sender].shares[recipient]}
-    script.refuses("c0", m.Inbox(script.tag, shares), "not genuine")
+    script.refuses("c0", m.Inbox(script.tag, shares), "not genuine", unopened=("c1",))
 
 
 def test_different_survivor_lists_open_nothing():
