@@ -26,11 +26,33 @@ def init(
     bind: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to listen, if not there.")] = None,
 ) -> None:
     """Make a server's folder, with the federation's certificate authority."""
-    from fedcore.network.server import home
+    from fedcore.network.server import home, listening
 
     home.init(folder, address, bind)
     say(f"Made a server for {address}. Keep {folder} private, and back it up.")
+    if listening.is_own_name(bind or address) and (warning := listening.out_of_reach(bind or address)):
+        say(warning)
     say(f"Next, for each client: fedcore server invite {shlex.quote(str(folder))} NAME")
+
+
+@app.command()
+def move(
+    folder: Folder,
+    address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where clients will dial from now on.")],
+    bind: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to listen, if not there.")] = None,
+    forget_old: Annotated[bool, typer.Option("--forget-old", help="Stop answering at earlier addresses.")] = False,
+) -> None:
+    """Give the server a new address. Each client learns it when it next connects."""
+    from fedcore.network.server.home import ServerHome
+
+    home = ServerHome(folder)
+    settings = home.move(address, bind, forget_old=forget_old)
+    say(f"The server's address is now {address}. It listens on {settings.bind} from its next start.")
+    if settings.former:
+        say(
+            f"Keep it running at {settings.former[0][0]} until every client has learnt that. To see who has not: "
+            f"fedcore server status {shlex.quote(str(folder))}"
+        )
 
 
 @app.command()

@@ -81,6 +81,7 @@ class Trail:
         | | ended | id, run, job, state |
         | Client | joined | client, address, by |
         | | renewed | expires |
+        | | readmitted | |
         | | offered | run, job, terms, who, why, roster |
         | | approved, rejected | run, job, terms, by_hand; by, if by hand |
         | | refused | run, job, reason (a code) |

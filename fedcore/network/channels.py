@@ -1,6 +1,7 @@
 """Addresses, and the gRPC settings of both ends."""
 
 import re
+import socket
 
 import grpc
 
@@ -20,7 +21,15 @@ def host_of(address: str, option: str = "address") -> str:
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_][A-Za-z0-9_.-]{0,252})):([0-9]{1,5})", address)
     if match is None or not 0 < int(match[3]) < 2**16 or (match[1] and not ip_of(match[1])):
         raise InputError(f'{option}: "{address}" is not HOST:PORT.\nWrite it as in fl.example.org:8443 or [::1]:8443.')
-    return match[1] or match[2]
+    return _spelt(match[1] or match[2])
+
+
+def dialable_host(address: str, option: str = "address") -> str:
+    host = host_of(address, option)
+    if (ip := ip_of(host)) and ip.is_unspecified:
+        cure = f"Give the name or address that clients will dial, and add --bind {address}."
+        raise InputError(f"{option}: no client can dial {address}.\n{cure}")
+    return host
 
 
 def is_loopback(host: str) -> bool:
@@ -68,10 +77,16 @@ def dial(
     """`server_name` is the host in the server's certificate, which a tunnel's address may not be."""
     host = host_of(address)
     settings = client_settings(host, keepalive)
-    if host != server_name:
-        settings.append(("grpc.ssl_target_name_override", server_name))
+    if address.rpartition(":")[0].strip("[]") != (name := _spelt(server_name)):
+        settings.append(("grpc.ssl_target_name_override", name))
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
     return grpc.secure_channel(f"dns:///{address}", tls, settings)
+
+
+def _spelt(host: str) -> str:
+    """gRPC compares an IPv6 address with a certificate's as text, so only this spelling of it will do."""
+    ip = ip_of(host)
+    return socket.inet_ntop(socket.AF_INET6, ip.packed) if ip and ip.version == 6 else host
 
 
 def _keepalive(seconds: float) -> Settings:

@@ -59,16 +59,19 @@ class Authority:
         """It names nobody: the registry says whose key it is, which lets a revocation work at once."""
         return self._issue("a client", key, lifetime, ExtendedKeyUsageOID.CLIENT_AUTH).sign(self.key, hashes.SHA256())
 
-    def for_server(self, key: PublicKey, host: str) -> x509.Certificate:
-        ip = ip_of(host)
-        names = x509.SubjectAlternativeName([x509.IPAddress(ip) if ip else x509.DNSName(host)])
+    def for_server(self, key: PublicKey, *hosts: str) -> x509.Certificate:
+        names = x509.SubjectAlternativeName(
+            [x509.IPAddress(ip) if (ip := ip_of(host)) else x509.DNSName(host) for host in dict.fromkeys(hosts)]
+        )
         builder = self._issue("the server", key, LIFETIME, ExtendedKeyUsageOID.SERVER_AUTH)
         return builder.add_extension(names, critical=False).sign(self.key, hashes.SHA256())
 
     def _issue(
         self, role: str, key: PublicKey, lifetime: timedelta, use: x509.ObjectIdentifier
     ) -> x509.CertificateBuilder:
-        builder = _builder(_name(role), self.certificate.subject, key, lifetime)
+        # A client keeps its certificate, so one dated by a clock that was fast would later lock it out.
+        start = self.certificate.not_valid_before_utc if use == ExtendedKeyUsageOID.CLIENT_AUTH else None
+        builder = _builder(_name(role), self.certificate.subject, key, lifetime, start)
         return builder.add_extension(x509.ExtendedKeyUsage([use]), critical=False)
 
 
@@ -119,7 +122,11 @@ def is_issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> 
 
 def is_due(certificate: x509.Certificate) -> bool:
     """Renewing early leaves most of a year in which a client may be switched off."""
-    return certificate.not_valid_after_utc - datetime.now(UTC) < LIFETIME - _RENEW_AFTER
+    return is_early(certificate) or certificate.not_valid_after_utc - datetime.now(UTC) < LIFETIME - _RENEW_AFTER
+
+
+def is_early(certificate: x509.Certificate) -> bool:
+    return datetime.now(UTC) < certificate.not_valid_before_utc
 
 
 def pem(item: x509.Certificate | Key | ed25519.Ed25519PrivateKey) -> bytes:
@@ -134,13 +141,15 @@ def _name(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
-def _builder(subject: x509.Name, issuer: x509.Name, key: PublicKey, lifetime: timedelta) -> x509.CertificateBuilder:
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: PublicKey, lifetime: timedelta, start: datetime | None = None
+) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     return x509.CertificateBuilder(
         issuer_name=issuer,
         subject_name=subject,
         public_key=key,
         serial_number=x509.random_serial_number(),
-        not_valid_before=now - _CLOCK_SKEW,
+        not_valid_before=min(start or now, now - _CLOCK_SKEW),
         not_valid_after=now + lifetime,
     )

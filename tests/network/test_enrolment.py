@@ -163,7 +163,7 @@ def test_one_identity_cannot_enrol_under_two_names(federation):
         registry.enrol(b"second", b"other key", b"identity")
 
 
-def test_a_certificate_from_another_federation_gets_nowhere_in_either_direction(federation, tmp_path):
+def test_a_certificate_from_another_federation_gets_nowhere_in_either_direction(federation, tmp_path, log):
     [own] = federation.enrol("a")
     with Federation(tmp_path / "other") as other:
         [stranger] = other.enrol("a")
@@ -173,8 +173,9 @@ def test_a_certificate_from_another_federation_gets_nowhere_in_either_direction(
             mock.say(hello("a"))
             assert mock.refusal()[0] == grpc.StatusCode.UNAVAILABLE
         other.edit("a", "client.json", other.address, federation.address)
-        result = fedcore("client", "run", stranger.path)
-        assert (result.status, "did not issue" in result.err) == (2, True)
+        [client] = federation.attend("other/a")
+        until(lambda: "did not issue" in log.text)
+        assert client.is_alive()
         assert gateway.events.empty()
 
 

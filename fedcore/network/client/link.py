@@ -5,6 +5,8 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,14 @@ class Unreachable(Exception):
     """The connection failed in a way that may pass."""
 
 
+class Untrusted(InputError):
+    """Whoever answered could not show that it is the server. A proxy or a wrong clock may be why, and may pass."""
+
+
+class ShutOut(InputError):
+    """The server does not take this client's certificate, or this invitation."""
+
+
 def pauses() -> Iterator[float]:
     """Growing waits between tries, spread so that clients do not all come back at once."""
     pause = 0.25
@@ -42,13 +52,18 @@ def explained(address: str) -> Iterator[None]:
         code, details = error.code(), (error.details() or "")[:500]
         if code == grpc.StatusCode.PERMISSION_DENIED:
             cure = "Ask the coordinator for a new invitation if this client should take part."
-            raise InputError(f"{address} turned this client away. {details}\n{cure}") from None
+            raise ShutOut(f"{address} turned this client away. {details}\n{cure}") from None
         if code == grpc.StatusCode.FAILED_PRECONDITION:
             raise InputError(f"{address} turned this client away. {details}") from None
         if code == grpc.StatusCode.UNIMPLEMENTED:
             raise InputError(f"{address} does not speak protocol {PROTOCOL}.\nInstall matching releases.") from None
+        if "CERTIFICATE_VERIFY_FAILED" in details and ("not yet valid" in details or "has expired" in details):
+            raise Untrusted(
+                f"{address} has a certificate that is not valid on {datetime.now(UTC):%Y-%m-%d}, so nothing was sent.\n"
+                "Correct this machine's clock, or have the coordinator correct the server's."
+            ) from None
         if "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification Check failed" in details:
-            raise InputError(
+            raise Untrusted(
                 f"{address} has a certificate that this federation did not issue for it, so nothing was sent.\n"
                 "Check the address and this machine's clock, and exempt the address from any proxy that inspects TLS."
             ) from None
@@ -70,7 +85,7 @@ class Link:
         self._folder = folder
         self._outbox: queue.Queue[Iterator[wire.Frame] | None] = queue.Queue()
         self._inbox = Inbox()
-        self.say(wire.Frame(hello=wire.Hello(protocol=PROTOCOL, name=name)))
+        self.say(wire.Frame(hello=wire.Hello(protocol=PROTOCOL, name=name, version=version("fedcore-fl"))))
         session: Any = channel.stream_stream(f"/{SERVICE}/Session", wire.Frame.SerializeToString, wire.Frame.FromString)
         self._call = session(frame for frames in iter(self._outbox.get, None) for frame in frames)
         self._reader = threading.Thread(target=self._read, daemon=True)

@@ -10,11 +10,12 @@ from typing import Literal
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.codecs.codec import Malformed
 from fedcore.disk.homes import JOB
-from fedcore.network import channels, frames
+from fedcore.network import frames
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client import limits, link, results
 from fedcore.network.client.inbox import Incoming
 from fedcore.network.client.notify import notifying
+from fedcore.network.client.routes import Routes
 from fedcore.tls import certificates
 from fedcore.trusted import messages as m
 from fedcore.trusted.disclosure import quoted
@@ -67,6 +68,7 @@ class Service:
         self._home, self._once, self._prompt = home, once, prompt
         self._public_key = home.identity().public_key().public_bytes_raw()
         self._link: link.Link
+        self._routes = Routes(home)
         self._part: Participation | None = None
         self._offers: dict[bytes, _Offer] = {}
         self._agenda: set[bytes] = set()
@@ -81,7 +83,7 @@ class Service:
             upgrade(home)
             releases.catch_up(home.trail, home.ledger(home.policy()))
             _log_terms(home)
-            pauses, problem = link.pauses(), ""
+            pauses, problems = link.pauses(), dict[str, str]()
             while True:
                 self._welcomed = False
                 try:
@@ -92,18 +94,15 @@ class Service:
                     return
                 except link.Unreachable as error:
                     if self._welcomed:
-                        pauses, problem = link.pauses(), ""
-                    if str(error) != problem:
-                        log.warning("No connection to %s (%s). Trying again.", home.settings.address, error)
-                    problem = str(error)
+                        pauses, problems = link.pauses(), {}
+                    if str(error) != problems.get(address := self._routes.address):
+                        log.warning("No connection to %s (%s). Trying again.", address, error)
+                    problems[address] = str(error)
                     time.sleep(next(pauses))
 
     def _connect(self) -> None:
         home, settings = self._home, self._home.settings
-        with (
-            link.explained(settings.address),
-            channels.dial(settings.address, settings.server_name, home.credentials()) as channel,
-        ):
+        with self._routes.dialled() as channel:
             self._link, flush, renewal = link.Link(channel, settings.name, home.path), False, 0.0
             try:
                 while True:
@@ -124,7 +123,8 @@ class Service:
     def _handle(self, incoming: Incoming | None) -> None:
         match incoming:
             case wire.Welcome():
-                log.info("Connected to %s as %s.", self._home.settings.address, self._home.settings.name)
+                log.info("Connected to %s as %s.", self._routes.address, self._home.settings.name)
+                self._routes.welcomed(incoming.address)
                 self._welcomed = True
                 self._catch_up(incoming)
             case wire.Offer():

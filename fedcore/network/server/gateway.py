@@ -2,9 +2,8 @@
 
 import asyncio
 import errno
-import os
+import logging
 import queue
-import socket
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,20 +12,24 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import grpc
+from cryptography import x509
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fedcore.api.errors import FedcoreError, InputError
 from fedcore.network import channels
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.frames import SERVICE
+from fedcore.network.server import listening
 from fedcore.network.server.enrolment import Enrolment
 from fedcore.network.server.health import Contacts
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.sessions import Event, Limits, Sessions
 from fedcore.tls import certificates
 
+log = logging.getLogger("fedcore")
+
 _FAREWELL_SECONDS = 1.0
-_NOTES_SECONDS = 0.25
+_NOTES_SECONDS, _MOVE_SECONDS = 0.25, 1.0
 _OPEN_FILES = (10_240, 1 << 20)
 """What macOS allows at most, and Linux."""
 
@@ -41,6 +44,8 @@ class Gateway:
         self._sessions = Sessions(home, self.events.put, self._contacts)
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
+        self.bound: list[str] = []
+        """Where it listens."""
 
     def limit(self, limits: Limits) -> None:
         self._sessions.limits = limits
@@ -70,7 +75,10 @@ class Gateway:
             started.set_exception(error)
             return
         started.set_result(None)
-        watches = [asyncio.create_task(work) for work in (self._sessions.expel_revoked(), self._keep_notes())]
+        watches = [
+            asyncio.create_task(work)
+            for work in (self._sessions.expel_revoked(), self._keep_notes(), self._follow_moves())
+        ]
         await self._stop.wait()
         for watch in watches:
             watch.cancel()
@@ -87,11 +95,19 @@ class Gateway:
                     await asyncio.to_thread(self._contacts.save)
             await asyncio.sleep(_NOTES_SECONDS)
 
+    async def _follow_moves(self) -> None:
+        home, known = self._home, self._home.settings
+        while True:
+            await asyncio.sleep(_MOVE_SECONDS)
+            with suppress(FedcoreError):
+                home.settings = home.read_settings()
+            if home.settings.address != known.address:
+                log.info("The server is moving to %s. Telling the clients.", home.settings.address)
+                self._sessions.dismiss()
+            known = home.settings
+
     async def _start(self) -> grpc.aio.Server:
-        bind = self._home.settings.bind
-        obstacle = _obstacle(bind)
-        if obstacle and obstacle.errno == errno.EADDRINUSE:
-            raise self._cannot_listen("the port is in use")
+        self._home.settings = self._home.read_settings()
         registry = self._home.registry
         expected = {name: places.uses - places.used for name, places in registry.invited().items()}
         expected |= dict.fromkeys(registry.members(), 1)
@@ -107,12 +123,30 @@ class Gateway:
         status = health.aio.HealthServicer()
         await status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(status, server)
-        try:
-            server.add_secure_port(bind, _tls(self._home))
-        except RuntimeError:
-            raise self._cannot_listen(str(obstacle.strerror).lower() if obstacle else "the port is in use") from None
+        self._bind(server)
         await server.start()
         return server
+
+    def _bind(self, server: grpc.aio.Server) -> None:
+        """After a move, this machine may have the old address, the new one or both."""
+        settings, problems = self._home.settings, {}
+        binds = list(dict.fromkeys([settings.bind, *(bind for _, bind in settings.former)]))
+        obstacles = {bind: listening.obstacle(bind) for bind in binds}
+        for bind, obstacle in obstacles.items():
+            if obstacle and obstacle.errno == errno.EADDRINUSE:
+                problems[bind] = "the port is in use"
+                continue
+            try:
+                server.add_secure_port(bind, _tls(self._home))
+                self.bound.append(bind)
+            except RuntimeError:
+                problems[bind] = str(obstacle.strerror).lower() if obstacle else "the port is in use"
+        if not self.bound:
+            raise self._cannot_listen(problems[settings.bind])
+        for bind, reason in problems.items():
+            log.warning("Not listening on %s: %s.", bind, reason)
+        for warning in filter(None, map(listening.out_of_reach, self.bound)):
+            log.warning("%s", warning)
 
     def _cannot_listen(self, reason: str) -> InputError:
         cure = f'Free the port, or change "bind" in {self._home.path / "server.json"} to an address of this machine.'
@@ -131,37 +165,26 @@ def _allow_open_files() -> None:
                     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if most < 0 else min(wanted, most), most))
 
 
-def _obstacle(bind: str) -> OSError | None:
-    """gRPC gives no reason when it cannot listen, and is content with just one of a name's addresses."""
-    obstacle = None
-    try:
-        places = socket.getaddrinfo(channels.host_of(bind, "bind"), bind.rpartition(":")[2], type=socket.SOCK_STREAM)
-    except OSError as error:
-        return error
-    for family, *_, place in places:
-        try:
-            socket.create_server(place, family=family).close()
-        except OSError as error:
-            obstacle = OSError(error.errno, os.strerror(error.errno or 0))
-            if error.errno == errno.EADDRINUSE:
-                break
-    return obstacle
-
-
 def _tls(home: ServerHome) -> grpc.ServerCredentials:
-    """The server's own key lives in memory only, and its certificate is issued anew whenever that is due."""
-    key, host = certificates.new_key(), channels.host_of(home.settings.address)
-    current = home.authority.for_server(key.public_key(), host)
+    """The server's own key lives in memory only. Its certificate is issued anew when that is due, and after a move."""
+
+    def issue() -> x509.Certificate:
+        addresses = (settings.address, *(address for address, _ in settings.former))
+        return home.authority.for_server(key.public_key(), *map(channels.host_of, addresses))
+
+    key, settings = certificates.new_key(), home.settings
+    current = issue()
 
     def configuration() -> grpc.ServerCertificateConfiguration:
         pair = (certificates.pem(key), certificates.pem(current))
         return grpc.ssl_server_certificate_configuration([pair], certificates.pem(home.authority.certificate))
 
     def renewed() -> Any:
-        nonlocal current
-        if not certificates.is_due(current):
+        nonlocal current, settings
+        if settings == home.settings and not certificates.is_due(current):
             return None
-        current = home.authority.for_server(key.public_key(), host)
+        settings = home.settings
+        current = issue()
         return configuration()
 
     return grpc.dynamic_ssl_server_credentials(configuration(), renewed, require_client_authentication=True)

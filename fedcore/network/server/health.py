@@ -67,10 +67,10 @@ class Contacts:
         self._saving = threading.Lock()
         self._clients = {name: replace(contact, connected=False) for name, contact in _read(home).items()}
 
-    def issued(self, name: str, certificate: x509.Certificate, address: str | None = None) -> None:
+    def issued(self, name: str, certificate: x509.Certificate, address: str) -> None:
         now, expires = time.time(), certificate.not_valid_after_utc.timestamp()
         known = self._clients.get(name, _Contact(now, expires))
-        self._note(name, replace(known, seen=now, expires=expires, address=address or known.address))
+        self._note(name, replace(known, seen=now, expires=expires, address=known.address or address))
 
     def connected(self, name: str, certificate: x509.Certificate, version: str, address: str) -> None:
         # The version is the client's own word, and ends up on a terminal.

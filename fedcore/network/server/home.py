@@ -24,13 +24,12 @@ class Settings:
     address: str
     """Where clients dial."""
     bind: str
+    former: tuple[tuple[str, str], ...] = ()
+    """Each address that the server has moved from, with its bind, latest first."""
 
 
 def init(path: Path, address: str, bind: str | None) -> None:
-    ip = certificates.ip_of(channels.host_of(address, "--address"))
-    if ip and ip.is_unspecified:
-        cure = f"Give the name or address that clients will dial, and add --bind {address}."
-        raise InputError(f"--address: no client can dial {address}.\n{cure}")
+    channels.dialable_host(address, "--address")
     channels.host_of(bind or address, "--bind")
     home = Home(path)
     if (path / _SETTINGS).exists():
@@ -61,6 +60,26 @@ class ServerHome(Home):
         """As they are now, for another process may have moved the server."""
         return self.read_record(_SETTINGS, Settings, _RESTORE)
 
+    def move(self, address: str, bind: str | None, *, forget_old: bool = False) -> Settings:
+        """A server that is running tells its clients at once, and listens at the new place from its next start."""
+        channels.dialable_host(address, "--address")
+        old = self.read_settings()
+        if forget_old and address != old.address:
+            raise InputError(
+                "--forget-old: no client has learnt that address yet, so all would be cut off.\n"
+                "Move without it first, and repeat the command with it when `fedcore server status` names no client."
+            )
+        if bind is None:
+            bind = address if old.bind == old.address else old.bind
+        channels.host_of(bind, "--bind")
+        former = [each for each in ((old.address, old.bind), *old.former) if each[0] != address]
+        new = Settings(address, bind, () if forget_old else tuple(former))
+        if new != old:
+            self.trail.append("moved", address=address, by=account())
+            self.write_record(_SETTINGS, new)
+        self.settings = new
+        return new
+
     def revoke(self, name: str, *, joiners: bool = False) -> int:
         """Returns how many clients that shuts out. It takes effect even if the trail then cannot be written."""
         clients = self.registry.revoke(name, joiners=joiners)
@@ -77,4 +96,6 @@ class ServerHome(Home):
         self.registry.invite(name, certificates.key_id(key.public_key()), expires, uses)
         # The certificate outlasts the invitation, so that a late client is told why rather than cut off by TLS.
         certificate = self.authority.for_client(key.public_key(), valid_for + timedelta(days=30))
-        return Invitation(self.settings.address, name, expires, self.authority.certificate, certificate, key, uses > 1)
+        return Invitation(
+            self.read_settings().address, name, expires, self.authority.certificate, certificate, key, uses > 1
+        )

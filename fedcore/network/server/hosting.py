@@ -115,7 +115,7 @@ def _serving(home: ServerHome, metrics: str | None, job: Job | None = None) -> I
             stack.enter_context(status.exporting(metrics, lambda: connections.status))
         stack.enter_context(gateway.listening())
         stack.callback(connections.refresh)
-        log.info("Listening on %s.", home.settings.bind)
+        log.info("Listening on %s.", " and ".join(gateway.bound))
         try:
             yield connections
         except BaseException as error:

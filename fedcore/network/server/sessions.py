@@ -97,7 +97,7 @@ class Sessions:
             require_protocol(frame.hello.protocol)
             if frame.hello.name != name:
                 raise Denied(f'This certificate is that of "{name}", and cannot speak for another client.')
-            self._contacts.connected(name, certificate, "", self._home.settings.address)
+            self._contacts.connected(name, certificate, frame.hello.version, self._home.settings.address)
             await self._converse(name, _Session(key), context)
 
     def send(self, name: str, frames: Iterator[wire.Frame], request: bool) -> None:
@@ -117,20 +117,33 @@ class Sessions:
                     if name not in members or members[name].revoked or members[name].key != session.key:
                         session.end(Denied("This client's certificate has been revoked or replaced."))
 
+    def dismiss(self) -> None:
+        """Has every client dial again, and so hear a new Welcome."""
+        for session in self._open.values():
+            session.end()
+
     async def close(self, seconds: float) -> None:
         """Gives last words a moment to go out."""
         deadline = time.monotonic() + seconds
         while any(session.wake.is_set() for session in self._open.values()) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        for session in self._open.values():
-            session.end()
+        self.dismiss()
+
+    def _announced(self) -> str:
+        """Nothing unless the server has moved, so that a client which comes through a tunnel keeps to it."""
+        settings = self._home.settings
+        return settings.address if settings.former else ""
 
     async def _converse(self, name: str, session: _Session, context: Context) -> None:
         if earlier := self._open.get(name):
             cure = "Run one copy of a client's folder. If the other is not yours, tell the coordinator now."
             earlier.end(Conflict(f"Another process has connected with this client's certificate. {cure}"))
         self._open[name] = session
-        self.send(name, iter([wire.Frame(welcome=wire.Welcome())]), request=False)
+        self.send(
+            name,
+            iter([wire.Frame(welcome=wire.Welcome(address=self._announced()))]),
+            request=False,
+        )
         tasks = [asyncio.create_task(work) for work in (self._listen(name, session, context), _speak(session, context))]
         endings: list[asyncio.Future[Any]] = [*tasks, session.ended]
         rejected = False

@@ -13,7 +13,7 @@ from fedcore.disk.files import make_folder
 from fedcore.disk.homes import JOB, Home
 from fedcore.trusted.disclosure import quoted, unreadable
 from fedcore.trusted.offers import run_id
-from fedcore.trusted.owner.approval import describe
+from fedcore.trusted.owner.approval import describe, returned
 from fedcore.trusted.owner.consent import Proposal, cannot_run
 from fedcore.trusted.owner.home import APPROVAL, Approval, ClientHome, Pending, Trust
 from fedcore.trusted.owner.ledger import Ledger
@@ -177,7 +177,7 @@ def _has_consent(
             raise Refusal(objection.code, f"{objection.detail} {cure}")
         log.info("%s\nApproved automatically, as the policy allows.", description)
         home.trail.append("approved", run=proposal.run, job=proposal.job.name, terms=proposal.question, by_hand=False)
-        if warning := unreadable(approval.readable):
+        for warning in filter(None, [unreadable(approval.readable), returned(proposal, trust)]):
             log.warning("%s", warning)
     if answer is False:
         raise Refusal("owner", "The owner said no.")

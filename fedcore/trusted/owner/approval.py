@@ -60,6 +60,15 @@ def _request(job: Job) -> Iterator[str]:
         yield ""
 
 
+def returned(proposal: Proposal, trust: Trust) -> str | None:
+    if not (names := proposal.returned_peers(trust)):
+        return None
+    return (
+        f"BACK after being left out: {quoted(*names)}. Ask the coordinator whether they were invited again: "
+        "a server that is restored from a backup forgets whom it has revoked."
+    )
+
+
 def _fit(reader: Reader, readable: Mapping[str, int]) -> Iterator[str]:
     if follows_schema(reader.app):
         yield "Your schema decides how the data is read and who a patient is, whatever the job says."
@@ -88,6 +97,8 @@ def _peers(proposal: Proposal, trust: Trust, own_name: str, is_exact: bool) -> I
             yield f"NEW since the last job: {quoted(*new)}."
         if changed := proposal.changed_peers(trust, own_name):
             yield f"CHANGED KEY: {quoted(*changed)}. Ask them whether they replaced it."
+        if warning := returned(proposal, trust):
+            yield warning
         yield f"The roster's fingerprint is {fingerprint(roster)}."
         if not proposal.unconfirmed_peers(trust, own_name):
             return

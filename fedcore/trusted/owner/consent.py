@@ -117,6 +117,11 @@ class Proposal:
         others = (name for name in self.roster if name != own_name and name in trust.peers)
         return [name for name in others if trust.peers[name] != self.roster[name].hex()]
 
+    def returned_peers(self, trust: Trust) -> list[str]:
+        """Those who were off the last roster, and have their old key: a restored server forgets whom it revoked."""
+        last = set(trust.roster)
+        return [name for name, key in self.roster.items() if name not in last and trust.peers.get(name) == key.hex()]
+
     def unconfirmed_peers(self, trust: Trust, own_name: str) -> list[str]:
         confirmed = {own_name, *trust.confirmed} - {*self.changed_peers(trust, own_name)}
         return [name for name in self.roster if name not in confirmed]

@@ -50,6 +50,10 @@ class Settings:
     server_name: str
     has_schema: bool = False
     """Whether one has been drafted. If it is lost after that, only the owner may draft another."""
+    announced: str | None = None
+    """The last address that the server said it was moving to. The owner may have edited `address` since."""
+    fallbacks: tuple[tuple[str, str], ...] = ()
+    """Earlier addresses, each with its server name."""
 
 
 def _without_counters(fields: dict[str, Any]) -> dict[str, Any]:

@@ -186,3 +186,16 @@ def test_a_drafted_policy_holds_any_path():
     path = 'C:\\wards\\"é"\x7f\n.csv'
     text = draft_policy({"data.path": path, "data.name": "ward", "data.ledger": "ledger.sqlite"})
     assert tomllib.loads(text)["data"]["path"] == path
+
+
+def test_a_peer_who_comes_back_with_its_old_key_is_pointed_out(server, caplog):
+    whole = dict(server.roster)
+    assert server.offer(b"1") == "accepted"
+    del server.roster["c"]
+    assert server.offer(b"2") == "accepted"
+    assert "BACK" not in caplog.text
+    server.roster = whole
+    assert server.offer(b"3") == "accepted"
+    assert any(
+        each.levelname == "WARNING" and "BACK after being left out: 'c'" in each.message for each in caplog.records
+    )
