@@ -1,0 +1,1 @@
+"""The steward's page: `fedcore client run --console`."""
