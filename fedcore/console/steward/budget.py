@@ -33,8 +33,8 @@ def bar(statement: Mapping[str, Any], wanted: float | None = None) -> Bar:
     """`statement` is the ledger's, and `wanted` what a job on offer would take."""
     total, spent, reserved = (statement[f"epsilon_{key}"] for key in ("budget", "spent", "reserved"))
     amounts = [("spent", "Spent", spent)]
-    amounts += [("reserved", "Set aside for a study under way", reserved)] * (reserved > _SLIVER)
-    amounts += [("wanted", "This study would take", wanted)] if wanted else []
+    amounts += [("reserved", "Set aside for a job under way", reserved)] * (reserved > _SLIVER)
+    amounts += [("wanted", "This job would take", wanted)] if wanted else []
     taken = sum(amount for *_, amount in amounts)
     if total is not None:
         amounts.append(("left", "Left after it" if wanted else "Left", max(total - taken, 0.0)))

@@ -13,13 +13,13 @@ _SENTENCES = {
     "joined": "Joined the federation at {address}.",
     "moved": "The server's address became {address}.",
     "renewed": "This site's certificate was renewed.",
-    "offered": "The study was offered.",
+    "offered": "The job was offered.",
     "approved": "Approved.",
     "rejected": "Rejected.",
     "started": "This site began to take part.",
     "withdrawn": "This site was withdrawn.",
-    "cancelled": "The coordinator cancelled the study.",
-    "ended": "The study ended: {state}.",
+    "cancelled": "The coordinator cancelled the job.",
+    "ended": "The job ended: {state}.",
 }
 _REASONS = {
     "needs_dp": "it has no privacy noise that this site can check",
@@ -46,13 +46,13 @@ _REASONS = {
 @dataclass(frozen=True)
 class Line:
     time: str
-    study: str
+    job: str
     text: str
     by: str
 
 
 def lines(events: Iterable[Event]) -> list[Line]:
-    """Newest first. A study's releases in a row make one line."""
+    """Newest first. A job's releases in a row make one line."""
     return list(_lines(events))[::-1]
 
 

@@ -48,7 +48,7 @@ class Scorer:
         if run.name in self.results and self.results[run.name].is_busy:
             return
         if any(each.is_busy for each in self.results.values()):
-            raise InputError("Another study's model is being scored.\nTry again when that is done.")
+            raise InputError("Another job's model is being scored.\nTry again when that is done.")
         self.results[run.name] = OwnScores()
         threading.Thread(target=self._wait_for, args=(run,), daemon=True).start()
 
@@ -76,7 +76,7 @@ def own_scores(home: ClientHome, run: Path) -> list[TextTable]:
     elif held_out(job):
         note = "These rows were held out of training."
     else:
-        note = "The study held no rows out, so the model has seen these and the scores flatter it."
+        note = "The job held no rows out, so the model has seen these and the scores flatter it."
     scores, totals = score(job, model, rows, home.settings.name)
     results, of_the_model = of_model(job, model, totals, scores), of_model(job, model, None, {}).exhibits
     ends = {name: (low, high) for name, (low, high) in results.intervals.items()}

@@ -15,8 +15,8 @@ from fedcore.trusted.privacy.notation import rounded_up
 
 
 @dataclass(frozen=True)
-class Study:
-    run: bytes
+class JoinedRun:
+    id: bytes
     folder: Path
     name: str
     joined: str
@@ -27,14 +27,14 @@ class Study:
 
     @property
     def path(self) -> str:
-        return f"/studies/{self.folder.name}"
+        return f"/runs/{self.folder.name}"
 
     @property
     def has_model(self) -> bool:
         return self.state == "completed" and (self.folder / MODEL).exists()
 
 
-def studies(home: ClientHome, statement: Mapping[str, Any]) -> list[Study]:
+def joined_runs(home: ClientHome, statement: Mapping[str, Any]) -> list[JoinedRun]:
     """Newest first. A ledger may be shared, so a run without a folder here is another client's."""
     sent, found = Counter(each["job_id"] for each in statement["releases"]), []
     for job in statement["jobs"]:
@@ -45,14 +45,14 @@ def studies(home: ClientHome, statement: Mapping[str, Any]) -> list[Study]:
         else:
             state = "withdrawn" if home.has_withdrawn(run) else "under way" if job["active"] else "stopped"
         cost = "No privacy noise" if job["epsilon"] is None else f"ε = {rounded_up(job['epsilon'])}"
-        found.append(Study(run, folder, job["name"], job["time"], state, cost, sent[job["id"]]))
-    return sorted(found, key=lambda study: study.joined)[::-1]
+        found.append(JoinedRun(run, folder, job["name"], job["time"], state, cost, sent[job["id"]]))
+    return sorted(found, key=lambda each: each.joined)[::-1]
 
 
-def what_left(study: Study, statement: Mapping[str, Any]) -> TextTable | None:
+def what_left(run: JoinedRun, statement: Mapping[str, Any]) -> TextTable | None:
     by_kind: dict[str, list[Mapping[str, Any]]] = {}
     for release in statement["releases"]:
-        if release["run"] == study.run.hex():
+        if release["run"] == run.id.hex():
             by_kind.setdefault(release["kind"], []).append(release)
     rows = [
         [
