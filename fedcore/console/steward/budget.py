@@ -33,7 +33,7 @@ def bar(statement: Mapping[str, Any], wanted: float | None = None) -> Bar:
     """`statement` is the ledger's, and `wanted` what a job on offer would take."""
     total, spent, reserved = (statement[f"epsilon_{key}"] for key in ("budget", "spent", "reserved"))
     amounts = [("spent", "Spent", spent)]
-    amounts += [("reserved", "Set aside for a job under way", reserved)] * (reserved > _SLIVER)
+    amounts += [("reserved", "Set aside for approved jobs", reserved)] * (reserved > _SLIVER)
     amounts += [("wanted", "This job would take", wanted)] if wanted else []
     taken = sum(amount for *_, amount in amounts)
     if total is not None:

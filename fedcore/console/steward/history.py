@@ -19,8 +19,9 @@ _SENTENCES = {
     "started": "This site began to take part.",
     "withdrawn": "This site was withdrawn.",
     "cancelled": "The coordinator cancelled the job.",
-    "ended": "The job ended: {state}.",
+    "lapsed": "The server no longer offers the job.",
 }
+_ENDINGS = {"completed": "The job is complete.", "left_out": "The job ended without this site."}
 _REASONS = {
     "needs_dp": "it has no privacy noise that this site can check",
     "needs_statistics": "it has no privacy noise that this site can check",
@@ -75,6 +76,8 @@ def _sentence(event: Event) -> str:
     if kind == "refused":
         reason = str(event.get("reason"))
         return f"Refused, as {_REASONS.get(reason, f'it does not fit the policy ({reason})')}."
+    if kind == "ended":
+        return _ENDINGS.get(str(event.get("state")), "The job ended before it was complete.")
     if kind == "approved" and not event.get("by_hand"):
         return "Approved automatically, as the policy allows."
-    return _SENTENCES.get(kind, "{event}").format_map({"address": "?", "state": "?"} | event)
+    return _SENTENCES.get(kind, "{event}").format_map({"address": "?"} | event)

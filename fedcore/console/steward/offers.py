@@ -19,7 +19,7 @@ _OPENINGS = {
 # The page shows these in a form of its own.
 _DRAWN = re.compile(
     r"How much of your data|  about \d+ in 10|What would leave|The roster's fingerprint|The whole job is in"
-    r"|Who asks|Why:"
+    r"|In the server's own words|  Who asks: |  Why: "
 )
 _STRESSED = re.compile(r"\b(NOT?|NEW|CHANGED|NOTHING|OPEN|OWN|ASYNCHRONOUS|CHEATS)\b|copy rows out")
 
