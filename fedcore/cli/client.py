@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -159,15 +159,24 @@ def status(folder: Folder, as_json: JsonOption = False) -> None:
 def run(
     folder: Folder,
     once: Annotated[bool, typer.Option("--once", help="Exit after one job ends or is refused.")] = False,
+    console: Annotated[
+        int | None, typer.Option(metavar="PORT", min=0, max=65535, help="Serve the data steward's page, on loopback.")
+    ] = None,
 ) -> None:
     """Connect to the server, and take part in the jobs that the policy and the owner allow."""
     from fedcore.network.client.service import Service
     from fedcore.trusted.owner.home import ClientHome
 
     log_with_times()
-    attended = sys.stdin is not None and sys.stdin.isatty() and err.is_terminal
-    with suppress(KeyboardInterrupt):
-        Service(ClientHome(folder), once, Terminal() if attended else None).run()
+    attended = console is None and sys.stdin is not None and sys.stdin.isatty() and err.is_terminal
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        service = Service(home := ClientHome(folder), once, Terminal() if attended else None)
+        if console is not None:
+            from fedcore.console.steward.pages import steward_console
+
+            link = stack.enter_context(steward_console(home).serving(console))
+            say(f"The steward's page is open to whoever has this link, until the client stops:\n{link}")
+        service.run()
         return
     say("Stopped. Run the same command to carry on.")
     raise typer.Exit(INTERRUPTED if once else 0)

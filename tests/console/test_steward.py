@@ -10,6 +10,7 @@ import pytest
 from fedcore.console.steward.pages import steward_console
 from fedcore.trusted.secagg.roster import fingerprint
 from tests.network.client.script import Script
+from tests.support.commands import files_under
 from tests.support.consoles import Visitor, assert_strangers_get_nothing
 from tests.support.deployment import APP, Federation
 
@@ -62,14 +63,11 @@ def events(server, *kinds):
 
 
 def test_a_request_with_no_session_or_from_elsewhere_changes_and_reveals_nothing(server, steward):
-    def files():
-        return {path: path.read_bytes() for path in server.folder.rglob("*") if path.is_file()}
-
     run = joined(server, steward)
     parts = {"run": run.split("/")[2], "terms": offered(server, steward, b"2").split("/")[2]}
-    before = files()
+    before = files_under(server.folder)
     assert_strangers_get_nothing(server.console, server.link, parts, YES)
-    assert files() == before
+    assert files_under(server.folder) == before
 
 
 def test_the_offer_says_all_that_the_prompt_does_and_a_job_s_text_stays_text(server, steward):

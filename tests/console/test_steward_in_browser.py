@@ -55,7 +55,7 @@ def test_a_steward_approves_a_job_and_reads_its_report_and_own_scores(tmp_path):
         tab.press("Score the model")
         tab.wait_for("rows of yours")
         look(tab, tmp_path, "run")
-        printed = re.search(r"auroc\s+([\d.]+)", fedcore("client", "score", tmp_path / "a").stdout)[1]
+        printed = re.search(r"auroc\s+([\d.]+)", fedcore("client", "score", tmp_path / "a").out)[1]
         shown = re.search(r"(?s)AUROC.*?\t([\d.]+)\t", tab.text("#own"))[1]
         assert abs(float(shown) - float(printed)) < 1e-3
         tab.press("Open the report")
