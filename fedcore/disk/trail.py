@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -110,6 +111,11 @@ class Trail:
         with self._reading() as file:
             found = (_event(line) for line in _backwards(file) if f'"event":"{event}"'.encode() in line)
             return next((each for each in found if each and each["event"] == event), None)
+
+    def last(self, count: int) -> list[Event]:
+        """The end of `read`, at the cost of the end alone."""
+        with self._reading() as file:
+            return list(islice(filter(None, map(_event, _backwards(file))), count))[::-1]
 
     def inspect(self) -> Inspection:
         """It takes no lock and writes nothing, so it works on a copy that cannot be written."""

@@ -11,7 +11,7 @@ Rule = tuple[str, str, bool]
 
 _WITHOUT_DP = {
     "never": "No.",
-    "statistics": "Only for summary tables and statistical models. A coordinator who cheats can still isolate patients.",
+    "statistics": "Only summary tables and statistical models. A coordinator who cheats can still isolate patients.",
     "any": "Yes, any job. A coordinator who cheats can then copy rows out.",
 }
 
