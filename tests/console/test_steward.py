@@ -10,8 +10,9 @@ import pytest
 from fedcore.console.steward.pages import steward_console
 from fedcore.trusted.secagg.roster import fingerprint
 from tests.network.client.script import Script
+from tests.support.browser import browser, needs_chromium
 from tests.support.commands import files_under
-from tests.support.consoles import Visitor, assert_strangers_get_nothing
+from tests.support.consoles import Visitor, assert_strangers_get_nothing, look
 from tests.support.deployment import APP, Federation
 
 SCRIPT = "<img src=x onerror=alert(1)>"
@@ -149,3 +150,34 @@ def test_broken_files_are_explained(server, steward):
     (server.folder / "policy.toml").write_text("[data\n")
     for path in ("/", "/rules", "/history"):
         assert "policy.toml" in words(steward.get(path)) and "Traceback" not in steward.get(path).text
+
+
+@needs_chromium
+def test_busy_and_failed_pages_fit_a_narrow_screen(server, steward, tmp_path):
+    joined(server, steward, b"0", name="Stopped")
+    server.look(1)
+    server.end()
+    server.edit(jobs={"auto_approve": True})
+    assert server.offer(b"1", name="Too dear", **private(9.0)) == "budget"
+    server.edit(jobs={"auto_approve": False})
+    with browser(tmp_path / "profile") as tab:
+        tab.open(server.link)
+        app = APP | {"columns": APP["columns"] | {"sex": {"values": ["female", "male"]}}}
+        tab.open(server.link.partition("/sign-in")[0] + offered(server, steward, b"2", name="W" * 100, app=app))
+        look(tab, tmp_path, "risky")
+        tab.type("#by", "Ada")
+        run = joined(server, steward, b"3", name="Busy", **private(1.0))
+        tab.wait_for("no longer waits")
+        look(tab, tmp_path, "gone")
+        tab.press("Jobs")
+        tab.press("Withdraw from this job…")
+        look(tab, tmp_path, "busy")
+        tab.press("Withdraw")
+        assert tab.evaluate("location.pathname") == run and server.tick() == "withdrawn"
+        look(tab, tmp_path, "withdrawn")
+        server.table.write_text("other\n1\n")
+        tab.press("Rules and data")
+        look(tab, tmp_path, "misfit")
+        (server.folder / "policy.toml").write_text("[data\n")
+        tab.press("Jobs")
+        look(tab, tmp_path, "broken")

@@ -4,22 +4,12 @@ import re
 import subprocess
 import sys
 
-from tests.support.browser import OVERFLOWING, browser, needs_chromium
+from tests.support.browser import browser, needs_chromium
 from tests.support.commands import fedcore
+from tests.support.consoles import look
 from tests.support.deployment import Federation, until, write_table
 
 WHY = "<b>To find</b> who needs a second visit. " + "Unbroken" * 20
-
-
-def look(tab, folder, name):
-    """Checks the page at both widths, and leaves pictures of it for a person."""
-    for width in (320, 1280):
-        tab.resize(width)
-        assert tab.evaluate(OVERFLOWING) == [] and tab.evaluate("document.documentElement.scrollWidth") <= width
-        tab.screenshot(folder / f"{name}-{width}.png")
-    assert tab.heard("Log.entryAdded") == []
-    requests = (event["request"]["url"] for event in tab.heard("Network.requestWillBeSent"))
-    assert all(url.startswith(("http://127.0.0.1:", "data:")) for url in requests)
 
 
 @needs_chromium

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPMessage
 from urllib.parse import urlencode, urlsplit
 
+from tests.support.browser import OVERFLOWING
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -67,3 +69,14 @@ def assert_strangers_get_nothing(console, link, parts, fields=()):
                 assert "set-cookie" not in reply.headers
     assert {visitor.post(path, fields, Origin=None).status for path in paths} == {403}
     assert visitor.get("/").status == 200
+
+
+def look(tab, folder, name):
+    """Checks the page at both widths, and leaves pictures of it for a person."""
+    for width in (320, 1280):
+        tab.resize(width)
+        assert tab.evaluate(OVERFLOWING) == [] and tab.evaluate("document.documentElement.scrollWidth") <= width
+        tab.screenshot(folder / f"{name}-{width}.png")
+    assert [each for each in tab.heard("Log.entryAdded") if each["entry"]["source"] != "network"] == []
+    requests = (event["request"]["url"] for event in tab.heard("Network.requestWillBeSent"))
+    assert all(url.startswith(("http://127.0.0.1:", "data:")) for url in requests)
