@@ -112,8 +112,9 @@ class _Pages:
 
     def withdraw(self, visit: Visit) -> Answer:
         home, run = self._home, self._find(visit, self._statement())
-        if not withdrawal.withdraw(home.path, run.folder.name, _by(visit)):
+        if not withdrawal.withdraw(home.path, run.folder.name):
             raise InputError("This job has completed, or this site has been withdrawn already.\nNothing was changed.")
+        home.trail.append("withdrawn", run=run.id, by=_by(visit))
         home.ledger(home.policy()).close(run.id)
         return Done(run.path, "Withdrawn.")
 

@@ -8,9 +8,12 @@ from fedcore.disk.trail import Trail, account
 RUNS, WITHDRAWN = "runs", "withdrawn"
 
 
-def withdraw(folder: Path) -> bool:
-    """Marks every run that was joined and has not completed, and says whether there was one."""
-    joined = [job.parent for job in folder.glob(f"{RUNS}/*/job.toml")]
+def withdraw(folder: Path, only: str = "*") -> bool:
+    """Marks every run that was joined and has not completed, and says whether there was one.
+
+    `only` is the name of one run's folder.
+    """
+    joined = [job.parent for job in folder.glob(f"{RUNS}/{only}/job.toml")]
     unfinished = [run for run in joined if not any((run / name).exists() for name in ("summary.json", WITHDRAWN))]
     for run in unfinished:
         Home(run).write(WITHDRAWN, b"")
