@@ -1,6 +1,7 @@
 """The steward's pages and forms. They read and write the client's folder, as the commands do."""
 
 import threading
+import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,11 +23,13 @@ from fedcore.trusted.owner import releases, withdrawal
 from fedcore.trusted.owner.home import POLICY, PROBLEM, SCHEMA, ClientHome
 
 _LINES_A_PAGE, _RECENT_LINES, _RECENT_EVENTS = 100, 5, 200
+_FAILURE = "console-problem.txt"
 
 
 def steward_console(home: ClientHome) -> Console:
     menu = {"/": "Jobs", "/rules": "Rules and data", "/history": "History"}
-    console, pages = Console("Data steward", home.settings.name, menu, home.keep_private), _Pages(home)
+    pages = _Pages(home)
+    console = Console("Data steward", home.settings.name, menu, pages.keep_private)
     console.page("/", pages.today)
     console.page("/offers/{terms}", pages.offer)
     console.action("/offers/{terms}", pages.answer)
@@ -155,6 +158,11 @@ class _Pages:
             breaks.append(f"It could not be compared with the ledger. {error}")
         values = {"lines": lines[(page - 1) * _LINES_A_PAGE : page * _LINES_A_PAGE], "breaks": breaks}
         return Page("steward/history.html", values | {"page": page, "has_older": len(lines) > page * _LINES_A_PAGE})
+
+    def keep_private(self, error: Exception) -> str:
+        """An error may quote the data, so it is kept out of the log."""
+        self._home.tell_owner(_FAILURE, "".join(traceback.format_exception(error)))
+        return f"Tell whoever runs this computer. The details are in {self._home.path / _FAILURE}"
 
     def _statement(self) -> dict[str, Any]:
         return self._home.ledger(self._home.policy()).statement()
