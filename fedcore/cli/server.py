@@ -102,13 +102,13 @@ def revoke(
 @app.command()
 def run(
     folder: Folder,
-    job: Annotated[Path | None, typer.Argument(metavar="[JOB]", help="Without a job the server only enrols.")] = None,
+    job: Annotated[Path | None, typer.Argument(metavar="[JOB]", help="Run this job alone, and exit.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="A new folder for the run.")] = None,
     overrides: SetOption = None,
     resume: ResumeOption = False,
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
 ) -> None:
-    """Enrol clients, and run a job with them."""
+    """Stay up, enrol clients and work through the queue; or run one job."""
     from fedcore.api.errors import InputError
     from fedcore.network.server.home import ServerHome
 
@@ -129,7 +129,7 @@ def run(
         print_result(summary, loaded, out, RunFolder(out).read_exhibits())
     else:
         with suppress(KeyboardInterrupt):
-            hosting.enrol_only(home, metrics)
+            hosting.serve(home, metrics)
 
 
 @app.command()

@@ -234,7 +234,7 @@ class Federation:
     def serve(self, job=None, out="run", *, resume=False, metrics=None, progress=None):
         """The server on a thread. Its result is the run's summary."""
         if job is None:
-            return self.start(lambda: hosting.enrol_only(self.home, metrics))
+            return self.start(lambda: hosting.serve(self.home, metrics))
         return self.start(
             lambda: hosting.host(self.home, job, self.folder / out, resume, metrics, progress or Progress())
         )

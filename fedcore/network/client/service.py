@@ -318,7 +318,7 @@ class Service:
         if ending.completed:
             self._link.say(wire.Frame(receipt=wire.Receipt(run=ending.run)))
         if is_news:
-            state = "completed" if ending.completed and joined else "failed" if joined else "left_out"
+            state = "completed" if ending.completed and joined else "stopped"
             event, fields = ("cancelled", {}) if ending.cancelled else ("ended", {"state": state})
             self._home.trail.append(event, run=ending.run, job=offer.proposal.job.name if offer else None, **fields)
         if joined:

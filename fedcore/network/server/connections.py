@@ -2,13 +2,14 @@
 
 import json
 import logging
+import math
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from fedcore.api.errors import RunError
 from fedcore.disk.homes import SUMMARY
@@ -18,9 +19,9 @@ from fedcore.network.frames import Staging
 from fedcore.network.server import status
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.home import ServerHome
+from fedcore.network.server.job_store import reason_for
 from fedcore.network.server.sessions import Connected, Disconnected, Event
 from fedcore.storage.runs import EXHIBITS, MODEL
-from fedcore.trusted.owner.policy import REFUSALS
 from fedcore.trusted.secagg.roster import fingerprint
 
 log = logging.getLogger("fedcore")
@@ -28,26 +29,49 @@ log = logging.getLogger("fedcore")
 TICK = 0.25
 
 
+class Listener(Protocol):
+    """Whoever looks after the jobs that are not under way."""
+
+    def greet(self, name: str) -> None: ...
+    def lose(self, name: str) -> None: ...
+    def hear(self, name: str, decision: wire.Decision) -> bool: ...
+    def look(self) -> None: ...
+
+
 class ConnectionRegistry:
     def __init__(self, home: ServerHome, gateway: Gateway) -> None:
         self.home, self.gateway = home, gateway
+        self.listener: Listener | None = None
         self.status = status.Status()
         self._read_registry()
         self.connected: set[str] = set()
+        self._left_at: dict[str, float] = {}
+        self._refreshed = 0.0
+        self._written: status.Status | None = None
+        self._warning = ""
+        self._forget_job()
+
+    def begin(self, job: str, rounds: int) -> None:
+        """Turns to the next job."""
+        self._forget_job()
+        self.status = status.Status("waiting", job, rounds=rounds)
+
+    def _forget_job(self) -> None:
         self.ready: set[str] = set()
         """Those who have accepted the offer on their present connection."""
         self.undecided: set[str] = set()
         self.refused: dict[str, str] = {}
+        self.told: set[str] = set()
+        """Those who have been told that the run is over for them."""
         self.roster: dict[str, bytes] = {}
         """That of the job on offer. In an open run it gains each client that accepts, and no entry ever changes."""
+        self.start_requested = False
         self._places = 0
         self._introduced: dict[str, set[str]] = {}
         self._offer: wire.Offer | None = None
         self._admitted: set[str] | None = None
         self._away_since: dict[str, float] = {}
         self._opened = time.monotonic()
-        self._refreshed = 0.0
-        self._written: status.Status | None = None
 
     def offer(self, offer: wire.Offer, places: int = 0) -> None:
         """With `places` the run is open, and its roster may grow to that size."""
@@ -80,11 +104,14 @@ class ConnectionRegistry:
     def withdraw_offer(self) -> None:
         self._offer = None
 
-    def end(self, run: bytes, names: set[str], reason: str) -> None:
+    def end(self, run: bytes, names: set[str], reason: str, *, cancelled: bool = False) -> None:
         """Tells clients that a run is over for them, with no model."""
         self.undecided -= names
+        self.told |= names
         for name in names:
-            self.gateway.send(name, iter([wire.Frame(ending=wire.Ending(run=run, summary=reason))]))
+            self.gateway.send(
+                name, iter([wire.Frame(ending=wire.Ending(run=run, summary=reason, cancelled=cancelled))])
+            )
 
     def hand_out(self, name: str) -> None:
         for run, folder in self.home.registry.owed(name).items():
@@ -105,6 +132,15 @@ class ConnectionRegistry:
     def away_for(self, name: str) -> float:
         return 0.0 if name in self.ready else time.monotonic() - self._away_since.get(name, self._opened)
 
+    def left_at(self, name: str) -> float | None:
+        """When a client was last connected, on the monotonic clock. None if it is now."""
+        return None if name in self.connected else self._left_at.get(name, -math.inf)
+
+    def warn_once(self, warning: str) -> None:
+        if warning != self._warning:
+            log.warning("%s", warning)
+        self._warning = warning
+
     def update(self, **fields: Any) -> None:
         self.status = replace(self.status, **fields)
 
@@ -122,6 +158,8 @@ class ConnectionRegistry:
         """The next event, if one comes within a tick, after the connections has taken note of it."""
         if time.monotonic() - self._refreshed > TICK:
             self.refresh()
+            if self.listener:
+                self.listener.look()
         try:
             event = self.gateway.events.get(timeout=TICK)
         except queue.Empty:
@@ -135,9 +173,14 @@ class ConnectionRegistry:
                 self.connected.add(name)
                 self.hand_out(name)
                 self._greet(name)
+                if self.listener:
+                    self.listener.greet(name)
             case Disconnected():
                 log.info("%s has disconnected.", name)
                 self._leave(name)
+            case wire.Decision() if self.listener and self.listener.hear(name, event.what):
+                event.handled.set_result(None)
+                return None
             case wire.Decision() if self._offer and event.what.run == self._offer.run and self._key_on_offer(name):
                 self._decide(name, event.what)
                 self._send_away_latecomers()
@@ -180,6 +223,7 @@ class ConnectionRegistry:
     def _greet(self, name: str) -> None:
         if self._offer and self._places and (key := self._key_on_offer(name)):
             own = wire.Offer(run=self._offer.run, nonce=self._offer.nonce, job=self._offer.job, roster={name: key})
+            own.queued = self._offer.queued
             self.gateway.send(name, iter([wire.Frame(offer=own)]))
         elif self._offer and name in self.roster:
             self.gateway.send(name, iter([wire.Frame(offer=self._offer)]))
@@ -187,6 +231,9 @@ class ConnectionRegistry:
             log.info("%s enrolled after the job was offered, and must wait for the next.", name)
 
     def _leave(self, name: str) -> None:
+        self._left_at[name] = time.monotonic()
+        if self.listener:
+            self.listener.lose(name)
         if name in self.ready:
             self._away_since[name] = time.monotonic()
         for group in (self.connected, self.ready, self.undecided):
@@ -208,7 +255,7 @@ class ConnectionRegistry:
                 self.roster[name] = self.members[name].identity
             self.ready.add(name)
         elif decision.answer == wire.Decision.REFUSED:
-            self.refused[name] = REFUSALS.get(decision.reason, "for a reason that this release does not know")
+            self.refused[name] = reason_for(decision.reason)
             log.warning("%s refused the job: %s.", name, self.refused[name])
         else:
             log.info("%s is waiting for its owner to approve the job.", name)

@@ -2,13 +2,15 @@
 
 import logging
 import math
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Mapping
 
 from fedcore.api.errors import InputError, RunError
 from fedcore.api.job import needless_noise
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.rounds import Checkpoint
+from fedcore.network.server.submission import request_of, seconds_to_approve
 from fedcore.server.cohorts import GRACE_SECONDS
 from fedcore.trusted.contract import Contract
 from fedcore.trusted.secagg.roster import LARGEST_ROSTER, fingerprint
@@ -37,35 +39,48 @@ def draw_up(connections: ConnectionRegistry, contract: Contract) -> dict[str, by
             *(f'{left:,} more to join as "{name}"' for name, left in fleets.items()),
         ]
 
-    timeout = contract.job.cohort.timeout
+    def is_time() -> bool:
+        has_waited = connections.start_requested or time.monotonic() >= enough_by
+        return len(connections.connected) >= contract.smallest and (has_waited or not absent())
+
+    timeout = seconds_to_approve(contract.job, attached=True)
+    enough_by = time.monotonic() + request_of(contract.job).grace
     log.info("Waiting up to %g s for %s.", timeout, some_of(absent()) or "clients to be invited")
     if any(places.uses > 1 for places in connections.invited.values()):
         log.warning(
             "The run is closed, so it waits for every place of a many-use invitation. To start sooner, set "
             "cohort.open = true, or void the invitation with `fedcore server revoke`."
         )
-    connections.wait(lambda: not absent() and len(connections.connected) >= contract.smallest, timeout)
+    connections.wait(is_time, timeout)
     if len(connections.connected) < contract.smallest:
         missing = f" Not connected: {some_of(absent())}." if absent() else ""
         raise RunError(
             f"The run cannot start: {len(connections.connected)} clients connected in {timeout:g} s, and it needs "
-            f"{contract.smallest}.{missing}\nInvite or start more clients, or raise cohort.timeout."
+            f"{contract.smallest}.{missing}\nInvite or start more clients, or raise request.deadline."
         )
     return enrolled()
 
 
-def gather(connections: ConnectionRegistry, contract: Contract, saved: Checkpoint) -> list[str]:
-    """Offers the job, and returns those who accept it."""
-    terms, timeout = saved.terms, contract.job.cohort.timeout
+def gather(
+    connections: ConnectionRegistry,
+    contract: Contract,
+    saved: Checkpoint,
+    queued: bool,
+    expected: Collection[str] | None,
+) -> list[str]:
+    """Offers the job, and returns those who accept it. It waits for those `expected`, or else for everyone."""
+    terms, timeout = saved.terms, _patience(contract, saved, queued)
     asked = saved.clients or sorted(terms.roster)
-    connections.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster))
+    connections.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster, queued=queued))
     log.info("Offering the job to %d clients. The roster's fingerprint is %s.", len(asked), fingerprint(terms.roster))
 
     def accepted() -> list[str]:
         return [name for name in asked if name in connections.ready and not connections.is_out(name)]
 
     def settled() -> bool:
-        unheard = [name for name in asked if name not in connections.ready and not connections.is_out(name)]
+        if connections.start_requested and not (queued or saved.clients) and len(accepted()) >= contract.smallest:
+            return True
+        unheard = [name for name in expected or asked if name not in connections.ready and not connections.is_out(name)]
         if any(name in connections.connected or connections.away_for(name) < GRACE_SECONDS for name in unheard):
             return False
         return not len(accepted()) < contract.smallest <= len(accepted()) + len(unheard)
@@ -76,17 +91,19 @@ def gather(connections: ConnectionRegistry, contract: Contract, saved: Checkpoin
     raise _call_off(connections, terms.run, asked, accepted(), contract.smallest)
 
 
-def gather_openly(connections: ConnectionRegistry, contract: Contract, saved: Checkpoint) -> None:
+def gather_openly(connections: ConnectionRegistry, contract: Contract, saved: Checkpoint, queued: bool) -> None:
     """Offers the job to all who connect from now on, and waits until enough have accepted it."""
     terms, job = saved.terms, contract.job
-    needed = contract.fewest_to_train
+    needed, timeout = contract.fewest_to_train, _patience(contract, saved, queued)
     places = LARGEST_ROSTER
     if job.privacy and job.privacy.unit == "client":
         places = min(places, math.ceil(1 / job.privacy.delta) - 1)
-    connections.offer(wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster), places)
+    connections.offer(
+        wire.Offer(run=terms.run, nonce=terms.nonce, job=terms.job, roster=terms.roster, queued=queued), places
+    )
     if advice := needless_noise(job):
         log.warning("%s", advice)
-    log.info("The run is open. Waiting up to %g s for %d clients to accept the job.", job.cohort.timeout, needed)
+    log.info("The run is open. Waiting up to %g s for %d clients to accept the job.", timeout, needed)
 
     def accepted() -> list[str]:
         return [name for name in connections.ready if not connections.is_out(name)]
@@ -98,7 +115,7 @@ def gather_openly(connections: ConnectionRegistry, contract: Contract, saved: Ch
             and sum(not connections.is_out(n) for n in connections.members) < needed
         )
 
-    connections.wait(lambda: len(accepted()) >= needed or is_hopeless(), job.cohort.timeout)
+    connections.wait(lambda: len(accepted()) >= needed or is_hopeless(), timeout)
     if len(accepted()) < needed:
         raise _call_off(
             connections,
@@ -118,21 +135,32 @@ def gather_openly(connections: ConnectionRegistry, contract: Contract, saved: Ch
     connections.wait(lambda: all(map(has_answered, awaited)), min(GRACE_SECONDS, job.cohort.timeout))
 
 
-def _call_off(
-    connections: ConnectionRegistry, run: bytes, asked: Collection[str], accepted: list[str], needed: int
-) -> Exception:
-    lines = [f"The run cannot start: {len(accepted)} clients accepted the job, and it needs {needed}."]
+def too_few_accepted(accepted: int, needed: int, why_not: Mapping[str, str]) -> str:
+    lines = [f"The run cannot start: {accepted} clients accepted the job, and it needs {needed}."]
     reasons: dict[str, list[str]] = {}
-    for name in sorted(set(asked) - set(accepted)):
-        reasons.setdefault(_why_not(connections, name), []).append(name)
+    for name in sorted(why_not):
+        reasons.setdefault(why_not[name], []).append(name)
     for reason, names in reasons.items():
         lines += [f"  {name} {reason}." for name in names[:_NAMED]]
         if len(names) > _NAMED:
             lines.append(f"  The same goes for {len(names) - _NAMED:,} more.")
+    return "\n".join(lines)
+
+
+def _patience(contract: Contract, saved: Checkpoint, queued: bool) -> float:
+    """The owners of a queued or a resumed run have answered already, and only their clients are waited for."""
+    return contract.job.cohort.timeout if queued or saved.clients else seconds_to_approve(contract.job, attached=True)
+
+
+def _call_off(
+    connections: ConnectionRegistry, run: bytes, asked: Collection[str], accepted: list[str], needed: int
+) -> Exception:
+    why_not = {name: _why_not(connections, name) for name in set(asked) - set(accepted)}
+    lines = [too_few_accepted(len(accepted), needed, why_not)]
     connections.end(run, set(asked), "Too few clients accepted the job.")
     if connections.refused:
         return InputError("\n".join([*lines, "Change the job, or ask those clients' owners."]))
-    return RunError("\n".join([*lines, "Start the run again when they are ready, or raise cohort.timeout."]))
+    return RunError("\n".join([*lines, "Start the run again when they are ready, or raise request.deadline."]))
 
 
 def _why_not(connections: ConnectionRegistry, name: str) -> str:

@@ -187,6 +187,9 @@ class JobStore:
     def request_start(self, id: str) -> bool:
         return self._update(id, "start_requested = 1", "state = 'waiting'")
 
+    def postpone(self, id: str, seconds: float) -> None:
+        self._update(id, "deadline = ?", "state = 'waiting'", _stamp(datetime.now(UTC) + timedelta(seconds=seconds)))
+
     def start(self, id: str) -> bool:
         return self._update(id, "state = 'running', started = ?", "state = 'waiting'", _now())
 

@@ -21,7 +21,7 @@ from fedcore.storage.runs import RunFolder, Traffic
 from fedcore.trusted.secagg.roster import fingerprint
 from fedcore.trusted.work.workspace import Workspace
 
-_FAILED = "The run failed. The coordinator may resume it."
+FAILED = "The run failed. The coordinator may resume it."
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Rounds:
         saved = self.saved
         if isinstance(effect, RunEnded):
             if effect.failure:
-                self._connections.end(saved.terms.run, set(saved.clients), _FAILED)
+                self._connections.end(saved.terms.run, set(saved.clients), FAILED)
                 raise RunError(effect.failure)
         elif isinstance(effect, RoundEnded):
             self._journal.record(effect, replace(saved, server=effect.state))

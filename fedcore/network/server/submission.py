@@ -52,8 +52,8 @@ def enter(home: ServerHome, contract: Contract, out: Path, by: str, *, attached:
     job, store = contract.job, JobStore(home.path)
     request, known = request_of(job), store.unfinished()
     needed = contract.fewest_to_train if job.cohort.open else contract.smallest
-    seconds = request.deadline or (job.cohort.timeout if attached else _WEEK)
-    fields = (job.name, request.who, request.why, out, job.rounds, needed, min(seconds, 1e9), as_offered(job))
+    seconds = seconds_to_approve(job, attached=attached)
+    fields = (job.name, request.who, request.why, out, job.rounds, needed, seconds, as_offered(job))
     id = store.add(Submission(*fields, job.start, attached))
     if id not in known:
         home.trail.append("submitted", id=id, job=job.name, who=request.who, why=request.why, by=by)
@@ -70,6 +70,11 @@ def deployable(job: Job) -> Job:
 
 def request_of(job: Job) -> Request:
     return job.request or Request()
+
+
+def seconds_to_approve(job: Job, *, attached: bool) -> float:
+    """A command that someone waits for gives up sooner than a queue need."""
+    return request_of(job).deadline or (min(job.cohort.timeout, 52 * _WEEK) if attached else _WEEK)
 
 
 def stored_job(store: JobStore, id: str) -> Job:

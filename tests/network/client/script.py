@@ -60,12 +60,18 @@ class Script:
     def state_file(self):
         return self.home.run_folder(self.run).path / "state"
 
-    def offer(self, nonce=b"1", run=None, **options):
+    def offer(self, nonce=b"1", run=None, waiting=False, **options):
         """The client's answer: "accepted", "undecided" or its reason for refusing."""
         job = Job(**{"rounds": 3, "app": APP} | PLAIN | options)
         self.workspace = Workspace(job)
         self.run = run or self.workspace.contract.run_id(nonce)
         self._offer = wire.Offer(run=self.run, nonce=nonce, job=jobfile.dumps(job), roster=self.roster)
+        self._offer.queued = self._offer.waiting = waiting
+        return self.tell(self._offer)
+
+    def start(self):
+        """Starts the job that was last offered as waiting."""
+        self._offer.waiting = False
         return self.tell(self._offer)
 
     def offer_text(self, text, run=b"r" * 32, nonce=b"1"):

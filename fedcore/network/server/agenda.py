@@ -1,0 +1,233 @@
+"""The queue as a running server sees it: it offers the jobs, records the answers, and says which is next."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+
+from fedcore.api.errors import InputError, RunError
+from fedcore.api.job import Job
+from fedcore.network import wire_pb2 as wire
+from fedcore.network.server import submission
+from fedcore.network.server.connections import ConnectionRegistry
+from fedcore.network.server.gathering import some_of, too_few_accepted
+from fedcore.network.server.home import ServerHome
+from fedcore.network.server.job_store import Answer, JobStore, State, Terms, reason_for
+from fedcore.network.server.waiting import Verdict, WaitingJob
+from fedcore.storage.runs import CHECKPOINT
+from fedcore.trusted.owner.policy import REFUSALS
+
+log = logging.getLogger("fedcore")
+
+CANCELLED = "The coordinator has cancelled the job."
+_ABANDONED = "Its server was stopped, and started again without it.\nRepeat its command, with --resume."
+
+
+class Cancelled(RunError):
+    """The job under way has been cancelled."""
+
+
+class Agenda:
+    """It listens in on the connections. With `only`, it attends to that job and leaves the rest of the queue be."""
+
+    def __init__(self, connections: ConnectionRegistry, only: str | None = None) -> None:
+        self._connections, self._home, self._only = connections, connections.home, only
+        self._store = JobStore(self._home.path)
+        self._jobs: dict[str, WaitingJob] = {}
+        self._current: WaitingJob | None = None
+        """The job that the connections have on offer. The others are offered from here."""
+        self._finished: str | None = None
+        connections.listener = self
+
+    def next_due(self) -> WaitingJob | None:
+        """A run that was interrupted comes before any other."""
+        jobs = self._jobs.values()
+        interrupted = next((each for each in jobs if each.resumes), None)
+        return interrupted or next((each for each in jobs if self._verdict(each) == "start"), None)
+
+    @contextmanager
+    def attending_to(self, job: WaitingJob) -> Iterator[None]:
+        """Within it, the connections raise `Cancelled` once this job has been."""
+        self._current = self._jobs[job.id] = job
+        try:
+            yield
+        finally:
+            self._current = None
+            del self._jobs[job.id]
+
+    @contextmanager
+    def handing_out(self, job: WaitingJob) -> Iterator[None]:
+        """Within it the job, which is past cancelling, is not taken up again."""
+        self._finished = job.id
+        try:
+            yield
+        finally:
+            self._finished = None
+
+    def take_up(self, id: str, job: Job) -> WaitingJob:
+        entry, terms, now = self._store.entry(id), self._store.terms(id), time.monotonic()
+        deadline = now + datetime.fromisoformat(entry.deadline).timestamp() - time.time()
+        resumes = entry.state == "running" or (entry.out / CHECKPOINT).exists()
+        waiting = WaitingJob(id, job, entry.needed, deadline, now, terms, entry.answers, resumes=resumes)
+        waiting.is_restored = terms is not None
+        return waiting
+
+    def settle(self, job: WaitingJob, terms: Terms) -> None:
+        """Call it before the terms are offered."""
+        submission.record_offer(self._home, job.id, job.job, terms)
+        if job.terms is None or job.terms.run != terms.run:
+            job.answers, job.since = {}, time.monotonic()
+        job.terms = terms
+
+    def look(self) -> None:
+        """Takes note of what commands and pages have done to the queue."""
+        unfinished = {id: start for id, start in self._store.unfinished().items() if id != self._finished}
+        if self._current:
+            if self._current.id not in unfinished:
+                raise Cancelled(f"Job {self._current.id} was cancelled.")
+            self._connections.start_requested = unfinished[self._current.id]
+        if self._only:
+            return
+        for id in self._jobs.keys() - unfinished.keys():
+            log.info("Job %s is cancelled.", id)
+            self._withdraw(self._jobs[id], CANCELLED, cancelled=True)
+        for id, start_requested in unfinished.items():
+            try:
+                self._review(id, start_requested)
+            except RunError as error:
+                # The disk is full. What is stored is intact, and the job under way may not need the room.
+                self._connections.warn_once(str(error))
+
+    def greet(self, name: str) -> None:
+        for job in self._jobs.values():
+            self._offer_to(job, name)
+
+    def lose(self, name: str) -> None:
+        for job in self._jobs.values():
+            job.heard.discard(name)
+
+    def hear(self, name: str, decision: wire.Decision) -> bool:
+        """Whether the decision is about a job other than the current one."""
+        job = next((each for each in self._jobs.values() if each.terms and each.terms.run == decision.run), None)
+        if job is None:
+            return False
+        if self._may_take_part(job, name):
+            job.heard.add(name)
+            self._record(job, name, decision)
+        return job is not self._current
+
+    def _record(self, job: WaitingJob, name: str, decision: wire.Decision) -> None:
+        code = None
+        if decision.answer == wire.Decision.REFUSED:
+            code = decision.reason if decision.reason in REFUSALS else "unknown"
+            answer = Answer("refused", reason_for(code))
+        else:
+            answer = Answer("accepted" if decision.answer == wire.Decision.ACCEPTED else "undecided")
+        earlier = job.answers.get(name, Answer())
+        if (earlier.answer, earlier.reason) == (answer.answer, answer.reason):
+            return
+        job.answers[name] = answer
+        if job is not self._current:
+            log.info("Job %s: %s is %s.", job.id, name, f"out: {answer.reason}" if code else answer.answer)
+        # The client keeps its answer, and gives it again at each connection.
+        with suppress(RunError):
+            if answer.answer != "undecided":
+                fields = {"id": job.id, "run": decision.run, "client": name, "answer": answer.answer, "reason": code}
+                self._home.trail.append("answered", **fields)
+            self._store.answer(job.id, name, answer.answer, code)
+
+    def _review(self, id: str, start_requested: bool) -> None:
+        try:
+            if id not in self._jobs:
+                self._jobs[id] = self.take_up(id, submission.stored_job(self._store, id))
+                for name in self._connections.connected:
+                    self._offer_to(self._jobs[id], name)
+            job = self._jobs[id]
+            job.start_requested = start_requested
+            if job is self._current or job.resumes:
+                return
+            if job.terms is None:
+                self._draw_up(job)
+        except InputError as error:
+            self._fail(id, str(error))
+            return
+        if self._verdict(job) == "fail":
+            self._fail(id, self._shortfall(job))
+
+    def _draw_up(self, job: WaitingJob) -> None:
+        members = self._connections.members
+        enrolled = {name: member.identity for name, member in members.items() if not member.revoked}
+        if job.may_be_offered(time.monotonic(), len(enrolled), bool(self._connections.invited)):
+            roster = {} if job.job.cohort.open else enrolled
+            job.job = submission.fitted(job.job, roster)
+            self.settle(job, submission.terms_for(self._store, job.id, job.job, roster))
+            log.info("Job %s is on offer to %s.", job.id, some_of(roster) or "all who connect")
+            for name in self._connections.connected:
+                self._offer_to(job, name)
+
+    def _offer_to(self, job: WaitingJob, name: str) -> None:
+        if (terms := job.terms) and job is not self._current and not job.resumes and self._may_take_part(job, name):
+            roster = terms.roster or {name: self._connections.members[name].identity}
+            offer = wire.Offer(
+                run=terms.run, nonce=terms.nonce, job=terms.job, roster=roster, queued=True, waiting=True
+            )
+            self._connections.gateway.send(name, iter([wire.Frame(offer=offer)]))
+
+    def _may_take_part(self, job: WaitingJob, name: str) -> bool:
+        member = self._connections.members.get(name)
+        if job.terms is None or member is None or member.revoked:
+            return False
+        return job.job.cohort.open or job.terms.roster.get(name) == member.identity
+
+    def _verdict(self, job: WaitingJob) -> Verdict:
+        connections = self._connections
+        left_at = {name: connections.left_at(name) for name in connections.members if self._may_take_part(job, name)}
+        return job.verdict(time.monotonic(), left_at, bool(connections.invited))
+
+    def _shortfall(self, job: WaitingJob) -> str:
+        if job.terms is None:
+            return f"The run cannot start: it needs {job.needed} clients, and fewer have enrolled.\nInvite more."
+        reasons = {}
+        for name in job.terms.roster or self._connections.members:
+            answer = job.answers.get(name, Answer())
+            if not self._may_take_part(job, name):
+                reasons[name] = "has been revoked, or has a new identity"
+            elif answer.answer == "refused":
+                reasons[name] = f"refused: {answer.reason}"
+            elif answer.answer != "accepted":
+                reasons[name] = "has not approved it yet" if answer.answer == "undecided" else "did not answer"
+            elif name not in job.heard:
+                reasons[name] = "accepted it, and is no longer connected"
+        lines = too_few_accepted(len(job.said("accepted") - reasons.keys()), job.needed, reasons)
+        later = "Submit it again when they are ready, or with a later request.deadline."
+        return f"{lines}\n{'Change the job, or ask those owners.' if job.said('refused') else later}"
+
+    def _fail(self, id: str, error: str) -> None:
+        log.warning("Job %s has failed. %s", id, error)
+        end(self._home, id, "failed", error)
+        if job := self._jobs.get(id):
+            self._withdraw(job, "Too few clients accepted the job.")
+
+    def _withdraw(self, job: WaitingJob, reason: str, *, cancelled: bool = False) -> None:
+        """A client that is away learns of it from the agenda in its next Welcome."""
+        del self._jobs[job.id]
+        if job.terms:
+            ending = wire.Ending(run=job.terms.run, summary=reason, cancelled=cancelled, waiting=True)
+            for name in job.terms.roster or self._connections.members:
+                self._connections.gateway.send(name, iter([wire.Frame(ending=ending)]))
+
+
+def end(home: ServerHome, id: str, state: State, error: str | None = None) -> None:
+    store = JobStore(home.path)
+    if store.end(id, state, error):
+        entry = store.entry(id)
+        home.trail.append("ended", id=id, run=entry.run, job=entry.name, state=state)
+
+
+def end_abandoned(home: ServerHome, but: str | None = None) -> None:
+    """A job of `server run DIR JOB` holds clients' budgets, and nobody asked for it to go on without its command."""
+    store = JobStore(home.path)
+    for id in store.unfinished():
+        if id != but and store.entry(id).attached:
+            end(home, id, "failed", _ABANDONED)
