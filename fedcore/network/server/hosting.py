@@ -15,8 +15,8 @@ from torch import nn
 
 from fedcore.api.errors import FedcoreError, RunError
 from fedcore.api.job import Job
-from fedcore.network.server import heap, status, submission
 from fedcore.disk.trail import account
+from fedcore.network.server import heap, status, submission
 from fedcore.network.server.agenda import CANCELLED, Agenda, Cancelled, end, end_abandoned
 from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.driver import limits_for
@@ -139,7 +139,9 @@ class _Run:
         _hand_out(connections, self.contract, self._folder, rounds.saved)
         return summary
 
-    def _gathered(self, connections: ConnectionRegistry, agenda: Agenda, waiting: WaitingJob, queued: bool) -> Checkpoint:
+    def _gathered(
+        self, connections: ConnectionRegistry, agenda: Agenda, waiting: WaitingJob, queued: bool
+    ) -> Checkpoint:
         """The checkpoint to go on from, once its clients are ready."""
         expected: Collection[str] | None = None
         if saved := self.saved:

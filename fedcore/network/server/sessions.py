@@ -18,6 +18,7 @@ from fedcore.network.frames import BadFrame, Staging
 from fedcore.network.server.enrolment import Conflict, Context, caller_certificate, require_protocol, turning_away
 from fedcore.network.server.health import Contacts
 from fedcore.network.server.home import ServerHome
+from fedcore.network.server.job_store import JobStore
 from fedcore.storage.registry import Denied
 from fedcore.tls import certificates
 
@@ -135,15 +136,13 @@ class Sessions:
         return settings.address if settings.former else ""
 
     async def _converse(self, name: str, session: _Session, context: Context) -> None:
+        agenda = wire.Agenda(runs=JobStore(self._home.path).runs_on_offer())
         if earlier := self._open.get(name):
             cure = "Run one copy of a client's folder. If the other is not yours, tell the coordinator now."
             earlier.end(Conflict(f"Another process has connected with this client's certificate. {cure}"))
         self._open[name] = session
-        self.send(
-            name,
-            iter([wire.Frame(welcome=wire.Welcome(address=self._announced()))]),
-            request=False,
-        )
+        welcome = wire.Welcome(address=self._announced(), agenda=agenda)
+        self.send(name, iter([wire.Frame(welcome=welcome)]), request=False)
         tasks = [asyncio.create_task(work) for work in (self._listen(name, session, context), _speak(session, context))]
         endings: list[asyncio.Future[Any]] = [*tasks, session.ended]
         rejected = False
