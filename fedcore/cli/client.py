@@ -174,7 +174,7 @@ def run(
         if console is not None:
             from fedcore.console.steward.pages import steward_console
 
-            link = stack.enter_context(steward_console(home).serving(console))
+            link = stack.enter_context(steward_console(home, lambda: service.outage).serving(console))
             say(f"The steward's page is open to whoever has this link, until the client stops:\n{link}")
         service.run()
         return

@@ -33,7 +33,7 @@ def enrolled(tmp_path_factory):
 def server(enrolled, tmp_path):
     server = Script(shutil.copytree(enrolled, tmp_path / "a"))
     server.edit(jobs={"auto_approve": False}, budget={"epsilon": 4.0})
-    server.console = steward_console(server.home)
+    server.console = steward_console(server.home, lambda: None)
     with server.console.serving(0) as server.link:
         yield server
 
@@ -85,6 +85,12 @@ def test_the_offer_says_all_that_the_prompt_does_and_a_job_s_text_stays_text(ser
     assert server.tick() == "accepted"
     for reply in (page, *map(steward.get, ("/", "/history", f"/runs/{server.run.hex()[:32]}"))):
         assert "<img" not in reply.text and SCRIPT in words(reply)
+
+
+def test_a_job_s_filter_is_not_folded_away(server, steward):
+    assert "<details open>" not in steward.get(offered(server, steward)).text
+    page = steward.get(offered(server, steward, b"2", app=APP | {"where": "age > 30"})).text
+    assert "age &gt; 30" in page.partition("<details open>")[2].partition("</details>")[0]
 
 
 def test_the_budget_s_bar_is_to_scale(server, steward):
@@ -165,7 +171,6 @@ def test_busy_and_failed_pages_fit_a_narrow_screen(server, steward, tmp_path):
         app = APP | {"columns": APP["columns"] | {"sex": {"values": ["female", "male"]}}}
         tab.open(server.link.partition("/sign-in")[0] + offered(server, steward, b"2", name="W" * 100, app=app))
         look(tab, tmp_path, "risky")
-        tab.type("#by", "Ada")
         run = joined(server, steward, b"3", name="Busy", **private(1.0))
         tab.wait_for("no longer waits")
         look(tab, tmp_path, "gone")

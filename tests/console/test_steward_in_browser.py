@@ -23,12 +23,14 @@ def test_a_steward_approves_a_job_and_reads_its_report_and_own_scores(tmp_path):
         link = until(lambda: client.log.exists() and re.search(r"http://\S+\s", client.output))[0].strip()
         tab.open(link)
         assert tab.text("h1") == "Nothing waits for you"
+        tab.wait_for("server cannot be reached")
         look(tab, tmp_path, "empty")
 
         job = federation.job("Readmission", privacy={"epsilon": 2.0}, request={"who": "Dr Ito", "why": WHY})
         server = federation.serve(job)
         federation.attend("b", "c")
         tab.wait_for("1 job waits for your answer")
+        assert "cannot be reached" not in tab.text()
         look(tab, tmp_path, "waiting")
         tab.press("Read and answer")
         assert WHY in tab.text() and federation.client("a").pending().fingerprint in tab.text()
@@ -48,6 +50,10 @@ def test_a_steward_approves_a_job_and_reads_its_report_and_own_scores(tmp_path):
         printed = re.search(r"auroc\s+([\d.]+)", fedcore("client", "score", tmp_path / "a").out)[1]
         shown = re.search(r"(?s)AUROC.*?\t([\d.]+)\t", tab.text("#own"))[1]
         assert abs(float(shown) - float(printed)) < 1e-3
+        (tmp_path / "a.csv").unlink()
+        tab.press("Score it again")
+        tab.wait_for("a.csv", "#own")
+        look(tab, tmp_path, "unscored")
         tab.press("Open the report")
         assert tab.text("h1") == "Readmission"
 

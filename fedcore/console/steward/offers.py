@@ -49,6 +49,11 @@ class Offer:
         return f"It would take ε = {self.pending.epsilon:g} of your privacy budget."
 
     @property
+    def picks_rows(self) -> bool:
+        """Whether its options hold expressions, which decide whom the job is about and must not be folded away."""
+        return any(line.text.startswith(("  where = ", "  derive:")) for line in self.sections["options"])
+
+    @property
     def sections(self) -> dict[str, list[Sentence]]:
         """A paragraph that is not recognised goes under "other", so that nothing is left unsaid."""
         found: dict[str, list[Sentence]] = {name: [] for name in (*_OPENINGS.values(), "other")}

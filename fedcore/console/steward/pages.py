@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +26,10 @@ _LINES_A_PAGE, _RECENT_LINES, _RECENT_EVENTS = 100, 5, 200
 _FAILURE = "console-problem.txt"
 
 
-def steward_console(home: ClientHome) -> Console:
+def steward_console(home: ClientHome, outage: Callable[[], str | None]) -> Console:
+    """`outage` says why the server cannot be reached, if it cannot."""
     menu = {"/": "Jobs", "/rules": "Rules and data", "/history": "History"}
-    pages = _Pages(home)
+    pages = _Pages(home, outage)
     console = Console("Data steward", home.settings.name, menu, pages.keep_private)
     console.page("/", pages.today)
     console.page("/offers/{terms}", pages.offer)
@@ -50,8 +51,8 @@ class _File:
 
 
 class _Pages:
-    def __init__(self, home: ClientHome) -> None:
-        self._home, self._scorer = home, Scorer(home)
+    def __init__(self, home: ClientHome, outage: Callable[[], str | None]) -> None:
+        self._home, self._outage, self._scorer = home, outage, Scorer(home)
         self._drawing = threading.Lock()
         """matplotlib's settings are global."""
 
@@ -68,6 +69,7 @@ class _Pages:
         values = {
             "dataset": policy.data.name,
             "server": home.settings.address,
+            "outage": self._outage(),
             "automatic": policy.jobs.auto_approve,
             "warnings": warnings + [warning for run in under_way for warning in self._warnings(run)],
             "offers": list(map(Offer, home.offers())),
@@ -96,12 +98,14 @@ class _Pages:
     def run(self, visit: Visit) -> Answer:
         run = self._find(visit, statement := self._statement())
         scores = self._scorer.results.get(run.folder.name)
+        events = [each for each in self._home.trail.read() if each.get("run") == run.id.hex()]
         values = {
             "run": run,
+            "is_cancelled": any(each["event"] == "cancelled" for each in events[-1:]),
             "warnings": self._warnings(run),
             "scores": scores,
             "left": what_left(run, statement),
-            "lines": history.lines(each for each in self._home.trail.read() if each.get("run") == run.id.hex()),
+            "lines": history.lines(events),
         }
         return Page("steward/run.html", values, live=run.state != "completed" or bool(scores and scores.is_busy))
 
@@ -115,9 +119,8 @@ class _Pages:
 
     def withdraw(self, visit: Visit) -> Answer:
         home, run = self._home, self._find(visit, self._statement())
-        if not withdrawal.withdraw(home.path, run.folder.name):
+        if not withdrawal.withdraw_on_record(home.path, run.folder.name, _by(visit)):
             raise InputError("This job has completed, or this site has been withdrawn already.\nNothing was changed.")
-        home.trail.append("withdrawn", run=run.id, by=_by(visit))
         home.ledger(home.policy()).close(run.id)
         return Done(run.path, "Withdrawn.")
 

@@ -75,6 +75,8 @@ class Service:
         """The runs that the server had on offer when the connection began."""
         self._polled = 0.0
         self._welcomed = False
+        self.outage: str | None = None
+        """Why the server cannot be reached, while it cannot."""
 
     def run(self) -> None:
         """Returns only with `once`: when a job has completed. A refused or failed one then raises."""
@@ -97,7 +99,7 @@ class Service:
                         pauses, problems = link.pauses(), {}
                     if str(error) != problems.get(address := self._routes.address):
                         log.warning("No connection to %s (%s). Trying again.", address, error)
-                    problems[address] = str(error)
+                    problems[address] = self.outage = str(error)
                     time.sleep(next(pauses))
 
     def _connect(self) -> None:
@@ -125,7 +127,7 @@ class Service:
             case wire.Welcome():
                 log.info("Connected to %s as %s.", self._routes.address, self._home.settings.name)
                 self._routes.welcomed(incoming.address)
-                self._welcomed = True
+                self._welcomed, self.outage = True, None
                 self._catch_up(incoming)
             case wire.Offer():
                 self._consider(incoming)

@@ -20,14 +20,14 @@ def withdraw(folder: Path, only: str = "*") -> bool:
     return bool(unfinished)
 
 
-def withdraw_on_record(folder: Path) -> bool:
+def withdraw_on_record(folder: Path, only: str = "*", by: str | None = None) -> bool:
     """Like `withdraw`. The marks come first, so that a damaged trail cannot keep a client in a run."""
     earlier = set(folder.glob(f"{RUNS}/*/{WITHDRAWN}"))
-    if not withdraw(folder):
+    if not withdraw(folder, only):
         return False
     trail = Trail(folder)
     # A run's folder is named for the first half of its id.
     ids = {str(event.get("run"))[:32]: event.get("run") for event in trail.read()}
     for mark in sorted(set(folder.glob(f"{RUNS}/*/{WITHDRAWN}")) - earlier):
-        trail.append("withdrawn", run=ids.get(mark.parent.name, mark.parent.name), by=account())
+        trail.append("withdrawn", run=ids.get(mark.parent.name, mark.parent.name), by=by or account())
     return True
