@@ -19,7 +19,7 @@ _SENTENCES = {
     "started": "This site began to take part.",
     "withdrawn": "This site was withdrawn.",
     "cancelled": "The coordinator cancelled the job.",
-    "readmitted": "A site that had been removed is on a job's list again.",
+    "readmitted": "The server had shut this site out, and let it in again uninvited. Tell the coordinator.",
     "lapsed": "The server no longer offers the job.",
 }
 _ENDINGS = {"completed": "The job is complete.", "left_out": "The job ended without this site."}
