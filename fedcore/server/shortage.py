@@ -15,3 +15,11 @@ def with_only(job: Job, clients: int) -> str:
         f"For a new run, {problem} Each of the two can then work out the other's part of a sum, so both owners must "
         "first set min_cohort = 2 and colluders = 0 under [jobs] in policy.toml."
     )
+
+
+def too_few_invited(job: Job, clients: int) -> str | None:
+    """A warning for a job that waits in vain unless more are invited. `clients` are those enrolled or invited."""
+    if too_few(job, clients) is None:
+        return None
+    other_way = f" {with_only(job, clients)}" * (clients > 1)
+    return f"Only {clients} enrolled or invited, which is too few for this job. Invite more.{other_way}"

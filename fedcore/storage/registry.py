@@ -119,6 +119,11 @@ class Registry:
             query = "SELECT * FROM invitations WHERE used < uses AND expires >= ? ORDER BY name"
             return {row["name"]: Places(row["used"], row["uses"]) for row in db.execute(query, (time.time(),))}
 
+    def expected(self) -> int:
+        """How many clients there will be if every invitation is used."""
+        places = {name: each.uses - each.used for name, each in self.invited().items()}
+        return sum((places | {name: 1 for name, each in self.members().items() if not each.revoked}).values())
+
     def fleets(self) -> dict[str, Places]:
         """The many-use invitations that are not void, full and expired ones included."""
         with self._database.transaction() as db:

@@ -14,6 +14,7 @@ from fedcore.network.channels import CHUNK
 from fedcore.network.server import heap
 from fedcore.network.server.connections import TICK, ConnectionRegistry
 from fedcore.network.server.sessions import CannotStage, Connected, Disconnected, Limits
+from fedcore.server import shortage
 from fedcore.server.cohorts import GRACE_SECONDS, OPEN_GRACE_SECONDS
 from fedcore.server.effects import RoundEnded, RunEnded, SaveServer, Send, ServerEffect, SumOpened, Wait
 from fedcore.server.machine import Server
@@ -46,6 +47,7 @@ class Driver:
         self._deadline = self._next_review = 0.0
         self._last_short = -math.inf
         """When there were last too few clients present for a round."""
+        self._has_advised = False
         self._encoded: tuple[m.Request, Encoded] | None = None
 
     def run(self) -> Iterator[SaveServer | RoundEnded | RunEnded]:
@@ -141,12 +143,28 @@ class Driver:
         self._present = present
         return self._server.attend(present)
 
+    def _advise(self) -> None:
+        """Once for each outage. The engine would say so only after every retry has timed out."""
+        if self._open or self._has_advised:
+            return
+        self._has_advised = True
+        away = [name for name in self._clients if name not in self._connections.ready]
+        log.warning(
+            "The run cannot go on without %s. It carries on by itself if enough come back, and can be resumed if it "
+            "has failed by then. %s",
+            ", ".join(away[:5]) + f" and {len(away) - 5:,} more" * (len(away) > 5),
+            shortage.with_only(self._contract.job, len(self._clients) - len(away)),
+        )
+
     def _stop_waiting_for_the_absent(self) -> list[ServerEffect]:
         connections = self._connections
         # With too few present, giving up early would only burn through the retries. And when an outage ends, the
         # first to come back must not shut out those who are a moment behind.
         if sum(name in connections.ready for name in self._clients) < self._contract.smallest:
             self._last_short = time.monotonic()
+            self._advise()
+        else:
+            self._has_advised = False
         has_enough = time.monotonic() - self._last_short > max(self._grace, TICK)
         can_go_on = has_enough and not self._contract.keeps_members
         effects: list[ServerEffect] = []

@@ -1,6 +1,7 @@
 """Checks a job before it enters the queue, and draws up the terms on which it is offered."""
 
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fedcore.api.sections import Request
 from fedcore.network.server.home import ServerHome
 from fedcore.network.server.job_store import JobStore, Submission, Terms
 from fedcore.network.server.rounds import Checkpoint
+from fedcore.server import shortage
 from fedcore.storage import start
 from fedcore.storage.runs import RunFolder, require_same_job
 from fedcore.trusted.contract import Contract
@@ -55,6 +57,8 @@ def enter(home: ServerHome, contract: Contract, out: Path, by: str, *, attached:
     seconds = seconds_to_approve(job, attached=attached)
     fields = (job.name, request.who, request.why, out, job.rounds, needed, seconds, as_offered(job))
     id = store.add(Submission(*fields, job.start, attached))
+    if warning := shortage.too_few_invited(job, home.registry.expected()):
+        logging.getLogger("fedcore").warning("%s", warning)
     if id not in known:
         home.trail.append("submitted", id=id, job=job.name, who=request.who, why=request.why, by=by)
     return id
