@@ -154,3 +154,14 @@ def test_rows_claimed_in_training_are_checked_against_the_first_statistics(tmp_p
 def test_very_unequal_sites_and_heavy_noise_are_not_taken_for_cheating(tmp_path, privacy):
     run = simulate(hospitals(tmp_path, [14, 15, 16, 2000], privacy=privacy, cohort={"size": 3}))
     assert np.sum([line["status"] == "updated" for line in run.history]) == 4
+
+
+@pytest.mark.parametrize(
+    ("clients", "cohort"), [(6, {"asynchronous": True, "size": 3}), (6, {"size": 4}), (64, {"dropout": 0.01})]
+)
+def test_false_shares_are_traced_in_a_buffer_a_sample_and_a_ring(clients, cohort):
+    rig = Rig(make_contract(rounds=1 if clients == 64 else 4, **cohort), clients=clients, weights=[10] * clients)
+    rig.play(false_shares("c1"))
+    assert rig.end.failure is None
+    assert rig.server.state.participation.expelled == ("c1",)
+    assert all(each.record.status == "updated" and "c1" not in each.record.contributors for each in rig.ended[1:])
