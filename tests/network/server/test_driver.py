@@ -16,6 +16,7 @@ def when_given_up(monkeypatch, present, keeps_members=False):
         connections.ready = present(now)
 
     monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(driver.shortage, "with_only", lambda *_: "")
     connections = mock.Mock(ready=present(0), next=tick, is_out=lambda _: False)
     connections.away_for = lambda name: now * (name not in connections.ready)
     server = mock.Mock(start=lambda: [Wait(600)], give_up=lambda *_: [RunEnded()], time_out=lambda: [RunEnded()])
