@@ -1,6 +1,7 @@
 """The two kinds of randomness: secret bytes that are passed in, and seeds that follow from the job."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from json.encoder import encode_basestring_ascii
@@ -9,6 +10,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algori
 
 Entropy = Callable[[int], bytes]
 """Returns that many secret random bytes, as `os.urandom` does."""
+
+# torch has one generator, and a page may check a job on its own thread while a run makes its first model.
+_GENERATOR = threading.RLock()
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -23,7 +27,7 @@ def seeded(*parts: int | str) -> Iterator[None]:
     """Meanwhile torch's generator follows from these parts. Afterwards it is as it was."""
     import torch  # Commands that train nothing import this module too.
 
-    with torch.random.fork_rng(devices=[]):
+    with _GENERATOR, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(*parts))
         yield
 
