@@ -1,0 +1,1 @@
+"""The coordinator's page: `fedcore server run --console`."""
