@@ -41,7 +41,7 @@ class Row:
 
 def actor() -> str:
     """The link is not a person's own, so the trail can only name the account that serves the page."""
-    return f"{account()} (on the page)"
+    return f"the console of {account()}"
 
 
 def show(home: ServerHome, visit: Visit) -> Page:
