@@ -1,7 +1,5 @@
 """`fedcore server log` and `fedcore client log`."""
 
-import csv
-import io
 import json
 import re
 import sys
@@ -14,6 +12,7 @@ import typer
 from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.cli.arguments import JsonOption
 from fedcore.cli.console import say
+from fedcore.storage import trail_export
 
 if TYPE_CHECKING:
     from fedcore.disk.trail import Event, Inspection, Trail
@@ -23,7 +22,6 @@ HeadOption = Annotated[
     str | None, typer.Option(metavar="HASH", help="A head that you kept elsewhere, which the trail must still hold.")
 ]
 
-_FIRST = ("number", "time", "event")
 _ABRIDGED = {"run": 8, "terms": 32, "identity": 16}
 _MOST_PROBLEMS = 20
 
@@ -81,9 +79,9 @@ def _print(trail: "Trail", as_json: bool, as_csv: bool, head: str | None) -> "In
     if as_json:
         print(json.dumps(found.events, indent=2))
     elif as_csv:
-        print(_as_csv(found.events), end="")
+        print(trail_export.as_csv(found.events), end="")
     else:
-        print("\n".join(map(_printable, _as_table(found.events))))
+        print("\n".join(map(trail_export.printable, _as_table(found.events))))
     return found
 
 
@@ -124,25 +122,10 @@ def _details(event: "Event") -> str:
             details.append(f"{key} {str(value)[: _ABRIDGED[key]]}")
         elif key == "by_hand":
             details.append("by hand" if value else "automatically")
-        elif key not in (*_FIRST, "hash", "format"):
+        elif key not in (*trail_export.FIRST, "hash", "format"):
             # In quotes, so that a job's name cannot pass for further details.
             details.append(key if value is True else f"{key} {json.dumps(value, ensure_ascii=False)}")
     return ", ".join(details)
-
-
-def _printable(line: str) -> str:
-    return line if line.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
-
-
-def _as_csv(events: list["Event"]) -> str:
-    from fedcore.storage.spreadsheets import as_text
-
-    fields = sorted({key for event in events for key in event} - {*_FIRST, "hash"})
-    columns, text = [*_FIRST, *fields, "hash"], io.StringIO()
-    for row in [columns, *([event.get(key, "") for key in columns] for event in events)]:
-        cells = (cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False) for cell in row)
-        csv.writer(text, lineterminator="\n").writerow(as_text(_printable(cell)) for cell in cells)
-    return text.getvalue()
 
 
 def _read_export(path: Path) -> list["Event"]:

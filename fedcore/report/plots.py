@@ -7,6 +7,7 @@ all other text, and cannot be taken for mathematics.
 import io
 import itertools
 import re
+import threading
 from typing import Any
 
 import matplotlib
@@ -39,6 +40,8 @@ _STYLE: dict[Any, Any] = {key: value for key, value in matplotlib.rcParamsDefaul
 _WIDE, _NARROW, _HEIGHT, _LEFT, _RIGHT = 302, 204, 187, 32, 10
 _MOST_MARKERS = 20
 _LARGEST = 1e100
+# matplotlib's settings are global, and a console draws on its own threads while a run writes its report.
+_DRAWING = threading.Lock()
 
 
 class Plots:
@@ -51,7 +54,7 @@ class Plots:
     def draw(self, chart: Chart, narrow: bool) -> Markup:
         """The attributes and contents of an <svg> element."""
         buffer, width = io.StringIO(), _NARROW if narrow else _WIDE
-        with matplotlib.rc_context(_STYLE):
+        with _DRAWING, matplotlib.rc_context(_STYLE):
             if narrow not in self._canvases:
                 figure = Figure(figsize=(width / 72, _HEIGHT / 72), frameon=False)
                 figure.add_axes((_LEFT / width, 0.09, 1 - (_LEFT + _RIGHT) / width, 0.85))

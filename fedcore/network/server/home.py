@@ -80,19 +80,19 @@ class ServerHome(Home):
         self.settings = new
         return new
 
-    def revoke(self, name: str, *, joiners: bool = False) -> int:
+    def revoke(self, name: str, *, joiners: bool = False, by: str | None = None) -> int:
         """Returns how many clients that shuts out. It takes effect even if the trail then cannot be written."""
         clients = self.registry.revoke(name, joiners=joiners)
-        self.trail.append("revoked", client=name, joiners=joiners or None, clients=clients, by=account())
+        self.trail.append("revoked", client=name, joiners=joiners or None, clients=clients, by=by or account())
         return clients
 
-    def invite(self, name: str, valid_for: timedelta, uses: int = 1) -> Invitation:
+    def invite(self, name: str, valid_for: timedelta, uses: int = 1, *, by: str | None = None) -> Invitation:
         if not is_name(name):
             raise InputError(f'NAME: "{name}" cannot be a client\'s name.\n{NAME_RULE}')
         if uses > 1 and not is_name(f"{name}-1000000"):
             raise InputError(f'NAME: "{name}" leaves no room for each client\'s number.\nUse up to 56 characters.')
         key, expires = certificates.new_key(), int(time.time() + valid_for.total_seconds())
-        self.trail.append("invited", client=name, uses=uses, expires=stamp(expires), by=account())
+        self.trail.append("invited", client=name, uses=uses, expires=stamp(expires), by=by or account())
         self.registry.invite(name, certificates.key_id(key.public_key()), expires, uses)
         # The certificate outlasts the invitation, so that a late client is told why rather than cut off by TLS.
         certificate = self.authority.for_client(key.public_key(), valid_for + timedelta(days=30))
