@@ -101,11 +101,15 @@ def revoke(
 
 @app.command()
 def run(
+    context: typer.Context,
     folder: Folder,
     job: Annotated[Path | None, typer.Argument(metavar="[JOB]", help="Run this job alone, and exit.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="A new folder for the run.")] = None,
     overrides: SetOption = None,
     resume: ResumeOption = False,
+    console: Annotated[
+        int | None, typer.Option(metavar="PORT", min=0, max=65535, help="Serve the coordinator's page, on loopback.")
+    ] = None,
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
 ) -> None:
     """Stay up, enrol clients and work through the queue; or run one job."""
@@ -114,6 +118,9 @@ def run(
 
     if (job or out or resume or overrides) and not (job and out):
         raise InputError("A run needs both a job and a folder.\nWrite: fedcore server run DIR JOB --out RUN")
+    if job and console is not None:
+        cure = "Leave out the job and --out, and submit the job on the page or with `fedcore server submit`."
+        raise InputError(f"--console is for a server that stays up, and this one would exit after its job.\n{cure}")
     home = ServerHome(folder)
     require_toml(job)
 
@@ -122,6 +129,11 @@ def run(
     from fedcore.storage.runs import RunFolder
 
     log_with_times()
+    if console is not None:
+        from fedcore.console.coordinator.app import console_of
+
+        link = context.with_resource(console_of(home).serving(console))
+        say(f"The coordinator's page is open to whoever has this link, until the server stops:\n{link}")
     if job and out:
         loaded = load_job(job, overrides)
         with following(out) as progress:

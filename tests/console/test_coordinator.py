@@ -187,3 +187,9 @@ def test_the_trail_is_paged_exports_as_the_command_does_and_shows_an_edit(site):
     assert site.me.get("/trail.csv").text == fedcore("server", "log", site.home.path, "--csv").out
     site.home.trail.path.write_text(site.home.trail.path.read_text().replace("site-7", "site-x", 1))
     assert "The trail is broken" in words(site.me.get("/trail")) and "broken" not in first
+
+
+def test_a_server_that_would_exit_after_one_job_serves_no_page(site):
+    flags = ["--out", site.federation.folder / "run", "--console", 0]
+    result = fedcore("server", "run", site.home.path, site.federation.job_file(), *flags)
+    assert result.status == 2 and "a server that stays up" in result.err
