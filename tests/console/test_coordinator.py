@@ -1,6 +1,5 @@
 import base64
 import html
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -140,13 +139,8 @@ def test_start_now_leaves_out_a_client_that_is_still_deciding(site):
     until(lambda: all(each in words(site.me.get("/jobs/1")) for each in ("Start now", "slow Deciding")))
     site.me.post("/jobs/1/start")
     until(lambda: "It was completed" in words(site.me.get("/jobs/1")))
-    assert [
-        line.partition(",")[0] for line in site.me.get("/jobs/1/files/contributions.csv").text.split("\n")[1:-1]
-    ] == [
-        "a",
-        "b",
-        "c",
-    ]
+    table = site.me.get("/jobs/1/files/contributions.csv").text
+    assert [line.partition(",")[0] for line in table.splitlines()[1:]] == ["a", "b", "c"]
     assert [site.me.post(f"/jobs/1/{verb}").status for verb in ("start", "cancel")] == [409, 409]
     for path in ("1/files/checkpoint", "1/files/..%2F..%2Fca.key", "2", "2/report", "1/files/estimates.csv"):
         assert site.me.get(f"/jobs/{path}").status == 404
@@ -181,10 +175,9 @@ def test_the_trail_is_paged_exports_as_the_command_does_and_shows_an_edit(site):
         site.home.trail.append("renewed", client=f"site-{number}")
     first, second = (words(site.me.get(f"/trail?page={page}")) for page in ("x", 99))
     assert "site-20 renewed" in first and "site-19 " not in first and "site-19 renewed" in second
-    assert json.loads(site.me.get("/trail.json").text) == json.loads(
-        fedcore("server", "log", site.home.path, "--json").out
-    )
-    assert site.me.get("/trail.csv").text == fedcore("server", "log", site.home.path, "--csv").out
+    for kind in ("json", "csv"):
+        printed = fedcore("server", "log", site.home.path, f"--{kind}").out
+        assert site.me.get(f"/trail.{kind}").text.splitlines() == printed.splitlines()
     site.home.trail.path.write_text(site.home.trail.path.read_text().replace("site-7", "site-x", 1))
     assert "The trail is broken" in words(site.me.get("/trail")) and "broken" not in first
 
