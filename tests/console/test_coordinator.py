@@ -139,7 +139,7 @@ def test_start_now_leaves_out_a_client_that_is_still_deciding(site):
     until(lambda: all(each in words(site.me.get("/jobs/1")) for each in ("Start now", "slow Deciding")))
     site.me.post("/jobs/1/start")
     until(lambda: "It was completed" in words(site.me.get("/jobs/1")))
-    table = site.me.get("/jobs/1/files/contributions.csv").text
+    table = site.me.get("/jobs/1/files/contributors.csv").text
     assert [line.partition(",")[0] for line in table.splitlines()[1:]] == ["a", "b", "c"]
     assert [site.me.post(f"/jobs/1/{verb}").status for verb in ("start", "cancel")] == [409, 409]
     for path in ("1/files/checkpoint", "1/files/..%2F..%2Fca.key", "2", "2/report", "1/files/estimates.csv"):
