@@ -148,21 +148,22 @@ def test_start_now_leaves_out_a_client_that_is_still_deciding(site):
     assert JobStore(site.home.path).source("2")[1] == jobs.find(site.home, "1").out
 
 
-def test_the_curves_grow_as_the_job_runs_and_outlast_a_damaged_line(site):
+def test_the_curves_grow_as_the_job_runs_and_outlast_a_damaged_line(site, charts):
     site.federation.enrol("a", "b", "c")
     pause = Pause(3)
     server = site.federation.serve(site.federation.job(rounds=5), progress=pause)
     site.federation.attend("a", "b", "c")
 
     def points():
+        """The markers of the training and the test loss."""
         loss = re.search(r'aria-label="Loss.*?</svg>', site.me.get("/jobs/1").text)[0]
-        return {line.count("L") + 1 for line in re.findall(r'<path d="([^"]*)"[^>]*stroke-width: 1.6', loss)}
+        return loss.count("<use ")
 
     pause.wait()
-    assert "3 of at most 5 rounds" in words(site.me.get("/jobs/1")) and points() == {3}
+    assert "3 of at most 5 rounds" in words(site.me.get("/jobs/1")) and points() == 2 * 3
     pause.go.set()
     server.result()
-    assert points() == {5}
+    assert points() == 2 * 5
     report = site.me.get("/jobs/1/report")
     assert report.text == (site.federation.folder / "run/report.html").read_text(encoding="utf-8")
     assert report.headers["content-security-policy"].startswith("sandbox")

@@ -9,12 +9,18 @@ import pytest
 import statsmodels.formula.api as smf
 
 from tests.support.browser import OVERFLOWING, browser, needs_chromium
-from tests.support.deployment import Federation, free_port, until, write_table
+from tests.support.deployment import Federation, until, write_table
 
 pytestmark = needs_chromium
 
 SITES = ("leeds", "lyon", "york")
 SCRIPT = "<script>document.title = 'run'</script>"
+
+
+def _link(process):
+    link = until(lambda: re.search(r"http://127\S+key=\S+(?=\s)", process.output) or process.poll() is not None)
+    assert link is not True, process.output
+    return link[0]
 
 
 class Desk:
@@ -23,12 +29,11 @@ class Desk:
     def __init__(self, federation, tab):
         self.federation, self.tab, self._pages = federation, tab, {}
 
-    def start(self, side, name):
-        process = self.federation.spawn(side, "run", name, "--console", free_port())
-        link = until(lambda: re.search(r"http://127\S+key=\S+(?=\s)", process.output) or process.poll() is not None)
-        assert link is not True, process.output
-        self.tab.open(link[0])
-        self._pages[name] = link[0]
+    def start(self, side, *names):
+        processes = {name: self.federation.spawn(side, "run", name, "--console", 0) for name in names}
+        for name, process in processes.items():
+            self._pages[name] = _link(process)
+            self.tab.open(self._pages[name])
 
     def go(self, name, path="/"):
         self.tab.open(urljoin(self._pages[name], path))
@@ -55,7 +60,7 @@ class Desk:
         self.see(name, "#offers")
         self.tab.press("Read and answer")
         self.see(SCRIPT)
-        assert "Dr Okafor" in self.tab.text() and self.tab.text("h1") == name
+        assert "Dr Okafor" in self.tab.text() and name in self.tab.text("h1")
         fingerprint = self.tab.text(".fingerprint")
         self.tab.press(answer)
         return fingerprint
@@ -66,16 +71,17 @@ def test_a_study_goes_from_invitation_to_report_through_the_pages(tmp_path):
         desk, glm = Desk(federation, tab), {"algorithm": {"name": "glm"}, "rounds": 20}
         desk.start("server", "server")
         desk.see("No job is waiting")
+        joins = []
         for site in SITES:
             tab.press("Clients")
             tab.type("#name", site)
             tab.press("Make an invitation")
             desk.see(f"fedcore client join {site} TOKEN")
             flags = ["--data", write_table(tmp_path / f"{site}.csv", 300), "--without-dp", "statistics"]
-            joining = federation.spawn("client", "join", site, tab.text("#token"), *flags, "--set", "patient=false")
+            joins.append(federation.spawn("client", "join", site, tab.text("#token"), *flags))
+        for joining in joins:
             assert joining.result() == 0, joining.output
-        for site in SITES:
-            desk.start("client", site)
+        desk.start("client", *SITES)
         desk.go("server", "/clients")
         desk.see("Connected now: 3 of 3")
 
