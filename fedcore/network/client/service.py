@@ -300,7 +300,7 @@ class Service:
         joined = len(ending.run) == 32 and (folder.path / JOB).exists()
         offer = self._offers.pop(ending.run, None)
         waited_for = offer is not None and offer.state in ("asked", "needs_person")
-        is_news = offer is not None or (joined and not self._home.has_completed(ending.run))
+        is_news = offer is not None or (joined and (ending.completed or not self._home.has_completed(ending.run)))
         for pending in self._home.questions():
             if pending.run == ending.run.hex() and (ending.cancelled or not pending.outlasts_run):
                 self._home.forget_question(pending.terms)
@@ -317,12 +317,12 @@ class Service:
         else:
             model.discard()
             error = (RunError if joined else InputError)(f"The server has ended the run: {ending.summary[:200]!r}")
-        if ending.completed:
-            self._link.say(wire.Frame(receipt=wire.Receipt(run=ending.run)))
         if is_news:
             state = "completed" if ending.completed and joined else "stopped"
             event, fields = ("cancelled", {}) if ending.cancelled else ("ended", {"state": state})
             self._home.trail.append(event, run=ending.run, job=offer.proposal.job.name if offer else None, **fields)
+        if ending.completed:
+            self._link.say(wire.Frame(receipt=wire.Receipt(run=ending.run)))
         if joined:
             self._home.ledger(self._home.policy()).close(ending.run)
         if (joined or waited_for) and not ending.more_to_come:

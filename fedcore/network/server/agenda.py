@@ -11,9 +11,9 @@ from fedcore.api.job import Job
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.server import submission
 from fedcore.network.server.connections import ConnectionRegistry
+from fedcore.network.server.endings import end
 from fedcore.network.server.gathering import some_of, too_few_accepted
-from fedcore.network.server.home import ServerHome
-from fedcore.network.server.job_store import Answer, JobStore, State, Terms, reason_for
+from fedcore.network.server.job_store import Answer, JobStore, Terms, reason_for
 from fedcore.network.server.waiting import Verdict, WaitingJob
 from fedcore.storage.runs import CHECKPOINT
 from fedcore.trusted.owner.policy import REFUSALS
@@ -21,7 +21,6 @@ from fedcore.trusted.owner.policy import REFUSALS
 log = logging.getLogger("fedcore")
 
 CANCELLED = "The coordinator has cancelled the job."
-_ABANDONED = "Its server was stopped, and started again without it.\nRepeat its command, with --resume."
 
 
 class Cancelled(RunError):
@@ -216,18 +215,3 @@ class Agenda:
             ending = wire.Ending(run=job.terms.run, summary=reason, cancelled=cancelled, waiting=True)
             for name in job.terms.roster or self._connections.members:
                 self._connections.gateway.send(name, iter([wire.Frame(ending=ending)]))
-
-
-def end(home: ServerHome, id: str, state: State, error: str | None = None) -> None:
-    store = JobStore(home.path)
-    if store.end(id, state, error):
-        entry = store.entry(id)
-        home.trail.append("ended", id=id, run=entry.run, job=entry.name, state=state)
-
-
-def end_abandoned(home: ServerHome, but: str | None = None) -> None:
-    """A job of `server run DIR JOB` holds clients' budgets, and nobody asked for it to go on without its command."""
-    store = JobStore(home.path)
-    for id in store.unfinished():
-        if id != but and store.entry(id).attached:
-            end(home, id, "failed", _ABANDONED)

@@ -17,9 +17,10 @@ from fedcore.api.errors import FedcoreError, RunError
 from fedcore.api.job import Job
 from fedcore.disk.trail import account
 from fedcore.network.server import heap, status, submission
-from fedcore.network.server.agenda import CANCELLED, Agenda, Cancelled, end, end_abandoned
+from fedcore.network.server.agenda import CANCELLED, Agenda, Cancelled
 from fedcore.network.server.connections import ConnectionRegistry
 from fedcore.network.server.driver import limits_for
+from fedcore.network.server.endings import end, recover
 from fedcore.network.server.gateway import Gateway
 from fedcore.network.server.gathering import draw_up, gather, gather_openly, some_of
 from fedcore.network.server.home import ServerHome
@@ -42,7 +43,7 @@ _NO_ROOM = (os.strerror(errno.ENOSPC), "quota exceeded", "database or disk is fu
 def serve(home: ServerHome, metrics: str | None) -> None:
     """Enrols clients and runs the queue's jobs, one at a time, until it is interrupted or the disk is full."""
     with home.running("server"):
-        end_abandoned(home)
+        recover(home)
         with _listening(home, metrics) as connections:
             agenda = Agenda(connections)
             log.info("Enrolling clients, and running the jobs of `fedcore server submit`. Stop it with Ctrl-C.")
@@ -69,7 +70,7 @@ def host(
     run = _Run(job, folder, trained)
     with home.running("server"):
         id = submission.enter(home, run.contract, out, account(), attached=True)
-        end_abandoned(home, but=id)
+        recover(home, hosted=id)
         if run.saved:
             # Before anyone connects, or a client would take the run for withdrawn and drop the sum under way.
             submission.record_offer(home, id, run.contract.job, run.saved.terms)

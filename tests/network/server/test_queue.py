@@ -12,6 +12,7 @@ import pytest
 from fedcore import simulate
 from fedcore.api.errors import InputError, RunError
 from fedcore.network.server import jobs, submission
+from fedcore.network.server.endings import recover
 from fedcore.storage.runs import RunFolder
 from tests.support.commands import fedcore
 from tests.support.deployment import APP, PATIENCE, until
@@ -203,6 +204,16 @@ def test_a_job_whose_command_was_stopped_is_not_run_by_a_standing_server(federat
     server.stop()
     federation.serve()
     assert "Repeat its command" in ended(federation, "1").error
+
+
+def test_what_a_crash_kept_out_of_the_trail_is_noted_at_the_next_start(federation, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(federation.home.trail, "append", lambda *_, **__: None)
+        jobs.cancel(federation.home, submit(federation))
+    for _ in range(2):
+        recover(federation.home)
+    noted = [(each["event"], each["late"]) for each in federation.home.trail.read() if "id" in each]
+    assert noted == [("submitted", True), ("cancelled", True)]
 
 
 def test_a_bad_job_is_refused_on_submission_and_a_good_one_prints_only_its_id(federation, monkeypatch):
