@@ -19,7 +19,7 @@ from fedcore.cli.main import app
 from fedcore.disk import checkpoint, homes
 from fedcore.network import frames, tokens, wire_pb2
 from fedcore.network.server import home as server_home
-from fedcore.network.server import rounds, status
+from fedcore.network.server import job_store, rounds, status
 from fedcore.server.state import Record, ServerState
 from fedcore.simulation import resuming
 from fedcore.storage import journal, models, registry, runs
@@ -300,6 +300,7 @@ def _versions():
         "checkpoint": checkpoint,
         "ledger": ledger,
         "registry": registry,
+        "queue": job_store,
         "last-model": last_model,
         "sweep.json": spending,
     }
