@@ -134,19 +134,24 @@ class Consortium:
                 jobs.cancel(self.home, entry.id)
 
     def work(self, kills: list[tuple[float, str]]) -> list[str]:
-        """Until every job has ended. Each kill comes so many seconds after the last; returns what they interrupted."""
+        """Until every job has ended. Returns what the kills interrupted.
+
+        Each comes so many seconds after the last. All but the first two wait for a run.
+        """
         last = began = time.monotonic()
-        hit = []
+        hit, planned = [], len(kills)
         while (unfinished := [each for each in jobs.listing(self.home) if each.is_unfinished]) or kills:
             assert time.monotonic() < began + PATIENCE, f"Stuck: {unfinished}"
             assert not (dead := [name for name, each in self.processes.items() if not each.is_alive()]), dead
             for entry in unfinished:
                 self.act(entry)
+            states = {each.state for each in unfinished}
+            if len(kills) < planned - 1 and states == {"waiting"}:
+                last = time.monotonic()
             if kills and time.monotonic() > last + kills[0][0]:
                 victim = kills.pop(0)[1]
                 self.kill(victim)
                 self.start(victim)
-                states = {each.state for each in unfinished}
                 when = "in a run" if "running" in states else "while jobs waited" if states else "when idle"
                 hit.append(f"{'server' if victim == 'server' else 'client'} {when}")
                 last = time.monotonic()
