@@ -93,6 +93,7 @@ def test_a_study_goes_from_invitation_to_report_through_the_pages(tmp_path):
 
         desk.submit("cancelled", privacy={"epsilon": 1.0})
         desk.answer("leeds", "cancelled", "Approve")
+        desk.see("Set aside", "#budget")
         desk.go("lyon")
         desk.see("cancelled", "#offers")
         desk.go("server", "/jobs/2")

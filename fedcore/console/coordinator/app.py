@@ -6,7 +6,7 @@ from fedcore.console.coordinator import clients, queue, submitting, trail
 from fedcore.console.web import Console
 from fedcore.network.server.home import ServerHome
 
-_MENU = {"/": "Jobs", "/submit": "Submit a job", "/clients": "Clients", "/trail": "Audit trail"}
+_MENU = {"/": "Jobs", "/submit": "Submit", "/clients": "Clients", "/trail": "Audit trail"}
 _PAGES = {
     "/": queue.show_all,
     "/jobs/{id}": queue.show_one,

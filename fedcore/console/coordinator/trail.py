@@ -72,4 +72,4 @@ def _row(event: Event) -> Row:
         return Row(event, event["event"].replace("_", " ").capitalize(), json.dumps(rest, ensure_ascii=False))
     if event.get("answer") == "refused":
         return Row(event, words, f"Why: {reason_for(str(event.get('reason')))}.")
-    return Row(event, words, str(event.get("job", "")))
+    return Row(event, words, f"Its name: “{event['job']}”" if "job" in event else "")
