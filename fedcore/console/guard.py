@@ -39,9 +39,8 @@ class Guard:
                 body += chunk
                 if len(body) > LARGEST_BODY:
                     text = f"A form may hold {LARGEST_BODY >> 20} MB at most. Nothing was changed."
-                    return await plain_page(413, "That is too large", text, back=True)(
-                        scope, receive, send_with_headers
-                    )
+                    refusal = plain_page(413, "That is too large", text, base=scope["session"].base)
+                    return await refusal(scope, receive, send_with_headers)
         except ClientDisconnect:
             return None
 
@@ -51,10 +50,9 @@ class Guard:
         return await self._app(scope, replay, send_with_headers)
 
     def _answer(self, request: Request) -> Response | None:
-        """None lets the request through."""
+        """None lets the request through, with its session's base taken off its path."""
         if not (host := _HOST.fullmatch(request.headers.get("host", ""))):
             return plain_page(403, "Wrong address", "This page answers only at 127.0.0.1 or localhost.")
-        # Browsers share one host's cookies among its ports, so two consoles need two names.
         name, path = f"fedcore-{host[1] or 80}", request.scope["path"]
         reads, origin = request.method in ("GET", "HEAD"), request.headers.get("origin")
         from_elsewhere = request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
@@ -62,23 +60,27 @@ class Guard:
         if path == SIGN_IN and reads and not is_foreign:
             return self._sign_in(request.query_params.get("key", ""), name, from_elsewhere)
         if is_foreign or from_elsewhere:
-            return plain_page(403, "Refused", "This request came from another site. Nothing was changed.", back=True)
-        cookie = request.cookies.get(name, "")
-        if (session := self._sessions.find(cookie)) is None:
+            return plain_page(403, "Refused", "This request came from another site. Nothing was changed.")
+        cookie, base = request.cookies.get(name, ""), "/".join(path.split("/")[:2])
+        if (session := self._sessions.find(cookie, base)) is None:
             return plain_page(403, "You are not signed in", _HOW)
+        path = path.removeprefix(base) or "/"
         if path == SIGN_OUT and not reads:
             self._sessions.sign_out(cookie)
-            (farewell := plain_page(200, "You are signed out", _HOW)).delete_cookie(name)
+            (farewell := plain_page(200, "You are signed out", _HOW)).delete_cookie(name, base)
             return farewell
-        request.scope["session"] = session
+        request.scope.update(session=session, path=path)
         return None
 
     def _sign_in(self, key: str, name: str, from_elsewhere: bool) -> Response:
-        if (cookie := self._sessions.sign_in(key)) is None:
+        if (signed_in := self._sessions.sign_in(key)) is None:
             return plain_page(403, "This link does not work", _HOW)
+        cookie, base = signed_in[0], signed_in[1].base
         # A redirect would still count as coming from the site where the link was clicked, and carry no cookie.
         answer = (
-            plain_page(200, "Signed in", "", back=True, onward=True) if from_elsewhere else RedirectResponse("/", 303)
+            plain_page(200, "Signed in", "", base=base, onward=True)
+            if from_elsewhere
+            else RedirectResponse(f"{base}/", 303)
         )
-        answer.set_cookie(name, cookie, max_age=LIFETIME, httponly=True, samesite="strict")
+        answer.set_cookie(name, cookie, max_age=LIFETIME, path=base, httponly=True, samesite="strict")
         return answer

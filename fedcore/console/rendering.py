@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import secrets
 from collections.abc import Mapping
 from functools import cache
@@ -16,15 +17,17 @@ from fedcore.report.notation import visible
 REPORT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
 
 
-def render(template: str, values: Mapping[str, object], status: int = 200) -> HTMLResponse:
+def render(template: str, values: Mapping[str, object], status: int = 200, base: str = "") -> HTMLResponse:
+    """Puts `base` before each address that starts with a slash. No text can pass for one: its quotes are escaped."""
     page = _environment().get_template(template)
     text = page.render(values, style=_style(), script=_script(), once=secrets.token_hex(8))
+    text = re.sub(r'(?: href="| action="|"0; url=)(?=/)', lambda start: start[0] + base, text)
     return HTMLResponse(text.encode(errors="backslashreplace"), status)
 
 
-def plain_page(status: int, title: str, text: str, *, back: bool = False, onward: bool = False) -> HTMLResponse:
-    """A page that says nothing of the console, so anyone may see it."""
-    return render("plain.html", {"title": title, "text": text, "back": back, "onward": onward}, status)
+def plain_page(status: int, title: str, text: str, *, base: str = "", onward: bool = False) -> HTMLResponse:
+    """A page that says nothing of the console, so anyone may see it. With a session's `base` it links back."""
+    return render("plain.html", {"title": title, "text": text, "back": bool(base), "onward": onward}, status, base)
 
 
 @cache

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 LIFETIME = 12 * 3600
 _MOST = 200
@@ -12,6 +12,8 @@ _MOST = 200
 @dataclass
 class Session:
     expires: float
+    base: str = field(default_factory=lambda: f"/{secrets.token_hex(16)}")
+    """The start of each of its addresses. It is a second secret, as browsers send a cookie to every port of a host."""
     notice: str = ""
     """What the last form did, to be shown once."""
 
@@ -22,19 +24,20 @@ class Sessions:
         """The link's secret. It serves again and again, for a second person or a second browser."""
         self._open: dict[bytes, Session] = {}
 
-    def sign_in(self, key: str) -> str | None:
-        """A new session's cookie, if the key is right."""
+    def sign_in(self, key: str) -> tuple[str, Session] | None:
+        """A new session and its cookie, if the key is right."""
         if not secrets.compare_digest(_hashed(key), _hashed(self.key)):
             return None
         cookie = secrets.token_urlsafe(32)
-        self._open[_hashed(cookie)] = Session(time.time() + LIFETIME)
+        self._open[_hashed(cookie)] = session = Session(time.time() + LIFETIME)
         if len(self._open) > _MOST:
             self._open.pop(next(iter(self._open)), None)
-        return cookie
+        return cookie, session
 
-    def find(self, cookie: str) -> Session | None:
+    def find(self, cookie: str, base: str) -> Session | None:
         session = self._open.get(_hashed(cookie))
-        return session if session and time.time() < session.expires else None
+        is_open = session and time.time() < session.expires
+        return session if session and is_open and _hashed(base) == _hashed(session.base) else None
 
     def sign_out(self, cookie: str) -> None:
         self._open.pop(_hashed(cookie), None)

@@ -112,6 +112,7 @@ class Console:
             problem = os.strerror(error.errno) if error.errno else error
             raise InputError(f"--console {port}: this port cannot be opened ({problem}).\nChoose another.") from None
         app = Starlette(routes=self.routes, exception_handlers={HTTPException: _unroutable})
+        app.router.redirect_slashes = False  # It would drop the session's base.
         config = uvicorn.Config(
             Guard(app, self._sessions),
             loop="asyncio",
@@ -181,16 +182,19 @@ class Console:
             return answer
         if isinstance(answer, Done):
             session.notice = answer.notice
-            return RedirectResponse(answer.to, 303)
+            return RedirectResponse(session.base + answer.to, 303)
         notice = ""
         if "x-live" not in request.headers:
             notice, session.notice = session.notice, ""
         state = {"here": request.scope["path"], "notice": notice, "live": answer.live and request.method == "GET"}
-        return rendering.render(answer.template, {**answer.values, "frame": self._frame | state}, answer.status)
+        return rendering.render(
+            answer.template, {**answer.values, "frame": self._frame | state}, answer.status, session.base
+        )
 
 
-def _unroutable(_: Request, error: Exception) -> Response:
+def _unroutable(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
+    base = request.scope["session"].base
     if error.status_code == 400:
-        return plain_page(400, "That form could not be read", "Nothing was changed.", back=True)
-    return plain_page(error.status_code, "Not found", "There is no page at this address.", back=True)
+        return plain_page(400, "That form could not be read", "Nothing was changed.", base=base)
+    return plain_page(error.status_code, "Not found", "There is no page at this address.", base=base)

@@ -12,7 +12,7 @@ from fedcore.trusted.secagg.roster import fingerprint
 from tests.network.client.script import Script
 from tests.support.browser import browser, needs_chromium
 from tests.support.commands import files_under
-from tests.support.consoles import Visitor, assert_strangers_get_nothing, look
+from tests.support.consoles import Visitor, assert_strangers_get_nothing, base_of, look
 from tests.support.deployment import APP, Federation
 
 SCRIPT = "<img src=x onerror=alert(1)>"
@@ -169,7 +169,7 @@ def test_busy_and_failed_pages_fit_a_narrow_screen(server, steward, tmp_path):
     with browser(tmp_path / "profile") as tab:
         tab.open(server.link)
         app = APP | {"columns": APP["columns"] | {"sex": {"values": ["female", "male"]}}}
-        tab.open(server.link.partition("/sign-in")[0] + offered(server, steward, b"2", name="W" * 100, app=app))
+        tab.open(base_of(tab) + offered(server, steward, b"2", name="W" * 100, app=app))
         look(tab, tmp_path, "risky")
         run = joined(server, steward, b"3", name="Busy", **private(1.0))
         tab.wait_for("no longer waits")
@@ -178,7 +178,7 @@ def test_busy_and_failed_pages_fit_a_narrow_screen(server, steward, tmp_path):
         tab.press("Withdraw from this job…")
         look(tab, tmp_path, "busy")
         tab.press("Withdraw")
-        assert tab.evaluate("location.pathname") == run and server.tick() == "withdrawn"
+        assert tab.evaluate("location.href") == base_of(tab) + run and server.tick() == "withdrawn"
         look(tab, tmp_path, "withdrawn")
         server.table.write_text("other\n1\n")
         tab.press("Rules and data")

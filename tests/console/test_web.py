@@ -10,7 +10,7 @@ from fedcore.api.errors import InputError
 from fedcore.console import rendering, sessions
 from fedcore.console.web import Console, Done, Page
 from tests.support.browser import browser, needs_chromium
-from tests.support.consoles import Visitor, assert_strangers_get_nothing
+from tests.support.consoles import Visitor, assert_strangers_get_nothing, base_of
 
 SCRIPT = "<script>document.title = 'run'</script>"
 NOTES = """{% extends "base.html" %}{% import "forms.html" as ui with context %}
@@ -66,6 +66,16 @@ def test_the_link_serves_a_second_person_through_a_tunnel_and_each_signs_out_alo
     assert (second.get("/").status, served.visitor.get("/").status) == (403, 200)
 
 
+def test_a_cookie_that_another_local_server_has_collected_is_of_no_use(served):
+    visitor, own = served.visitor, served.visitor.base
+    assert f"Path={own};" in visitor.welcome.headers["set-cookie"]
+    for visitor.base in ("", "/", own[:-1], f"/{'0' * 32}", Visitor(served.link).base):
+        for reply in (visitor.get("/"), visitor.post("/notes", {"note": "forged"}), visitor.post("/sign-out")):
+            assert reply.status == 403 and own not in reply.text and "location" not in reply.headers
+    visitor.base = own
+    assert served.notes == [] and visitor.get("/").status == 200
+
+
 def test_a_session_ends_after_twelve_hours(served, monkeypatch):
     for hours, status in ((11.9, 200), (12.1, 403)):
         monkeypatch.setattr(sessions, "time", SimpleNamespace(time=lambda hours=hours: time.time() + hours * 3600))
@@ -115,10 +125,11 @@ def test_a_live_page_keeps_focus_and_typing_beside_another_console(served, tmp_p
         while len(tab.heard("Page.loadEventFired")) < 2:
             tab._receive()
         assert tab.text("h1") == "Notes"
+        first = base_of(tab)
         with notebook()[0].serving(0) as other:
             tab.open(other)
         tab.wait_for("fedcore does not answer")
-        tab.open(f"http://127.0.0.1:{served.visitor.port}/")
+        tab.open(f"{first}/")
         tab.press("More")
         tab.type("[name=note]", "half typed")
         tab.choose_file("[name=file]", file)

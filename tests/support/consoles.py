@@ -16,13 +16,15 @@ class Reply:
 
 
 class Visitor:
-    """Signed in by the link. A header given as None is left out."""
+    """Signed in by the link. A header given as None is left out. Addresses are without the session's base."""
 
     def __init__(self, link, host=None):
         parts = urlsplit(link)
         self.port, host = parts.port, host or parts.netloc
         self.headers = {"Host": host, "Origin": f"http://{host}"}
+        self.base = ""
         self.welcome = self.get(f"{parts.path}?{parts.query}", Origin=None)
+        self.base = self.welcome.headers["location"].removesuffix("/")
         self.headers["Cookie"] = self.welcome.headers["set-cookie"].partition(";")[0]
 
     def get(self, path, **headers):
@@ -36,9 +38,16 @@ class Visitor:
         connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
         try:
             sent = {name: value for name, value in (self.headers | headers).items() if value is not None}
-            connection.request(method, path, body, sent)
+            connection.request(method, self.base + path, body, sent)
             reply = connection.getresponse()
-            return Reply(reply.status, reply.headers, reply.read().decode())
+            text = reply.read().decode()
+            if self.base:
+                assert all(each.startswith(self.base) for each in re.findall(r'(?:href|action)="(/[^"]*)', text))
+                text = text.replace(self.base, "")
+                if to := reply.headers["location"]:
+                    assert to.startswith(self.base)
+                    reply.headers.replace_header("location", to.removeprefix(self.base))
+            return Reply(reply.status, reply.headers, text)
         finally:
             connection.close()
 
@@ -69,6 +78,11 @@ def assert_strangers_get_nothing(console, link, parts, fields=()):
                 assert "set-cookie" not in reply.headers
     assert {visitor.post(path, fields, Origin=None).status for path in paths} == {403}
     assert visitor.get("/").status == 200
+
+
+def base_of(tab):
+    """The start of each address in the browser's session."""
+    return "/".join(tab.evaluate("location.href").split("/")[:4])
 
 
 def look(tab, folder, name):
