@@ -2,13 +2,13 @@
 
 import io
 import re
-from urllib.parse import urljoin
 
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 
 from tests.support.browser import OVERFLOWING, browser, needs_chromium
+from tests.support.consoles import base_of
 from tests.support.deployment import Federation, until, write_table
 
 pytestmark = needs_chromium
@@ -32,11 +32,11 @@ class Desk:
     def start(self, side, *names):
         processes = {name: self.federation.spawn(side, "run", name, "--console", 0) for name in names}
         for name, process in processes.items():
-            self._pages[name] = _link(process)
-            self.tab.open(self._pages[name])
+            self.tab.open(_link(process))
+            self._pages[name] = base_of(self.tab)
 
     def go(self, name, path="/"):
-        self.tab.open(urljoin(self._pages[name], path))
+        self.tab.open(self._pages[name] + path)
 
     def see(self, text, selector="body"):
         """Waits for the text, on a page that fits a telephone and breaks none of its own rules."""
