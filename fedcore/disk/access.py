@@ -1,38 +1,64 @@
-"""Who may use a new file: the owner of its folder, even if an administrator's command made it."""
+"""Lets root's command work in another user's folder: what it makes is that user's, and it follows no link out."""
 
 import os
-import subprocess
+import stat
 import sys
-from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-_SYSTEM, _ADMINISTRATORS = "*S-1-5-18", "*S-1-5-32-544"
+from fedcore.api.errors import InputError
 
 
-def hand_over(made: int | Path, folder: Path) -> None:
-    """Gives what root has just made in a folder to that folder's owner, whose service could not open it otherwise.
+def other_owner(folder: Path) -> os.stat_result | None:
+    """The folder's status, if this process is root and the folder is somebody else's."""
+    return status if _is_root() and (status := folder.stat()).st_uid != 0 else None
 
-    `made` must be new, or a link planted in the folder would have root give away some other file.
+
+def hand_over(path: Path, made: int | None = None) -> None:
+    """Gives a new folder, or the new file that is open as `made`, to the owner of the folder that it lies in.
+
+    It goes by descriptors, since that owner can swap any name for a link at any moment.
     """
-    if sys.platform != "win32" and os.geteuid() == 0 and (owner := folder.stat()).st_uid != 0:
-        # A share that maps root to another user refuses, and has chosen the owner itself.
-        with suppress(PermissionError):
-            os.chown(made, owner.st_uid, owner.st_gid, follow_symlinks=isinstance(made, int))
+    if not other_owner(path.parent):
+        return
+    # A share that maps root to another user refuses, and has chosen the owner itself.
+    with suppress(PermissionError), _descriptor(path.parent, os.O_DIRECTORY) as folder:
+        owner = os.fstat(folder)
+        if made is None:
+            with _descriptor(path.name, os.O_DIRECTORY | os.O_NOFOLLOW, folder) as child:
+                os.fchown(child, owner.st_uid, owner.st_gid)
+        elif os.path.samestat(os.fstat(made), os.stat(path.name, dir_fd=folder, follow_symlinks=False)):
+            os.fchown(made, owner.st_uid, owner.st_gid)
 
 
-def keep_private(folder: Path) -> None:
-    """Shuts other users out of a folder and all that is made in it. Raises OSError if that cannot be done."""
-    folder.chmod(0o700)
-    if sys.platform == "win32":
-        # There chmod sets only the read-only flag, and a folder inherits its parent's readers.
-        tools = PureWindowsPath(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32")
-        user = _output(tools / "whoami.exe", "/user", "/fo", "csv", "/nh").strip().rpartition(",")[2].strip('"')
-        grants = [f"{who}:(OI)(CI)F" for who in (f"*{user}", _SYSTEM, _ADMINISTRATORS)]
-        _output(tools / "icacls.exe", str(folder.absolute()), "/inheritance:r", "/grant:r", *grants)
+def refuse_planted_links(path: Path) -> None:
+    """Before root changes `path`. A link in another user's folder may lead only to what that user owns."""
+    if not _is_root():
+        return
+    for part in (*reversed(path.absolute().parents), path.absolute()):
+        try:
+            status = part.lstat()
+        except OSError:
+            return
+        is_link = stat.S_ISLNK(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_nlink > 1)
+        if not (is_link and (owner := other_owner(part.parent))):
+            continue
+        if not part.exists() or part.stat().st_uid != owner.st_uid:
+            raise InputError(
+                f"{part}: this links to something that is not the folder's owner's, so root does not write there.\n"
+                "Remove the link, or run the command as the folder's owner."
+            )
 
 
-def _output(program: PureWindowsPath, *arguments: str) -> str:
-    done = subprocess.run([str(program), *arguments], capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        raise OSError(0, "Windows could not make it private, which needs an NTFS drive")
-    return done.stdout
+def _is_root() -> bool:
+    return sys.platform != "win32" and os.geteuid() == 0
+
+
+@contextmanager
+def _descriptor(path: Path | str, flags: int, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

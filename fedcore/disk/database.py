@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from fedcore.api.errors import InputError, RunError, refuse_later
+from fedcore.disk.access import refuse_planted_links
 from fedcore.disk.files import make_file
 
 _BUSY_SECONDS = 30
@@ -93,6 +94,7 @@ class Database:
     def _connect(self, begin: str) -> Iterator[sqlite3.Connection]:
         if not self.path.is_file():
             raise InputError(f"{self.path}: this file is missing.\n{self.cure}")
+        refuse_planted_links(self.path)
         uri = uri_of(self.path.resolve())
         with self._explained(), closing(sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)) as db:
             db.row_factory = sqlite3.Row

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fedcore.api.errors import RunError
-from fedcore.disk.access import hand_over
+from fedcore.disk.access import hand_over, refuse_planted_links
 
 PARTIAL = ".partial"
 
@@ -46,7 +46,7 @@ def make_folder(path: Path) -> None:
             make_folder(path.parent)
         try:
             path.mkdir(mode=0o700)
-            hand_over(path, path.parent)
+            hand_over(path)
         except FileExistsError:
             if not path.is_dir():
                 raise
@@ -55,6 +55,7 @@ def make_folder(path: Path) -> None:
 
 def make_file(path: Path, mode: int = 0o600) -> None:
     """An empty file, unless there is one. Call it before a library makes the file, such as a lock or a database."""
+    refuse_planted_links(path)
     with suppress(FileExistsError):
         _create(path, mode).close()
 
@@ -85,6 +86,7 @@ def append_line(path: Path, line: str) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    refuse_planted_links(path)
     try:
         yield
     except OSError as error:
@@ -98,7 +100,7 @@ _BINARY: int = getattr(os, "O_BINARY", 0)
 def _create(path: Path, mode: int) -> BinaryIO:
     file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode), "wb")
     try:
-        hand_over(file.fileno(), path.parent)
+        hand_over(path, file.fileno())
     except OSError:
         file.close()
         raise

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import ConfigDict, TypeAdapter
 
 from fedcore.api.errors import InputError, refuse_later
-from fedcore.disk.access import keep_private
+from fedcore.disk.access import refuse_planted_links
 from fedcore.disk.files import PARTIAL, make_file, make_folder, replace_file, writing
 from fedcore.disk.locks import LOCK
 
@@ -42,13 +42,6 @@ class Home:
         return self.path.is_dir() and all(
             entry.name.removesuffix(PARTIAL) in {*names, LOCK} for entry in self.path.iterdir()
         )
-
-    def make(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            keep_private(self.path)
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot make this folder ({error.strerror}).\nChoose another.") from None
 
     def write(self, name: str, content: bytes | memoryview) -> None:
         path = self.path / name
@@ -107,6 +100,7 @@ class Home:
         # A lock file made by an administrator's command would keep the folder's owner out.
         if not (self.path / LOCK).exists():
             return False
+        refuse_planted_links(self.path / LOCK)  # Taking a lock empties its file.
         try:
             with FileLock(self.path / LOCK, mode=0o600).acquire(blocking=False):
                 return False

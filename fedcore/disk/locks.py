@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedcore.api.errors import InputError
+from fedcore.disk.access import refuse_planted_links
 from fedcore.disk.files import make_file
 
 LOCK = ".lock"
@@ -16,6 +17,7 @@ LOCK = ".lock"
 def locked(out: Path, if_in_use: str) -> Iterator[None]:
     """Makes and holds the folder that a command's --out names."""
     lock = FileLock(out / LOCK)
+    refuse_planted_links(out)
     try:
         out.mkdir(parents=True, exist_ok=True)
         make_file(out / LOCK, 0o644)

@@ -21,6 +21,7 @@ from typing import Any, BinaryIO, NamedTuple
 from filelock import FileLock, Timeout
 
 from fedcore.api.errors import InputError, RunError, refuse_later
+from fedcore.disk.access import refuse_planted_links
 from fedcore.disk.files import make_file, replace_file, sync, writing
 
 FORMAT = 1
@@ -151,6 +152,7 @@ class Trail:
     @contextmanager
     def _opened(self, *, late: bool) -> Iterator[tuple[BinaryIO, Head]]:
         """The file under its lock, and the head to go on from. A break is carried forward, and never mended."""
+        refuse_planted_links(self._head_path)
         with writing(self.path), self._locked():
             head = self._head()
             if not self.path.exists():

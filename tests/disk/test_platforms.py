@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from fedcore.api.errors import InputError, RunError
-from fedcore.disk import access, files
+from fedcore.disk import files, private
 from fedcore.disk.database import Database, uri_of
 from fedcore.disk.homes import Home
 from fedcore.disk.trail import Trail
@@ -51,9 +51,65 @@ def test_root_gives_away_nothing_that_a_link_in_the_folder_points_to(tmp_path):
     (roots := tmp_path / "roots").touch()
     (folder / ".lock").symlink_to(roots)
     (folder / "runs").symlink_to(tmp_path)
-    files.make_file(folder / ".lock")
-    files.make_folder(folder / "runs")
+    with pytest.raises(InputError, match="root does not write there"):
+        files.make_file(folder / ".lock")
+    with pytest.raises(InputError, match="root does not write there"):
+        files.make_folder(folder / "runs")
     assert (roots.stat().st_uid, tmp_path.stat().st_uid) == (0, 0)
+
+
+def note(folder):
+    with Database(folder / "notes.sqlite", 1, "CREATE TABLE notes (text TEXT)", "").transaction(write=True) as db:
+        db.execute("INSERT INTO notes VALUES ('one')")
+
+
+@as_root
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("trail.jsonl", lambda folder: Trail(folder).append("approved")),
+        ("trail.head", lambda folder: Trail(folder).append("approved")),
+        (".trail.lock", lambda folder: Trail(folder).append("approved")),
+        (".lock", lambda folder: Home(folder).is_running()),
+        ("lines", lambda folder: files.append_line(folder / "lines", "one")),
+        ("notes.sqlite", note),
+    ],
+)
+def test_root_changes_no_file_of_its_own_through_a_link_in_anothers_folder(tmp_path, link, name, command):
+    (folder := tmp_path / "client").mkdir()
+    os.chown(folder, SERVICE, SERVICE)
+    before = (roots := database(tmp_path).path).read_bytes()
+    link(roots, folder / name)
+    with pytest.raises(InputError, match="root does not write there"):
+        command(folder)
+    assert roots.read_bytes() == before
+
+
+@as_root
+def test_root_follows_a_linked_folder_only_if_it_is_the_owners_too(tmp_path):
+    for name in ("client", "elsewhere"):
+        (tmp_path / name).mkdir()
+    os.chown(tmp_path / "client", SERVICE, SERVICE)
+    (tmp_path / "client" / "runs").symlink_to(tmp_path / "elsewhere")
+    run = Home(tmp_path / "client" / "runs" / "first")
+    with pytest.raises(InputError, match="root does not write there"):
+        run.write("withdrawn", b"")
+    assert owners(tmp_path / "elsewhere") == {}
+    os.chown(tmp_path / "elsewhere", SERVICE, SERVICE)
+    run.write("withdrawn", b"")
+    assert owners(tmp_path / "elsewhere") == dict.fromkeys(["first", "first/withdrawn"], (SERVICE, SERVICE))
+
+
+@as_root
+def test_a_new_folder_that_is_swapped_for_a_link_gives_nothing_away(tmp_path, monkeypatch):
+    (folder := tmp_path / "client").mkdir()
+    os.chown(folder, SERVICE, SERVICE)
+    (roots := tmp_path / "roots").touch()
+    monkeypatch.setattr(type(folder), "mkdir", lambda path, mode: os.link(roots, path))
+    with pytest.raises(RunError):
+        files.make_folder(folder / "runs")
+    assert roots.stat().st_uid == 0
 
 
 @pytest.fixture
@@ -116,13 +172,13 @@ def test_on_windows_a_folder_stops_inheriting_its_parents_readers_or_is_refused(
         commands.append(command)
         return SimpleNamespace(returncode=status, stdout='"ward\\ann, lee","S-1-5-21-7-8-9-1001"\n')
 
-    monkeypatch.setattr(access, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(private, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(subprocess, "run", run)
     monkeypatch.setenv("SYSTEMROOT", r"D:\Windows")
-    Home(tmp_path).make()
+    private.make_private(tmp_path)
     assert commands[-1][:4] == [r"D:\Windows\System32\icacls.exe", str(tmp_path), "/inheritance:r", "/grant:r"]
     you_the_system_and_administrators = ("S-1-5-21-7-8-9-1001", "S-1-5-18", "S-1-5-32-544")
     assert commands[-1][4:] == [f"*{who}:(OI)(CI)F" for who in you_the_system_and_administrators]
     status = 5
     with pytest.raises(InputError, match="could not make it private"):
-        Home(tmp_path).make()
+        private.make_private(tmp_path)

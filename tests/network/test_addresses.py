@@ -1,5 +1,6 @@
 import shutil
 import socket
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 
@@ -67,6 +68,14 @@ def test_a_run_outlasts_a_move_to_an_address_where_nothing_listens(federation):
     pause.go.set()
     server.result()
     assert [line["clients"] for line in federation.history() if line["round"]] == [3, 3, 3]
+
+
+def test_a_move_keeps_what_another_command_has_written_to_the_settings(federation):
+    [client] = federation.enrol("a")
+    routes, drafted = Routes(client), not client.settings.has_schema
+    client.write_record("client.json", replace(client.settings, has_schema=drafted))
+    routes.welcomed("127.0.0.1:1")
+    assert federation.client("a").settings.has_schema == drafted
 
 
 def test_mistaken_moves_never_push_out_the_address_that_works(federation):

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from fedcore.api import jobfile
 from fedcore.api.errors import InputError, RunError
 from fedcore.disk.homes import Home
+from fedcore.disk.private import make_private
 from fedcore.disk.trail import Trail, account
 from fedcore.network import channels
 from fedcore.network import wire_pb2 as wire
@@ -66,7 +67,7 @@ def join(
     text, policy = _policy(home, data.resolve(), chosen)
     draft = _schema(home, policy, described or {})
 
-    home.make()
+    make_private(home.path)
     with home.running("client"):
         # The keys are saved first: if the answer is lost, asking again with the same ones succeeds.
         made = [name for name in (_NEW_KEY, files.IDENTITY_KEY) if not (path / name).exists()]

@@ -9,7 +9,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
+from fedcore.disk.access import other_owner
 from fedcore.trusted.owner.consent import Proposal
 from fedcore.trusted.owner.home import ClientHome, Pending
 from fedcore.trusted.owner.policy import Notify
@@ -49,6 +51,8 @@ def _start(options: Notify, home: ClientHome, pending: Pending) -> None:
 
 def _run(options: Notify, folder: str, environment: dict[str, str], message: str) -> None:
     try:
+        # The folder's owner chose the command, and must not become root by it.
+        owner = other_owner(Path(folder))
         process = subprocess.Popen(
             options.command or (),
             stdin=subprocess.PIPE,
@@ -56,6 +60,9 @@ def _run(options: Notify, folder: str, environment: dict[str, str], message: str
             cwd=folder,
             env=environment,
             start_new_session=True,
+            user=owner.st_uid if owner else None,
+            group=owner.st_gid if owner else None,
+            extra_groups=[] if owner else None,
         )
     except (OSError, ValueError) as error:
         log.warning("notify.command could not be started (%s). The offer is waiting all the same.", error)

@@ -12,7 +12,7 @@ from fedcore.api.errors import InputError, RunError
 from fedcore.network import channels
 from fedcore.network.client import link
 from fedcore.tls import certificates
-from fedcore.trusted.owner.home import CERTIFICATE, REJOIN, SETTINGS, ClientHome
+from fedcore.trusted.owner.home import CERTIFICATE, REJOIN, SETTINGS, ClientHome, Settings
 
 log = logging.getLogger("fedcore")
 
@@ -68,6 +68,8 @@ class Routes:
         except InputError:
             log.warning("The server has announced an address that is not valid, which is ignored.")
             return
+        # Another command may have written to it since this process began.
+        settings = home.read_record(SETTINGS, Settings, REJOIN)
         # The address that works comes first, so that no run of mistaken moves can push it out.
         fallbacks = [route for route in dict.fromkeys([self._route, *self._all()]) if route[0] != announced]
         moved = replace(settings, address=announced, server_name=host, announced=announced)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedcore.api.errors import InputError
 from fedcore.disk.homes import Home
+from fedcore.disk.private import make_private
 from fedcore.disk.trail import Trail, account, stamp
 from fedcore.network import channels
 from fedcore.network.tokens import Invitation
@@ -36,7 +37,7 @@ def init(path: Path, address: str, bind: str | None) -> None:
         raise InputError(f"{path}: this folder already holds a server.\nUse it, or choose another folder.")
     if not home.holds_only(set()):
         raise InputError(f"{path}: this is not an empty folder.\nChoose a new one.")
-    home.make()
+    make_private(home.path)
     authority = Authority.create()
     home.write(_KEY, certificates.pem(authority.key))
     home.write(_CERTIFICATE, certificates.pem(authority.certificate))

@@ -1,6 +1,7 @@
 """What a client notes of its owner's decisions, and how it tells its owner of an offer."""
 
 import json
+import os
 import sys
 import threading
 
@@ -68,6 +69,15 @@ def test_the_command_runs_once_for_an_offer_and_gets_its_name_as_data(server):
     assert variables["FEDCORE_CODE"] in message
     server.offer(b"2")
     assert len(told(server)) == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32" or os.geteuid() != 0, reason="only root can become another user")
+def test_root_runs_the_command_as_the_folders_owner(server, capfd):
+    notify(server, "/bin/sh", "-c", "echo as $(id -u) in $(id -G) >&2")
+    os.chown(server.folder, 54321, 54322)
+    assert server.offer() == "undecided"
+    told(server)
+    assert "as 54321 in 54322\n" in capfd.readouterr().err
 
 
 def test_under_automatic_approval_it_runs_only_when_a_person_is_needed(server):
