@@ -1,13 +1,16 @@
 """Which address leads where."""
 
+from collections.abc import Callable
 from functools import partial
 
 from fedcore.console.coordinator import clients, queue, submitting, trail
-from fedcore.console.web import Console
+from fedcore.console.web import Answer, Console, Visit
 from fedcore.network.server.home import ServerHome
 
+_Routes = dict[str, Callable[[ServerHome, Visit], Answer]]
+
 _MENU = {"/": "Jobs", "/submit": "Submit", "/clients": "Clients", "/trail": "Audit trail"}
-_PAGES = {
+_PAGES: _Routes = {
     "/": queue.show_all,
     "/jobs/{id}": queue.show_one,
     "/jobs/{id}/report": queue.report,
@@ -19,7 +22,7 @@ _PAGES = {
     "/trail.json": trail.as_json,
     "/trail.csv": trail.as_csv,
 }
-_ACTIONS = {
+_ACTIONS: _Routes = {
     "/jobs/{id}/start": queue.start,
     "/jobs/{id}/cancel": queue.cancel,
     "/submit": submitting.check_file,
