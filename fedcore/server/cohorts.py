@@ -91,7 +91,8 @@ def is_spent(contract: Contract, state: ServerState, clients: Iterable[str], eng
     """Whether too few clients may train again."""
     if not ((trained := state.participation.trained) and (limit := _limit(contract))):
         return False
-    able = (trained.get(name, 0) < limit or name in engaged for name in clients)
+    expelled = state.participation.expelled
+    able = (trained.get(name, 0) < limit or name in engaged for name in clients if name not in expelled)
     return sum(islice(filter(None, able), contract.smallest)) < contract.smallest
 
 

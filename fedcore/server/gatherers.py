@@ -67,7 +67,9 @@ class Synchronous:
         called, deadline = self._call(clause, group), self._contract.job.cohort.deadline if group is None else None
         spare: list[str] = []
         if deadline and clause.trains:
-            spare = self._draw(wave=1).trainers(self._attendance.but(set(called)), len(called))
+            spare = self._draw(wave=1).trainers(
+                self._attendance.but({*called, *self._store.state.participation.expelled}), len(called)
+            )
         invite = invitation([*called, *spare])
         yield SaveServer(self._store.state)
         ready = yield from aggregator.invite(invite, called, deadline)
@@ -92,9 +94,11 @@ class Synchronous:
         if group is not None:
             return group or attendance.present
         size = cohort_size(self._contract.job, len(attendance.present))
+        # Where all are called, the expelled take nobody's place, and each round's record says why they are left out.
+        expelled = set(self._store.state.participation.expelled if size < len(attendance.present) else ())
         if not clause.trains:
-            return self._draw().sample(attendance.but(self.engaged), size)
-        cohort = self._draw().trainers(attendance.present, size, attendance.missed)
+            return self._draw().sample(attendance.but({*self.engaged, *expelled}), size)
+        cohort = self._draw().trainers(attendance.but(expelled), size, attendance.missed)
         count_participation(self._contract, self._store, cohort)
         return cohort
 

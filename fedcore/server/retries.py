@@ -94,8 +94,8 @@ def _stops_the_run(contract: Contract, clause: Clause, missing: Mapping[str, str
 def _has_no_reserves(attempts: Attempts) -> bool:
     """Whether all who could have stood in for the missing have trained as often as they may."""
     state, attendance = attempts.store.state, attempts.attendance
-    called, trained = set(state.progress.called), state.participation.trained
-    others = [trained.get(name, 0) for name in attendance.present if name not in called]
+    taken, trained = {*state.progress.called, *state.participation.expelled}, state.participation.trained
+    others = [trained.get(name, 0) for name in attendance.present if name not in taken]
     return bool(others) and min(others) >= attempts.clause.times and not _has_diverged(attendance.missing)
 
 

@@ -48,6 +48,14 @@ def test_the_sender_of_false_shares_is_named_and_left_out_for_the_rest_of_the_ru
     assert not any(name in notice for name in honest for notice in rig.notices)
 
 
+@pytest.mark.parametrize(("clients", "size"), [(4, 3), (6, 3), (6, 4)])
+def test_a_client_that_was_left_out_takes_no_place_in_a_later_sample(clients, size):
+    rig = Rig(make_contract(rounds=12, size=size, retries=1), clients=clients, weights=[10] * clients)
+    assert rig.play(false_shares("c1")).end.failure is None
+    assert [each.record.clients for each in rig.ended[1:]] == [size] * 12
+    assert sum(each.record.retries for each in rig.ended) == 1
+
+
 def test_with_three_clients_false_shares_end_the_run_at_once_and_name_only_their_sender():
     rig = Rig(make_contract(), clients=3).play(false_shares("c1"))
     assert "c1 (sent false shares)" in rig.end.failure
