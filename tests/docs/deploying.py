@@ -42,7 +42,9 @@ class Deployment:
         if name == "server run" or values.get("server_folder"):
             if values["job"]:
                 self.finish()
-                self._server = self._start(words)
+                self._server = server = self._start(words)
+                # Two threads must not both be the first to import a plugin.
+                until(lambda: ServerHome(Path(self._home)).is_running() or not server.is_alive())
             return ""
         if name == "client join":
             return self._join(words, values, stdin)

@@ -19,6 +19,8 @@ def status_of(home: ClientHome) -> dict[str, Any]:
     if (run := ledger.latest_run()) and (approval := home.approval(home.run_folder(run))):
         entry = next(each for each in statement["jobs"] if each["run"] == run.hex())
         state = "completed" if home.has_completed(run) else "under way" if entry["active"] else "stopped"
+        if state == "under way" and not (home.run_folder(run).path / "state").exists():
+            state = "accepted"
         job = {"name": entry["name"], "run": entry["run"], "state": state, "readable_tenths": approval.readable}
         if warning := unreadable(approval.readable):
             warnings.append(warning)

@@ -13,6 +13,7 @@ from fedcore.cli.prompt import Terminal
 from fedcore.codecs.codec import Encoded
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.client.inbox import Inbox
+from fedcore.network.client.status import status_of
 from fedcore.trusted.owner import admission
 from fedcore.trusted.work.worker import Worker
 from tests.support.commands import fedcore
@@ -29,7 +30,7 @@ def test_accepted_jobs_hold_their_budget_and_neither_data_nor_model(server):
     before = workers()
     assert [server.offer(nonce, waiting=True, **DP) for nonce in (b"1", b"2", b"3")] == ["accepted"] * 2 + ["budget"]
     assert (server.ledger["epsilon_reserved"], workers()) == (pytest.approx(2), before)
-    assert server.invite(1) is None
+    assert (server.invite(1), status_of(server.home)["job"]["state"]) == (None, "accepted")
 
 
 def test_a_job_is_refused_at_its_start_if_the_data_has_changed_since_it_was_accepted(server):
