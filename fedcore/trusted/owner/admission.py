@@ -157,6 +157,10 @@ def _has_consent(
         description = describe(proposal, policy, reader, approval.readable, spent, trust)
     except Exception as error:
         raise cannot_run(error) from None
+    for terms in (proposal.question, proposal.terms):
+        if home.owners_answer(terms) and (asked := home.question(terms)) and asked.data not in ("", _data(approval)):
+            log.warning("The data or its schema has changed since the owner was asked, so their yes does not count.")
+            home.forget_question(terms)
     answer = home.owners_answer(proposal.question)
     if answer is None and (answer := home.owners_answer(proposal.terms)) is not None:
         # This one names no run. Forget first: a crash may mean asking again, but it can never serve two.
@@ -206,7 +210,12 @@ def _pending(home: ClientHome, proposal: Proposal, description: str, approval: A
         epsilon=job.privacy.epsilon if job.privacy and proposal.spend else None,
         received=asked.received if asked else datetime.now(UTC).isoformat(timespec="microseconds"),
         queued=proposal.queued,
+        data=_data(approval),
     )
+
+
+def _data(approval: Approval) -> str:
+    return f"{approval.data} {approval.contents}"
 
 
 def _objection(policy: Policy, proposal: Proposal, trust: Trust, name: str) -> Refusal | None:

@@ -122,6 +122,8 @@ class Pending:
     """In ISO 8601 and UTC."""
     queued: bool = False
     """Whether other offers may stand beside it."""
+    data: str = ""
+    """The path of the data that the owner was asked about, and a hash of it and its schema."""
     outlasts_run: bool = False
     """Whether the run was refused for want of a person, so that the answer is for the next with this job and roster."""
 

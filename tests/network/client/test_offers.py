@@ -90,6 +90,17 @@ def test_an_answer_outlasts_a_crash_while_it_is_acted_on(server, monkeypatch, ap
     assert (server.reconnect(), server.home.offers()) == (answer, [])
 
 
+def test_a_yes_is_for_the_data_that_the_owner_was_asked_about(server):
+    server.edit(jobs={"auto_approve": False})
+    server.offer(waiting=True)
+    server.home.answer(server.home.pending().terms, True)
+    server.table.write_text(server.table.read_text() + "70,F,1\n")
+    server.restart()
+    assert server.reconnect() == "undecided"
+    server.home.answer(server.home.pending().terms, True)
+    assert server.tick() == "accepted"
+
+
 def test_a_queued_job_that_needs_a_person_waits_for_one(server):
     server.edit(jobs={"trust_roster": False})
     secure = {"aggregation": {"method": "secure"}, "cohort": {}, "privacy": {"epsilon": 1.0, "noise": "distributed"}}
