@@ -30,7 +30,13 @@ def test_progress_goes_to_stderr_and_the_closing_table_to_stdout(project):
     summary = json.loads((project / "run/summary.json").read_text())
     assert result.status == 0
     assert "Round 1/1" in result.err and "Round" not in result.out
-    for text in ("4 clients, 1 round\n", f"{summary['metrics']['auroc']:.3f}", "pooled", "alone", "NO differential privacy"):
+    for text in (
+        "4 clients, 1 round\n",
+        f"{summary['metrics']['auroc']:.3f}",
+        "pooled",
+        "alone",
+        "NO differential privacy",
+    ):
         assert text in result.out
 
 

@@ -65,16 +65,16 @@ class _Pages:
             warnings.append(f"Every new job will be refused. {error}")
         if not policy.data.path.exists():
             warnings.append(f"Every job will be refused, since the data is no longer at {policy.data.path}.")
-        under_way = [run for run in runs if run.state == "under way"]
+        approved = [run for run in runs if run.state == "approved"]
         values = {
             "dataset": policy.data.name,
             "server": home.settings.address,
             "outage": self._outage(),
             "automatic": policy.jobs.auto_approve,
-            "warnings": warnings + [warning for run in under_way for warning in self._warnings(run)],
+            "warnings": warnings + [warning for run in approved for warning in self._warnings(run)],
             "offers": list(map(Offer, home.offers())),
-            "under_way": under_way,
-            "earlier": [run for run in runs if run.state != "under way"],
+            "approved": approved,
+            "earlier": [run for run in runs if run.state != "approved"],
             "bar": budget.bar(statement),
             "recent": history.lines(home.trail.last(_RECENT_EVENTS))[:_RECENT_LINES],
         }

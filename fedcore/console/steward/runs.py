@@ -43,7 +43,7 @@ def joined_runs(home: ClientHome, statement: Mapping[str, Any]) -> list[JoinedRu
         if home.has_completed(run):
             state = "completed"
         else:
-            state = "withdrawn" if home.has_withdrawn(run) else "under way" if job["active"] else "stopped"
+            state = "withdrawn" if home.has_withdrawn(run) else "approved" if job["active"] else "stopped"
         cost = "No privacy noise" if job["epsilon"] is None else f"ε\xa0=\xa0{rounded_up(job['epsilon'])}"
         found.append(JoinedRun(run, folder, job["name"], job["time"], state, cost, sent[job["id"]]))
     return sorted(found, key=lambda each: each.joined)[::-1]
