@@ -60,7 +60,8 @@ def test_a_message_far_over_4_mib_travels_both_ways(federation):
         session.send(frames.parcel(message))
         assert (take(gateway), take(gateway).take()) == (Connected(), message)
         gateway.send("a", frames.parcel(message))
-        assert (session.receive(PATIENCE), session.receive(PATIENCE).take()) == (wire.Welcome(), message)
+        welcome = wire.Welcome(agenda=wire.Agenda())
+        assert (session.receive(PATIENCE), session.receive(PATIENCE).take()) == (welcome, message)
         session.close(flush=False)
     assert not list(federation.folder.rglob("tmp*"))
 

@@ -31,7 +31,7 @@ def test_the_steps_and_the_state_are_those_of_torchs_classes_to_the_bit(options,
 def test_a_step_does_not_wait_for_torchs_compiler_to_load(tmp_path):
     code = """
 import sys, torch
-from fedcore.aggregation import optimizers
+from fedcore.training import optimizers
 from fedcore.api.sections import Train
 (param := torch.ones(1)).grad = torch.ones(1)
 for name in ("sgd", "adam"):
