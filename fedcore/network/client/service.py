@@ -71,6 +71,8 @@ class Service:
         self._routes = Routes(home)
         self._part: Participation | None = None
         self._offers: dict[bytes, _Offer] = {}
+        self._unreadable: set[bytes] = set()
+        """The runs on offer that were refused unread, as the trail has been told."""
         self._agenda: set[bytes] = set()
         """The runs that the server had on offer when the connection began."""
         self._polled = 0.0
@@ -148,6 +150,7 @@ class Service:
             return
         home, runs = self._home, set(welcome.agenda.runs)
         self._agenda = runs
+        self._unreadable &= runs
         if self._part and self._part.proposal.run not in runs:
             self._part = None
         self._offers = {run: offer for run, offer in self._offers.items() if run in runs}
@@ -188,7 +191,9 @@ class Service:
             if given.run not in self._offers and len(self._offers) >= _MOST_OFFERS:
                 raise Refusal("cannot_run", f"The server has {_MOST_OFFERS} jobs on offer already.")
         except Refusal as refusal:
-            self._home.trail.append("refused", run=given.run[:32], reason=refusal.code)
+            if (run := given.run[:32]) not in self._unreadable and len(self._unreadable) < _MOST_OFFERS:
+                self._unreadable.add(run)
+                self._home.trail.append("refused", run=run, reason=refusal.code)
             self._refuse(given.run, "the job", refusal)
             return
         self._make_way_for(proposal)
@@ -299,6 +304,7 @@ class Service:
         folder = self._home.run_folder(ending.run)
         joined = len(ending.run) == 32 and (folder.path / JOB).exists()
         offer = self._offers.pop(ending.run, None)
+        self._unreadable.discard(ending.run)
         waited_for = offer is not None and offer.state in ("asked", "needs_person")
         is_news = offer is not None or (joined and (ending.completed or not self._home.has_completed(ending.run)))
         for pending in self._home.questions():

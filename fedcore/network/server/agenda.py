@@ -1,12 +1,13 @@
 """The queue as a running server sees it: it offers the jobs, records the answers, and says which is next."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 
-from fedcore.api.errors import InputError, RunError
+from fedcore.api.errors import FedcoreError, InputError, RunError
 from fedcore.api.job import Job
 from fedcore.network import wire_pb2 as wire
 from fedcore.network.server import submission
@@ -67,7 +68,8 @@ class Agenda:
     def take_up(self, id: str, job: Job) -> WaitingJob:
         entry, terms, now = self._store.entry(id), self._store.terms(id), time.monotonic()
         deadline = now + datetime.fromisoformat(entry.deadline).timestamp() - time.time()
-        resumes = entry.state == "running" or (entry.out / CHECKPOINT).exists()
+        # `Path.exists` raises for a folder that the server's account may not enter.
+        resumes = entry.state == "running" or os.path.exists(entry.out / CHECKPOINT)  # noqa: PTH110
         waiting = WaitingJob(id, job, entry.needed, deadline, now, terms, entry.answers, resumes=resumes)
         waiting.is_restored = terms is not None
         return waiting
@@ -128,7 +130,8 @@ class Agenda:
             return
         job.answers[name] = answer
         if job is not self._current:
-            log.info("Job %s: %s is %s.", job.id, name, f"out: {answer.reason}" if code else answer.answer)
+            said = {"accepted": "has accepted", "undecided": "is undecided", "refused": f"is out: {answer.reason}"}
+            log.info("Job %s: %s %s.", job.id, name, said[answer.answer])
         # The client keeps its answer, and gives it again at each connection.
         with suppress(RunError):
             if answer.answer != "undecided":
@@ -139,7 +142,7 @@ class Agenda:
     def _review(self, id: str, start_requested: bool) -> None:
         try:
             if id not in self._jobs:
-                self._jobs[id] = self.take_up(id, submission.stored_job(self._store, id))
+                self._jobs[id] = self.take_up(id, self._read(id))
                 for name in self._connections.connected:
                     self._offer_to(self._jobs[id], name)
             job = self._jobs[id]
@@ -153,6 +156,18 @@ class Agenda:
             return
         if self._verdict(job) == "fail":
             self._fail(id, self._shortfall(job))
+
+    def _read(self, id: str) -> Job:
+        """Raises `InputError` for a job that this server cannot run, whatever its submitter could."""
+        if (entry := self._store.entry(id)).run is None:
+            submission.require_writable(entry.out)
+        try:
+            return submission.stored_job(self._store, id)
+        except FedcoreError:
+            raise
+        except Exception as error:  # A plugin's validators may raise anything, and would at every restart.
+            cure = "Check that the server has the plugins that the job was submitted with."
+            raise InputError(f"The job cannot be read ({type(error).__name__}: {error}).\n{cure}") from None
 
     def _draw_up(self, job: WaitingJob) -> None:
         members = self._connections.members

@@ -39,6 +39,7 @@ def submit(home: ServerHome, job: Job, out: Path, resume: bool, by: str) -> str:
             f"The job has {len(text):,} bytes with its defaults written out, and a queued one may have "
             f"{LARGEST_JOB:,}.\nShorten its lists of columns or values."
         )
+    require_writable(out)
     folder = RunFolder(out)
     folder.check_free(resume)
     if saved := folder.read_checkpoint(Checkpoint):
@@ -70,6 +71,15 @@ def deployable(job: Job) -> Job:
     _require_installed(job)
     _require_readable(job)
     return job
+
+
+def require_writable(out: Path) -> None:
+    """A queued run's folder is made only at its start, which may be days after the owners were asked."""
+    nearest = next((each for each in (out, *out.absolute().parents) if os.path.exists(each)), out)  # noqa: PTH110
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        problem = f"{nearest} is closed to this account" if nearest.is_dir() else f"{nearest} is a file"
+        cure = "Submit the job with an --out that the server's account can write to."
+        raise InputError(f"{out}: this folder cannot be written, since {problem}.\n{cure}")
 
 
 def request_of(job: Job) -> Request:

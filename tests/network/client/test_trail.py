@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from fedcore.disk.trail import account
+from fedcore.network.client import service
 from tests.support.commands import fedcore
 
 RECORD = """import json, os, sys
@@ -104,3 +105,18 @@ def test_a_command_that_fails_or_hangs_harms_nothing(server, caplog, command, ti
     assert said in caplog.text
     server.home.answer(server.home.pending().terms, True)
     assert server.tick() == "accepted"
+
+
+def test_an_unreadable_offer_is_noted_once_and_a_flood_of_them_only_so_far(server, monkeypatch):
+    def noted():
+        return [each["run"] for each in server.home.trail.read() if each["event"] == "refused"]
+
+    monkeypatch.setattr(service, "_MOST_OFFERS", 3)
+    runs = [bytes([n]) * 32 for n in range(5)]
+    for run in runs[:1] + runs:
+        assert server.offer_text("not a job", run) == "cannot_run"
+    assert noted() == [run.hex() for run in runs[:3]]
+    server.run = runs[0]
+    server.end()
+    server.offer_text("not a job", runs[4])
+    assert noted()[3:] == [runs[4].hex()]

@@ -1,5 +1,6 @@
 """The standing server and its queue, with real clients."""
 
+import errno
 import json
 import os
 import sqlite3
@@ -241,3 +242,35 @@ for words in ("jobs server", "start server 1", "cancel server 1"):
 sys.exit("torch" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=federation.folder, check=True, timeout=PATIENCE)
+
+
+def test_a_folder_that_cannot_be_made_is_refused_before_any_owner_is_asked(federation):
+    job, blocked = federation.job(), federation.folder / "blocked"
+    id = jobs.submit(federation.home, job, blocked / "first")
+    blocked.write_text("a file")
+    with pytest.raises(InputError, match="cannot be written"):
+        jobs.submit(federation.home, job, blocked / "second")
+    federation.enrol(*"abc")
+    federation.serve()
+    assert "cannot be written" in ended(federation, id).error
+    assert entry(federation, id).run is None
+
+
+@pytest.mark.parametrize("fault", ["folder", "plugin"])
+def test_a_job_that_the_server_cannot_take_up_stops_no_other(federation, monkeypatch, fault):
+    federation.enrol(*"abc")
+    spoilt, sound = submit(federation, "spoilt"), submit(federation)
+    stat, stored_job = os.stat, submission.stored_job
+
+    def hidden(path, **options):
+        """As a service's account sees the submitter's home."""
+        if "spoilt.run" in str(path):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+        return stat(path, **options)
+
+    def upgraded(store, id):
+        return {}["an option"] if id == spoilt else stored_job(store, id)
+
+    monkeypatch.setattr(*((os, "stat", hidden) if fault == "folder" else (submission, "stored_job", upgraded)))
+    federation.serve(), federation.attend(*"abc", once=False)
+    assert (ended(federation, sound).state, ended(federation, spoilt).state) == ("completed", "failed")
