@@ -46,6 +46,8 @@ def other_options(job: Job) -> str:
     given = job.model_dump(mode="json", exclude_defaults=True, exclude={"app", "name", "task", "simulation"})
     if job.algorithm:
         given["algorithm"] = {key: value for key, value in given["algorithm"].items() if value not in ([], {})}
+    else:
+        given.pop("algorithm", None)
     return "\n".join(["The job's other options:", *_options(given, "  ")])
 
 
