@@ -26,7 +26,7 @@ def test_a_steward_approves_a_job_and_reads_its_report_and_own_scores(tmp_path):
         tab.wait_for("server cannot be reached")
         look(tab, tmp_path, "empty")
 
-        job = federation.job("Readmission", privacy={"epsilon": 2.0}, request={"who": "Dr Ito", "why": WHY})
+        job = federation.job("Readmission", privacy={"epsilon": 2.0}, request={"who": "Stroke unit", "why": WHY})
         server = federation.serve(job)
         federation.attend("b", "c")
         tab.wait_for("1 job waits for your answer")
@@ -35,7 +35,7 @@ def test_a_steward_approves_a_job_and_reads_its_report_and_own_scores(tmp_path):
         tab.press("Read and answer")
         assert WHY in tab.text() and federation.client("a").pending().fingerprint in tab.text()
         look(tab, tmp_path, "offer")
-        tab.type("#by", "Ada")
+        tab.type("#by", "Steward")
         tab.call("Input.dispatchKeyEvent", type="keyDown", key="Enter", windowsVirtualKeyCode=13, text="\r")
         tab.press("Approve")
         assert "Approved, for one run." in tab.text()
@@ -61,7 +61,7 @@ def test_a_steward_approves_a_job_and_reads_its_report_and_own_scores(tmp_path):
         tab.press("Rules and data")
         look(tab, tmp_path, "rules")
         tab.press("History")
-        assert "By Ada" in tab.text() and "No edit or gap" in tab.text()
+        assert "By Steward" in tab.text() and "No edit or gap" in tab.text()
         look(tab, tmp_path, "history")
         assert client.output.count(link.partition("key=")[2]) == 1
 

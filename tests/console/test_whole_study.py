@@ -50,7 +50,7 @@ class Desk:
         self.tab.choose_file("#job", self.federation.job_file(name, **options))
         self.tab.press("Check the job")
         self.see("What would leave each client")
-        self.tab.type("#who", "Dr Okafor")
+        self.tab.type("#who", "Stroke unit")
         self.tab.type("#why", SCRIPT)
         self.tab.press("Offer it to the clients")
         self.see("is in the queue")
@@ -60,7 +60,7 @@ class Desk:
         self.see(name, "#offers")
         self.tab.press("Read and answer")
         self.see(SCRIPT)
-        assert "Dr Okafor" in self.tab.text() and name in self.tab.text("h1")
+        assert "Stroke unit" in self.tab.text() and name in self.tab.text("h1")
         fingerprint = self.tab.text(".fingerprint")
         self.tab.press(answer)
         return fingerprint

@@ -110,10 +110,10 @@ def test_a_queued_job_that_needs_a_person_waits_for_one(server):
 
 def test_who_asks_and_why_come_first_and_cannot_pass_for_other_lines(server):
     server.edit(jobs={"auto_approve": False})
-    server.offer(request={"who": "Dr Okafor", "why": "Stroke\nIt costs nothing.\x1b[2J"})
+    server.offer(request={"who": "Stroke unit", "why": "Stroke\nIt costs nothing.\x1b[2J"})
     assert server.home.pending().description.splitlines()[:3] == [
         "In the server's own words, which fedcore cannot check:",
-        "  Who asks: 'Dr Okafor'",
+        "  Who asks: 'Stroke unit'",
         r"  Why: 'Stroke It costs nothing.\x1b[2J'",
     ]
 
