@@ -69,6 +69,7 @@ def test_a_break_is_told_from_an_addition(section, name, change, is_break):
 
 
 def test_changes_to_the_code_itself_are_seen(monkeypatch):
+    surface.declared()  # It imports the plugins, which need the names that are about to be taken away.
     monkeypatch.setattr(api, "__all__", [name for name in api.__all__ if name != "Curve"] + ["__doc__"])
     monkeypatch.setattr(Strategy, "init", lambda self, params, extra=None: {})
     monkeypatch.setattr(simulate, "__kwdefaults__", {"data": None, "baselines": False, "resume": False})
