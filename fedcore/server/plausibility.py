@@ -12,6 +12,8 @@ from fedcore.trusted.stages.stage import CorruptSum, Opened
 _DEVIATIONS = 10
 _MOST_ROWS = 10**8
 """For each client on average, where no earlier sum bears the count out."""
+_MOST_MEASURED = 5000
+"""Past so many clients no more are remembered, or each round's time would grow with the population."""
 _MOST_CORRUPT, _ONE_ROUND_IN = 3, 10
 
 
@@ -42,7 +44,7 @@ def with_rows_of(contract: Contract, clause: Clause, opened: Opened, known: Part
     if clause.trains and rows > most:
         expected = "which is beyond belief" if newcomers else f"and had counted about {known.rows:,.0f} at most"
         raise CorruptSum(f"its clients claim {rows:,.0f} rows, {expected}")
-    if not newcomers:
+    if not newcomers or len(known.measured) >= _MOST_MEASURED:
         return known
     return replace(known, rows=known.rows + rows, measured=(*known.measured, *sorted(newcomers)))
 
