@@ -40,6 +40,8 @@ def split_each(
 
 def folds(examples: Examples, count: int, seed: int) -> Tensor:
     """Each example's fold of cross-validation. Like its side of the split, it follows from its unit alone."""
+    if count == 1:
+        return torch.zeros(len(examples), dtype=torch.int64)
     salt, names = derive_seed(seed, "folds").to_bytes(8), _names(examples, contents(examples), SPLIT_VERSION)
     draws = (hashlib.blake2b(name, digest_size=8, salt=salt).digest() for name in names)
     return torch.tensor([int.from_bytes(draw) % count for draw in draws], dtype=torch.int64)
