@@ -10,7 +10,6 @@ batches, so that memory can be compared over the rest within the same processes.
 
 import argparse
 import gc
-import multiprocessing
 import os
 import random
 import re
@@ -25,6 +24,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+from kills import PROCESSES
 
 from fedcore import Job
 from fedcore.api.errors import InputError
@@ -51,19 +51,6 @@ FATES = {
     "cancelled while running": ("cancelled", {"rounds": 5000}),
 }
 SAYS_YES = ("approved", "approved late", "cancelled while running")
-
-# The processes are forks of one that has imported these, which spares each of them several seconds.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    [
-        "fedcore.cli.main",
-        "fedcore.network.server.hosting",
-        "fedcore.network.client.service",
-        "fedcore.report.pages",
-        "fedcore_clients.tabular",
-        "opacus",
-    ]
-)
 
 
 @dataclass
